@@ -1,0 +1,165 @@
+"""Vocabulary for messages and content blocks, which stay plain JSON data."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+Block = dict[str, Any]
+Message = dict[str, Any]
+Request = dict[str, Any]
+
+ADVISOR = "advisor"
+ADVISOR_TYPE = "advisor_20260301"
+ADVISOR_RESULT = "advisor_tool_result"
+
+ADVISOR_BETA = "advisor-tool-2026-03-01"
+TOOL_CHANGES_BETA = "mid-conversation-tool-changes-2026-07-01"
+INLINE_TOOLS_BETA = "inline-tools-2026-09-15"
+BINDING_BETA = "thinking-binding-controls-2026-08-01"
+BETAS = (ADVISOR_BETA, TOOL_CHANGES_BETA, INLINE_TOOLS_BETA, BINDING_BETA)
+
+THINKING = frozenset({"thinking", "redacted_thinking"})
+SERVER_CALLS = frozenset({"server_tool_use", "mcp_tool_use"})
+TOOL_CHANGES = frozenset({"tool_addition", "tool_removal"})
+ID_PATTERNS = {
+    "tool_use": re.compile(r"[a-zA-Z0-9_-]+"),
+    "server_tool_use": re.compile(r"srvtoolu_[a-zA-Z0-9_]+"),
+}
+
+MAX_BREAKPOINTS = 4
+MAX_MESSAGES = 100_000
+MAX_REQUEST_BYTES = 32 * 1024 * 1024
+
+
+def text_block(text: str) -> Block:
+    return {"type": "text", "text": text}
+
+
+def user_message(content: str | Sequence[Block]) -> Message:
+    return {"role": "user", "content": content}
+
+
+def error_result(call_id: str, text: str) -> Block:
+    return {"type": "tool_result", "tool_use_id": call_id, "content": text, "is_error": True}
+
+
+def tool_change(kind: str, name: str) -> Block:
+    return {"type": kind, "tool": {"type": "tool_reference", "name": name}}
+
+
+def as_blocks(content: Any) -> Sequence[Block]:
+    if isinstance(content, str):
+        return [text_block(content)] if content else []
+    return content or []
+
+
+def blocks_of(message: Message) -> Sequence[Block]:
+    return as_blocks(message.get("content"))
+
+
+def all_blocks(messages: Iterable[Message]) -> Iterator[Block]:
+    return (block for message in messages for block in blocks_of(message))
+
+
+def runs(messages: Iterable[Message]) -> Iterator[tuple[str, list[Message]]]:
+    """Neighbouring messages of one role, which the API merges."""
+    return ((role, list(run)) for role, run in groupby(messages, lambda each: each["role"]))
+
+
+def field(value: Any, *path: str) -> Any:
+    """The value at a path of keys, or None where the data has another shape."""
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def without(data: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in data.items() if key not in keys}
+
+
+def is_server_result(block: Block) -> bool:
+    return bool(block["type"].endswith("_tool_result"))
+
+
+def is_advisor_call(block: Block) -> bool:
+    return bool(block["type"] == "server_tool_use" and block.get("name") == ADVISOR)
+
+
+def is_advisor_tool(tool: Any) -> bool:
+    kind = field(tool, "type")
+    return isinstance(kind, str) and kind.startswith("advisor_")
+
+
+def is_wait_tool(tool: Block) -> bool:
+    """Whether this tool opts in to async tools, where one call has several results."""
+    kind = tool.get("type")
+    return isinstance(kind, str) and kind.startswith("wait_")
+
+
+def resumes(block: Block) -> bool:
+    """Whether a final assistant message that holds this block is a resume, not a prefill."""
+    return block["type"] in SERVER_CALLS or block["type"] == "compaction" or is_server_result(block)
+
+
+def is_advice(block: Block) -> bool:
+    """Whether this is a consultation's result, other than an error."""
+    return (
+        block["type"] == ADVISOR_RESULT
+        and field(block, "content", "type") != "advisor_tool_result_error"
+    )
+
+
+def is_blank(block: Block) -> bool:
+    return block["type"] == "text" and not block["text"].strip()
+
+
+def is_programmatic(call: Block) -> bool:
+    return field(call, "caller", "type") not in (None, "direct")
+
+
+def is_directive(message: Message) -> bool:
+    """Whether this is a system message that only sets effort, and so may go anywhere."""
+    return message["role"] == "system" and not message.get("content") and "output_config" in message
+
+
+def starts_turn(message: Message) -> bool:
+    return message["role"] == "user" and any(
+        block["type"] != "tool_result" for block in blocks_of(message)
+    )
+
+
+def changed_tool(change: Block) -> tuple[str | None, Block | None]:
+    """The name that a tool change refers to, and the definition if it brings its own."""
+    definition = field(change, "tool", "definition")
+    if isinstance(definition, dict):
+        name = definition.get("name")
+        return (name, definition) if isinstance(name, str) else (None, None)
+    name = field(change, "tool", "name")
+    by_name = field(change, "tool", "type") == "tool_reference" and isinstance(name, str)
+    return (name if by_name else None), None
+
+
+def references(block: Block) -> list[str]:
+    """The tools that a result has loaded."""
+    content = block.get("content")
+    found = content.get("tool_references") if isinstance(content, dict) else content
+    if not isinstance(found, list | tuple):
+        return []
+    names = (field(part, "tool_name") for part in found if field(part, "type") == "tool_reference")
+    return [name for name in names if isinstance(name, str)]
+
+
+def tool_names(tools: Iterable[Block]) -> set[str] | None:
+    """The declared names, or None where a toolset brings names that the request does not show."""
+    names = [tool.get("name") for tool in tools]
+    return {str(name) for name in names} if all(names) else None
+
+
+def drops_invalid_thinking(request: Mapping[str, Any]) -> bool:
+    behavior = field(request, "thinking", "block_binding", "prefix_mismatch_behavior")
+    return bool(behavior == "drop_block")
+
+
+def split_betas(header: str) -> list[str]:
+    return [beta for part in header.split(",") if (beta := part.strip())]

@@ -1,0 +1,131 @@
+"""The `advisor-fsm` command. It exits 0 if all is clean, 1 on problems, 2 on unreadable input."""
+
+import io
+import os
+import sys
+import time
+import warnings
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from .. import states
+from ..conversation import Conversation
+from ..diagrams import SUFFIXES, diagram
+from ..errors import AdvisorError
+from ..models import PLATFORMS
+from . import costs, histories
+from .files import Unreadable, read
+from .output import CLEAN, PROBLEMS, UNREADABLE, complain, say, say_json
+
+
+def _demo(args: Namespace) -> int:
+    from ..demo import run_demo
+
+    run_demo()
+    return CLEAN
+
+
+def _verify(args: Namespace) -> int:
+    from ..testing.exhaustive import verify
+    from ..testing.referee import BrokenPromise
+
+    started = time.perf_counter()
+    try:
+        report = verify(progress=lambda name: sys.stderr.isatty() and complain(f"exploring {name}"))
+    except BrokenPromise as error:
+        print(error)
+        return PROBLEMS
+    counts = {
+        "scenarios": report.scenarios,
+        "abstract_states": report.states,
+        "moves": report.moves,
+        "refused_moves": report.refused_moves,
+        "requests_judged": report.requests,
+        "edges_taken": len(report.edges),
+        "edges": len(states.CONVERSATION.edges) + len(states.ADVISOR.edges),
+    }
+    if args.json:
+        say_json(counts)
+        return CLEAN
+    for name, number in counts.items():
+        say(f"{name.replace('_', ' '):<16}{number:>9,}")
+    say(f"Closed in {time.perf_counter() - started:.0f} s, with no promise broken.")
+    return CLEAN
+
+
+def _diagram(args: Namespace) -> int:
+    subject = args.machine
+    if args.snapshot:
+        document = next(read(args.snapshot))
+        if isinstance(document, Unreadable):
+            raise document
+        subject = Conversation.from_dict(document.value)
+    suffix = Path(args.output or "").suffix[1:]
+    by_suffix = next((name for name, known in SUFFIXES.items() if known == suffix), "mermaid")
+    text = diagram(subject, args.format or by_suffix, title=args.title)
+    if not args.output:
+        print(text, end="")
+    elif args.snapshot and histories.is_input(args.output, args.snapshot):
+        raise Unreadable("The output would overwrite the input. Choose another path.")
+    else:
+        Path(args.output).write_text(text, encoding="utf-8")
+    return CLEAN
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="advisor-fsm", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[[Namespace], int], text: str) -> ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=text)
+        sub.set_defaults(run=run)
+        if name not in ("demo", "diagram"):
+            sub.add_argument("--json", action="store_true", help="print JSON, for tools")
+        if name in ("check", "repair"):
+            sub.add_argument("--platform", choices=PLATFORMS, help="where the request will go")
+        if name in ("check", "usage"):
+            sub.add_argument(
+                "files", nargs="+", metavar="FILE", help="JSON or JSON Lines; - is stdin"
+            )
+        if name in ("repair", "diagram"):
+            sub.add_argument("-o", "--output", help="a file to write, instead of standard output")
+        return sub
+
+    command("demo", _demo, "run a conversation on a simulated API")
+    check = command("check", histories.check_files, "find what the API would refuse in requests")
+    check.add_argument("--strict", action="store_true", help="treat disputed rules as errors")
+    repair = command("repair", histories.repair_file, "mend requests, losing no text or result")
+    repair.add_argument("file", metavar="FILE", help="JSON or JSON Lines; - is stdin")
+    repair.add_argument("--error", help="the API's error message, for faults that do not show")
+    command("usage", costs.usage, "add up the true cost of responses and snapshots")
+    models = command("models", costs.models, "list the models, or an executor's accepted advisors")
+    models.add_argument("executor", nargs="?", metavar="EXECUTOR")
+    command("verify", _verify, "explore every abstract state, and judge every request")
+    draw = command("diagram", _diagram, "draw a machine, or one conversation's path")
+    draw.add_argument(
+        "machine", nargs="?", choices=("conversation", "advisor"), default="conversation"
+    )
+    draw.add_argument(
+        "--format", choices=SUFFIXES, help="default: by the output's suffix, or mermaid"
+    )
+    draw.add_argument("--snapshot", metavar="FILE", help="number this conversation's path")
+    draw.add_argument("--title")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            status: int = args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PROBLEMS
+    except (AdvisorError, OSError) as error:
+        complain(error)
+        return UNREADABLE
+    return status

@@ -1,0 +1,108 @@
+"""The commands `usage` and `models`."""
+
+from argparse import Namespace
+from decimal import Decimal
+from typing import Any
+
+from attrs import asdict
+
+from .. import snapshot
+from ..blocks import field
+from ..errors import AdvisorError
+from ..models import MODELS, advisors_for, lookup
+from ..responses import read_response
+from ..usage import Ledger
+from .files import Document, Unreadable, read
+from .output import CLEAN, PROBLEMS, UNREADABLE, complain, say, say_json, say_table
+
+
+def _add(ledger: Ledger, document: Document) -> None:
+    kind, value = document.kind, document.value
+    if kind == "messages":
+        for each in value:
+            if isinstance(each, list):
+                raise Unreadable("expected a response or a snapshot; found: a list of lists")
+            _add(ledger, Document(document.source, each))
+    elif kind == "snapshot":
+        ledger.absorb(snapshot.load(value)[0].ledger)
+    elif kind == "response":
+        _add_response(ledger, value)
+    elif kind == "batch result":
+        if field(value, "result", "type") == "succeeded":
+            _add_response(ledger, value["result"].get("message"))
+    elif kind != "error":
+        raise Unreadable(f"expected a response or a snapshot; found: {kind}")
+
+
+def _add_response(ledger: Ledger, value: Any) -> None:
+    if field(value, "usage") is None:
+        raise Unreadable("the response has no usage")
+    ledger.record(read_response({"content": [], **value}, "unknown", streamed=True))
+
+
+def usage(args: Namespace) -> int:
+    ledger, status = Ledger(), CLEAN
+    for path in args.files:
+        for document in read(path):
+            try:
+                if isinstance(document, Unreadable):
+                    raise document
+                _add(ledger, document)
+            except AdvisorError as error:
+                status = UNREADABLE
+                complain(error if error is document else f"{document.source}: {error}")  # type: ignore[union-attr]
+    total = ledger.summary()
+    if status and not total.by_model:
+        return status
+    if args.json:
+        say_json(asdict(total))
+        return status
+    rows = [[name, *asdict(each).values()] for name, each in total.by_model.items()]
+    header = ["model", "input", "output", "cache read", "cache write", "cost"]
+    say_table(
+        [header, *([row[0], *(f"{n:,}" for n in row[1:-1]), _money(row[-1])] for row in rows)]
+    )
+    share = f" ({total.advisor_cost / total.cost:.0%})" if total.cost and total.advisor_cost else ""
+    say(f"Total: {_money(total.cost)}")
+    say(f"Advisor: {_money(total.advisor_cost)}{share} in {total.advisor_calls} consultation(s)")
+    if total.unpriced_calls:
+        say(f"Not included: {total.unpriced_calls} call(s) of unknown cost")
+    say(f"Context of the last response: {total.context_tokens:,} tokens")
+    return status
+
+
+def _money(amount: Decimal | None) -> str:
+    return "unknown" if amount is None else f"${amount.normalize():f}"
+
+
+def models(args: Namespace) -> int:
+    if args.executor:
+        accepted = advisors_for(args.executor)
+        if not lookup(args.executor).known:
+            complain(f"{args.executor} is not in the model table, so no advisor can be ruled out.")
+        if not accepted:
+            complain(f"{args.executor} cannot use the advisor tool.")
+        if args.json:
+            say_json(accepted)
+        for name in () if args.json else accepted:
+            say(name)
+        return CLEAN if accepted else PROBLEMS
+    if args.json:
+        say_json(
+            [asdict(model) | {"advisors": advisors_for(model.id)} for model in MODELS.values()]
+        )
+    else:
+        say_table(model_table())
+    return CLEAN
+
+
+def model_table() -> list[list[str]]:
+    def word(fact: bool) -> str:
+        return "yes" if fact else "no"
+
+    rows = [["model", "rank", "its advice", "forced choice", "binds thinking", "system messages"]]
+    for model in MODELS.values():
+        advice = "none" if model.rank == 1 else "encrypted" if model.encrypts_advice else "plain"
+        traits = [word(model.forced_choice), model.binds_thinking, word(model.system_messages)]
+        rows.append([model.id, str(model.rank), advice, *traits])
+    return rows

@@ -1,0 +1,137 @@
+"""The commands `check` and `repair`."""
+
+import json
+import os
+import shutil
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+from ..conversation import Conversation
+from ..errors import AdvisorError, RepairError
+from ..repairs import repair
+from ..rules import Problem, check
+from .files import Document, Unreadable, documents
+from .output import CLEAN, PROBLEMS, UNREADABLE, JsonList, complain, say
+
+
+def _requests(document: Document) -> Iterator[tuple[str, Any]]:
+    """The requests in a value, each with a name."""
+    kind, value, source = document.kind, document.value, document.source
+    if kind in ("request", "messages"):
+        yield source, value
+    elif kind == "batch entry":
+        yield f"{source} ({value['custom_id']})", value.get("params")
+    elif kind == "batch":
+        betas = {"betas": value["betas"]} if "betas" in value else {}
+        for index, entry in enumerate(value["requests"]):
+            params = entry.get("params") if isinstance(entry, dict) else None
+            yield (
+                f"{source} (requests.{index})",
+                params | betas if isinstance(params, dict) else None,
+            )
+    elif kind == "snapshot":
+        chat = Conversation.from_dict(value)
+        # In any other state there is no request yet, and loading has checked the history.
+        yield source, chat.next_request() if chat.can_send else _NO_REQUEST
+    else:
+        raise Unreadable(f"expected a request, a list of messages or a snapshot; found: {kind}")
+
+
+_NO_REQUEST = object()
+
+
+def check_files(args: Namespace) -> int:
+    status, checked, errors, warnings = CLEAN, 0, 0, 0
+    with JsonList(enabled=args.json) as listing:
+        for path in args.files:
+            for document in documents(path):
+                try:
+                    if isinstance(document, Unreadable):
+                        raise document
+                    requests = list(_requests(document))
+                except AdvisorError as error:
+                    status = UNREADABLE
+                    complain(error if error is document else f"{document.source}: {error}")  # type: ignore[union-attr]
+                    continue
+                for source, request in requests:
+                    problems: list[Problem] = []
+                    if request is not _NO_REQUEST:
+                        problems = check(request, args.strict, platform=args.platform)
+                    refused = sum(problem.severity == "error" for problem in problems)
+                    checked, errors = checked + 1, errors + refused
+                    warnings += len(problems) - refused
+                    listing.add({"source": source, "problems": [_fields(p) for p in problems]})
+                    for problem in () if args.json else problems:
+                        say(f"{source}: {problem.severity}: {problem}")
+    if not args.json and checked:
+        say(f"{checked} checked: {errors} error(s), {warnings} warning(s)")
+    return status or (PROBLEMS if errors else CLEAN)
+
+
+def _fields(record: Any) -> dict[str, str]:
+    names = ("rule", "severity", "path", "message")
+    return {name: getattr(record, name) for name in names if hasattr(record, name)}
+
+
+def repair_file(args: Namespace) -> int:
+    if args.output and is_input(args.output, args.file):
+        raise Unreadable("The output would overwrite the input. Choose another path.")
+    # Nothing is written until all is mended, so that a failure leaves no half of a file.
+    with TemporaryFile("w+", encoding="ascii") as spool:
+        for document in documents(args.file):
+            if isinstance(document, Unreadable):
+                raise document
+            try:
+                value, changes = _repaired(document, args)
+            except AdvisorError as error:
+                complain(f"{document.source}: {error}")
+                return PROBLEMS if isinstance(error, RepairError) else UNREADABLE
+            if args.json:
+                value = {"request": value, "changes": [_fields(change) for change in changes]}
+            for change in () if args.json else changes:
+                complain(f"{document.source}: {change}")
+            try:
+                spool.write(json.dumps(value, indent=None if document.is_line else 2) + "\n")
+            except RecursionError:
+                raise Unreadable(f"{document.source}: the JSON is nested too deeply") from None
+        spool.seek(0)
+        if not args.output:
+            shutil.copyfileobj(spool, sys.stdout)
+            return CLEAN
+        with open(args.output, "w", encoding="ascii") as output:
+            shutil.copyfileobj(spool, output)
+    return CLEAN
+
+
+def is_input(output: str, path: str) -> bool:
+    if not Path(output).exists():
+        return False
+    source = os.fstat(sys.stdin.fileno()) if path == "-" else os.stat(path)
+    return os.path.samestat(os.stat(output), source)
+
+
+def _repaired(document: Document, args: Namespace) -> tuple[Any, list[Any]]:
+    kind, value = document.kind, document.value
+    if kind == "snapshot":
+        chat = Conversation.from_dict(value)
+        if args.error or args.platform:
+            raise Unreadable("A snapshot is cured by fail(error), not by this command.")
+        return chat.to_dict(), []
+    done = [repair(each, args.error, platform=args.platform) for _, each in _requests(document)]
+    changes = [change for each in done for change in each.changes]
+    if kind == "batch entry":
+        return {**value, "params": done[0].request}, changes
+    if kind != "batch":
+        return done[0].request, changes
+    betas = [beta for each in done for beta in each.request.pop("betas", ())]
+    entries = [
+        entry | {"params": each.request}
+        for entry, each in zip(value["requests"], done, strict=True)
+    ]
+    return value | {"requests": entries} | (
+        {"betas": list(dict.fromkeys(betas))} if "betas" in value else {}
+    ), changes

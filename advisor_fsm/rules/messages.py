@@ -1,0 +1,384 @@
+"""The rules about a history, judged in one pass.
+
+`Scan.run` is the hot loop. It handles ordinary text, calls and results inline and leaves all else
+to the methods below it. It trusts shapes: a wrong one raises, and `check` then takes its slow path.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..blocks import (
+    ADVISOR_RESULT,
+    ID_PATTERNS,
+    SERVER_CALLS,
+    THINKING,
+    TOOL_CHANGES,
+    Block,
+    Message,
+    all_blocks,
+    blocks_of,
+    changed_tool,
+    field,
+    is_advisor_call,
+    is_blank,
+    is_directive,
+    is_programmatic,
+    is_server_result,
+    references,
+)
+from ..models import Model
+from .catalog import Findings, Path
+
+At = tuple[int, int]
+WRONG_SHAPE = (TypeError, KeyError, AttributeError)
+_ASSISTANTS_OWN = THINKING | SERVER_CALLS | {"tool_use"}
+_UNSEEN = ""
+
+
+class Scan:
+    def __init__(
+        self, messages: Sequence[Message], executors: list[Model], found: Findings, *, partial: bool
+    ) -> None:
+        """`partial` means that the server holds the messages before these."""
+        self.messages, self.executors, self.add = messages, executors, found.add
+        self.partial = partial
+        self.size = 0
+        self.open_calls: dict[str, At] = {}
+        self.server_ids: dict[str, int] = {}
+        self.answerable: tuple[int, set[str]] = (-1, set())
+        self.blank_texts: set[int] = set()
+        self.fallbacks: dict[int, At] = {}
+        self.breakpoints: list[tuple[Path, Any]] = []
+        self.references: list[tuple[At, str]] = []
+        self.inline_tools: list[tuple[At, Block]] = []
+        self.offered: dict[str, bool] = {}
+        self.first_thinking: At | None = None
+        self.first_advisor_block: At | None = None
+        self.last_advisor_call = -1
+        self.has_tool_change = False
+        self.last_role = _UNSEEN
+        self.last_assistant_run = -1
+
+    def run(self) -> None:
+        open_calls = self.open_calls
+        calls: dict[str, At] = {}
+        ids: list[str] = []
+        previous, start, size, late = _UNSEEN, -1, 0, False
+        kind = "text"
+        is_space = str.isspace
+        for i, message in enumerate(self.messages):
+            role = message["role"]
+            if role == "user":
+                if previous != "user":
+                    if previous == "system":
+                        self.add("system-placement", (i - 1,), "comes before a user message")
+                    elif kind != "tool_use" and (calls or kind != "text"):
+                        self.end_assistant_run(start, i, calls)
+                    previous, late = role, False
+                content = message["content"]
+                if type(content) is str:
+                    size += len(content)
+                    late = True
+                    if not content or is_space(content):
+                        self.blank(i, content)
+                    if open_calls:
+                        self.close_open_calls()
+                    continue
+                j = -1
+                for block in content:
+                    j += 1
+                    kind = block["type"]
+                    if kind == "tool_result":
+                        at = calls.pop(block["tool_use_id"], None)
+                        if at is None or late or open_calls:
+                            self.unusual_result(block, (i, j), at, start, late)
+                        body = block.get("content")
+                        if type(body) is str:
+                            size += len(body)
+                        elif body is not None:
+                            self.result_parts(body, (i, j))
+                    else:
+                        late = True
+                        if open_calls:
+                            self.close_open_calls()
+                        if kind == "text":
+                            text = block["text"]
+                            size += len(text)
+                            if is_space(text) or not text or "parsed_output" in block:
+                                self.unusual_text(block, (i, j))
+                        else:
+                            self.user_block(block, (i, j))
+                    if "cache_control" in block:
+                        self.breakpoint(block, (i, j))
+            elif role == "assistant":
+                if previous != "assistant":
+                    if calls:
+                        self.unanswered(calls)
+                    previous, start, kind = role, i, "text"
+                content = message["content"]
+                if type(content) is str:
+                    size += len(content)
+                    kind = "text"
+                    if not content or is_space(content):
+                        self.blank(i, content)
+                    continue
+                j = -1
+                for block in content:
+                    j += 1
+                    kind = block["type"]
+                    if kind == "text":
+                        text = block["text"]
+                        size += len(text)
+                        if is_space(text) or not text or "parsed_output" in block:
+                            self.unusual_text(block, (i, j))
+                    elif kind == "tool_use":
+                        call_id = block["id"]
+                        if call_id in calls:
+                            self.add("duplicate-call-id", (i, j), call_id)
+                        calls[call_id] = i, j
+                        ids.append(call_id)
+                        if type(block["name"]) is not str or type(block["input"]) is not dict:
+                            _expect(block["name"], str)
+                            _expect(block["input"], dict)
+                    elif kind != "thinking" or self.first_thinking is None:
+                        self.assistant_block(block, (i, j), start)
+                    if "cache_control" in block:
+                        self.breakpoint(block, (i, j))
+            else:
+                _expect(role == "system" or None, bool)
+                if self.system_message(i, previous):
+                    if previous == "assistant":
+                        self.end_assistant_run(start, i, calls)
+                    self.unanswered(calls)
+                    previous, kind = role, "text"
+                continue
+            if j < 0:
+                _expect(content, list | tuple)
+                self.blank(i, "")
+        self.size += size
+        self.last_role, self.last_assistant_run = previous, start
+        if previous == "assistant":
+            self.end_assistant_run(start, len(self.messages), calls)
+        self.unanswered(calls)
+        self.finish(ids)
+
+    def block_at(self, at: At) -> Block:
+        return blocks_of(self.messages[at[0]])[at[1]]
+
+    def located(self, start: int, end: int) -> list[tuple[At, Block]]:
+        return [
+            ((i, j), block)
+            for i in range(start, end)
+            for j, block in enumerate(blocks_of(self.messages[i]))
+        ]
+
+    def blank(self, i: int, text: str) -> None:
+        if text:
+            self.blank_texts.add(i)
+        elif i < len(self.messages) - 1 or self.messages[i]["role"] != "assistant":
+            self.add("empty-message", (i,))
+
+    def unusual_text(self, block: Block, at: At) -> None:
+        if "parsed_output" in block:
+            self.add("parsed-output", at)
+        if not block["text"]:
+            self.add("empty-text", at)
+        elif is_blank(block):
+            self.blank_texts.add(at[0])
+
+    def breakpoint(self, block: Block, path: Path) -> None:
+        if block.get("cache_control"):
+            self.breakpoints.append((path, block["cache_control"]))
+
+    def unanswered(self, calls: dict[str, At]) -> None:
+        for call_id, at in calls.items():
+            self.add("unanswered-call", at, call_id)
+        calls.clear()
+
+    def close_open_calls(self) -> None:
+        for call_id, at in self.open_calls.items():
+            self.add("open-server-call", at, call_id, self.block_at(at)["name"])
+        self.open_calls.clear()
+
+    def end_assistant_run(self, start: int, end: int, calls: dict[str, At]) -> None:
+        if start < 0:
+            return
+        located = self.located(start, end)
+        if located and located[-1][1]["type"] in THINKING:
+            self.add("trailing-thinking", located[-1][0])
+        if not calls:
+            return
+        last_call = max(calls, key=calls.__getitem__)
+        texts = [at for at, block in located if block["type"] == "text" and at > calls[last_call]]
+        takes = {model.text_after_calls for model in self.executors}
+        if texts and takes != {"yes"}:
+            rule = "text-after-call" if "no" in takes else "text-after-call-risk"
+            self.add(rule, texts[0], last_call)
+
+    def unusual_result(self, block: Block, at: At, call: At | None, start: int, late: bool) -> None:
+        call_id = _expect(block["tool_use_id"], str)
+        if call is None:
+            if start < 0 and self.partial:
+                return
+            if self.answerable[0] != start:
+                earlier = all_blocks(self.messages[start : at[0]])
+                self.answerable = start, {b["id"] for b in earlier if b["type"] == "tool_use"}
+            repeated = call_id in self.answerable[1]
+            self.add("duplicate-result" if repeated else "orphan-result", at, call_id)
+        elif late:
+            self.add("results-first", at, call_id)
+        elif is_programmatic(self.block_at(call)) and any(
+            part["type"] != "text" for part in blocks_of(block)
+        ):
+            self.add("programmatic-result", at, call_id)
+
+    def result_parts(self, parts: Any, at: At) -> None:
+        if not isinstance(parts, list | tuple):
+            _expect(parts, str)
+            return
+        for index, part in enumerate(parts):
+            kind = part["type"]
+            if kind == "text":
+                self.size += str.__len__(part["text"])
+                if not part["text"]:
+                    self.add("empty-text", (*at, index))
+            elif kind == "tool_reference":
+                self.references += [(at, name) for name in references({"content": [part]})]
+            else:
+                self.attachment(part)
+            if "cache_control" in part:
+                self.breakpoint(part, (*at, index))
+
+    def attachment(self, block: Block) -> None:
+        _expect(block["type"], str)
+        data = field(block, "source", "data")
+        self.size += len(data) if isinstance(data, str) else 0
+
+    def user_block(self, block: Block, at: At) -> None:
+        self.attachment(block)
+        if (
+            block["type"] in _ASSISTANTS_OWN
+            or block["type"] in TOOL_CHANGES
+            or (is_server_result(block) and block["type"] != "mcp_tool_result")
+        ):
+            self.add("misplaced-block", at, block["type"], "user")
+
+    def assistant_block(self, block: Block, at: At, start: int) -> None:
+        kind = block["type"]
+        if kind in SERVER_CALLS:
+            self.server_call(block, at, start)
+        elif is_server_result(block):
+            call_id = _expect(block["tool_use_id"], str)
+            if self.open_calls.pop(call_id, None) is None and not self.partial:
+                self.add("orphan-server-result", at, call_id, kind)
+            if kind == ADVISOR_RESULT:
+                self.first_advisor_block = self.first_advisor_block or at
+            elif kind == "tool_search_tool_result":
+                self.references += [(at, name) for name in references(block)]
+        elif kind in THINKING:
+            self.first_thinking = self.first_thinking or at
+        elif kind == "fallback":
+            self.fallbacks[start] = at
+        elif kind == "compaction" and block.get("content"):
+            self.offered.clear()
+            changes = block.get("tool_changes")
+            for change in changes if isinstance(changes, list | tuple) else ():
+                if definition := changed_tool(change)[1]:
+                    self.inline_tools.append((at, definition))
+        elif kind == "tool_result" or kind in TOOL_CHANGES:
+            self.add("misplaced-block", at, kind, "assistant")
+
+    def server_call(self, block: Block, at: At, start: int) -> None:
+        call_id = _expect(block["id"], str)
+        _expect(block["name"], str)
+        self.match_pattern(block, at)
+        if self.server_ids.get(call_id) == start or call_id in self.open_calls:
+            self.add("duplicate-call-id", at, call_id)
+        self.server_ids[call_id] = start
+        self.open_calls[call_id] = at
+        if is_advisor_call(block):
+            self.first_advisor_block = self.first_advisor_block or at
+            self.last_advisor_call = at[0]
+
+    def match_pattern(self, call: Block, at: At) -> None:
+        pattern = ID_PATTERNS.get(call["type"])
+        if pattern and not pattern.fullmatch(call["id"]):
+            self.add("id-pattern", at, call["id"], f"^{pattern.pattern}$")
+
+    def system_message(self, i: int, previous: str) -> bool:
+        """Whether the message takes a place in the order of roles."""
+        message = self.messages[i]
+        _expect(message.get("content", ""), str | list | tuple)
+        if message.get("content") or message.get("output_config"):
+            for model in self.executors:
+                if model.known and not model.system_messages:
+                    self.add("system-unsupported", (i,), model.id)
+        if is_directive(message):
+            return False
+        located = self.located(i, i + 1)
+        if not located:
+            self.add("empty-message", (i,))
+        for at, block in located:
+            self.system_block(block, at)
+        if previous == _UNSEEN and not self.partial:
+            self.add("system-placement", (i,), "comes first")
+        elif previous == "assistant":
+            before = next(
+                self.messages[k] for k in range(i, -1, -1) if self.messages[k]["role"] != "system"
+            )
+            if not any(map(is_server_result, blocks_of(before)[-1:])):
+                self.add("system-placement", (i,), "follows an assistant message")
+            elif any(block["type"] in TOOL_CHANGES for _, block in located):
+                self.add("system-placement", (i,), "changes the tools of a paused turn")
+        if self.open_calls:
+            self.add("system-while-open", (i,), next(iter(self.open_calls)))
+        return True
+
+    def system_block(self, block: Block, at: At) -> None:
+        kind = _expect(block["type"], str)
+        if kind == "text":
+            self.size += str.__len__(block["text"])
+            self.unusual_text(block, at)
+        elif kind in TOOL_CHANGES:
+            self.has_tool_change = True
+            name, definition = changed_tool(block)
+            if definition:
+                self.inline_tools.append((at, definition))
+            elif name:
+                self.references.append((at, name))
+            if name:
+                self.offered[name] = kind == "tool_addition"
+        elif kind in _ASSISTANTS_OWN or kind.endswith("tool_result"):
+            self.add("misplaced-block", at, kind, "system")
+        self.breakpoint(block, at)
+
+    def finish(self, ids: list[str]) -> None:
+        if ids and not (ID_PATTERNS["tool_use"].fullmatch("".join(ids)) and all(ids)):
+            for at, block in self.located(0, len(self.messages)):
+                if block["type"] == "tool_use":
+                    self.match_pattern(block, at)
+        end = 0
+        for i in sorted(self.blank_texts):
+            if i >= end:
+                start, end = self.run_around(i)
+                if all(map(is_blank, all_blocks(self.messages[start:end]))):
+                    self.add("blank-message", (i,))
+        for start, last in self.fallbacks.items():
+            for at, block in self.located(start, last[0] + 1):
+                replaced = block["type"] in THINKING | {"connector_text", "tool_use"}
+                if at < last and (replaced or at == self.open_calls.get(str(block.get("id")))):
+                    self.add("before-fallback", at, block["type"])
+
+    def run_around(self, i: int) -> tuple[int, int]:
+        role, start, end = self.messages[i]["role"], i, i + 1
+        while start and self.messages[start - 1]["role"] == role:
+            start -= 1
+        while end < len(self.messages) and self.messages[end]["role"] == role:
+            end += 1
+        return start, end
+
+
+def _expect(value: Any, kind: Any) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError("wrong shape")
+    return value

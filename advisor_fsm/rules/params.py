@@ -1,0 +1,144 @@
+"""The rules about everything in a request but its messages."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..advisor import faults
+from ..blocks import ADVISOR, MAX_BREAKPOINTS, Block, field, is_advisor_tool
+from ..frozen import as_data
+from ..models import PLATFORMS, Model, accepts, advisors_for, executors_of, lookup
+from .catalog import Findings, Path
+
+_LIST = (list, tuple)
+_SHAPES: dict[str, tuple[Any, str]] = {
+    "model": (str, "a model id"),
+    "max_tokens": (int, "a whole number"),
+    "tools": (_LIST, "a list of tools"),
+    "betas": (_LIST, "a list of strings"),
+    "system": ((str, *_LIST), "a string or a list of text blocks"),
+    "fallbacks": ((str, *_LIST), "a list of models, or 'default'"),
+    "tool_choice": (dict, "an object"),
+    "thinking": (dict, "an object"),
+    "cache_control": (dict, "an object"),
+}
+
+
+def well_formed_params(request: Mapping[str, Any], found: Findings) -> dict[str, Any]:
+    """The parameters without the malformed ones. A malformed tool keeps its index."""
+    params = dict(request)
+    for name, (kinds, expected) in _SHAPES.items():
+        if name in params and not isinstance(params[name], kinds):
+            found.add("shape", name, expected)
+            del params[name]
+    if not all(isinstance(beta, str) for beta in params.get("betas", ())):
+        found.add("shape", "betas", _SHAPES["betas"][1])
+        del params["betas"]
+    if isinstance(params.get("system"), _LIST):
+        for index, block in enumerate(params["system"]):
+            if not isinstance(field(as_data(block), "text"), str):
+                found.add("shape", f"system.{index}", "a text block")
+    tools = params["tools"] = [as_data(tool) for tool in params.get("tools", ())]
+    for index, tool in enumerate(tools):
+        if not isinstance(field(tool, "name") or field(tool, "type"), str):
+            found.add("shape", f"tools.{index}", "a tool with a name")
+            tools[index] = {}
+    return params
+
+
+def check_params(params: Mapping[str, Any], platform: str, found: Findings) -> None:
+    executors = executors_of(params)
+    for model in executors:
+        if not model.known:
+            found.add("unknown-model", "model", model.id)
+        elif field(params, "thinking", "type") == "enabled" and not model.manual_thinking:
+            found.add("thinking-mode", "thinking.type", model.id)
+    names = set()
+    for index, tool in enumerate(params["tools"]):
+        path = f"tools.{index}"
+        if name := tool.get("name"):
+            if name in names:
+                found.add("duplicate-tool", f"{path}.name", name)
+            names.add(name)
+        if tool.get("defer_loading") and tool.get("cache_control"):
+            found.add("deferred-cache", f"{path}.cache_control")
+        if is_advisor_tool(tool):
+            check_advisor(tool, path, params, platform, found)
+    if params["tools"] and all(tool.get("defer_loading") for tool in params["tools"]):
+        found.add("all-deferred", "tools")
+    if field(params, "tool_choice", "type") in ("any", "tool") and (why := why_no_force(params)):
+        found.add("forced-choice", "tool_choice", why)
+
+
+def why_no_force(params: Mapping[str, Any]) -> str | None:
+    if field(params, "thinking", "type") == "enabled":
+        return "with thinking of type enabled"
+    refusing = (model for model in executors_of(params) if model.known and not model.forced_choice)
+    return next((f"on {model.id}" for model in refusing), None)
+
+
+def check_choice(params: Mapping[str, Any], names: set[str] | None, found: Findings) -> None:
+    """`names` are the tools on offer, or None where the request does not show them all."""
+    kind, name = field(params, "tool_choice", "type"), field(params, "tool_choice", "name")
+    if kind == "tool" and not isinstance(name, str):
+        found.add("shape", "tool_choice.name", "a tool's name")
+    elif kind == "tool" and names is not None and name not in names:
+        found.add("choice-without-tool", "tool_choice.name", name)
+
+
+def check_advisor(
+    tool: Block, path: str, params: Mapping[str, Any], platform: str, found: Findings
+) -> None:
+    if not PLATFORMS[platform]:
+        found.add("platform", path, platform)
+    for name, fault in faults(tool):
+        if name == "max_uses" and type(tool[name]) is int:
+            found.add("max-uses", f"{path}.{name}")
+        else:
+            found.add("advisor-definition", f"{path}.{name}", name, fault)
+    if isinstance(tool.get("model"), str):
+        advisor = lookup(tool["model"])
+        if not advisor.known:
+            found.add("unknown-model", f"{path}.model", advisor.id)
+        for executor in executors_of(params):
+            if not accepts(executor, advisor):
+                found.add("advisor-pair", f"{path}.model", advisor.id, executor.id, _fix(executor))
+    edits = field(params, "context_management", "edits")
+    for index, edit in enumerate(edits if isinstance(edits, _LIST) else ()):
+        kind, at = field(edit, "type"), f"context_management.edits.{index}"
+        if not isinstance(kind, str):
+            continue
+        if kind.startswith("clear_tool_uses"):
+            found.add("clear-tool-uses", at)
+        keeps_all = edit.get("keep") in ("all", {"type": "all"})
+        if kind.startswith("clear_thinking") and tool.get("caching") and not keeps_all:
+            found.add("advisor-cache-lost", at)
+
+
+def _fix(executor: Model) -> str:
+    if accepted := advisors_for(executor.id):
+        return f"Use one of: {', '.join(accepted)}"
+    return f"It cannot use the {ADVISOR} tool: use claude-haiku-4-5, claude-sonnet-4-6 or newer"
+
+
+def check_breakpoints(
+    params: Mapping[str, Any], in_messages: list[tuple[Path, Any]], found: Findings
+) -> None:
+    marks = [*_fixed_breakpoints(params), *in_messages]
+    if "cache_control" in params:
+        marks.append(("cache_control", params["cache_control"]))
+    if len(marks) > MAX_BREAKPOINTS:
+        found.add("cache-limit", marks[0][0], len(marks))
+    after_short = False
+    for path, mark in marks:
+        if field(mark, "ttl") != "1h":
+            after_short = True
+        elif after_short:
+            found.add("cache-order", path)
+
+
+def _fixed_breakpoints(params: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
+    for name in ("tools", "system"):
+        if isinstance(params.get(name), _LIST):
+            for index, block in enumerate(params[name]):
+                if mark := field(block, "cache_control"):
+                    yield f"{name}.{index}", mark

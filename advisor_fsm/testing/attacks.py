@@ -1,0 +1,118 @@
+"""Pointing the simulator at someone else's agent loop."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from random import Random
+from typing import Any
+
+from attrs import frozen
+
+from ..blocks import Request, blocks_of, is_advice
+from ..rules import printable
+from .fake_api import FakeAPI
+from .script import Reading, Reply
+
+Agent = Callable[[FakeAPI, list[str]], Any]
+_MAX_REQUESTS = 60
+
+
+@frozen
+class CounterExample:
+    """The smallest story that was found in which the agent fails."""
+
+    prompts: list[str]
+    script: list[Reply]
+    rule: str
+    error: str
+    request: Request
+
+    def __str__(self) -> str:
+        tools = ", ".join(str(tool.get("name")) for tool in self.request.get("tools", ()))
+        lines = [f"{self.rule}: {self.error}", f"prompts = {self.prompts}"]
+        lines += [f"script = {self.script}", f"last request, with tools [{tools}]:"]
+        for index, message in enumerate(self.request.get("messages", ())):
+            kinds = ", ".join(str(block.get("type")) for block in blocks_of(message))
+            lines.append(f"  {index}. {message.get('role')}: {kinds}")
+        return "\n".join(map(printable, lines))
+
+
+class _Endless(BaseException):
+    """Not an `Exception`, so that an agent's own retries cannot swallow it."""
+
+
+def attack(
+    agent: Agent,
+    *,
+    max_calls: int | None = None,
+    awkward: bool = True,
+    outages: bool = False,
+    reading: Reading | None = None,
+    examples: int = 300,
+    seed: int = 0,
+) -> CounterExample | None:
+    """Search for prompts and replies that make the agent earn a 400, overspend, loop or crash.
+
+    `agent(api, prompts)`, which may be async, holds one conversation on `api` or `api.client()`.
+    With `outages`, an agent may give up with an exception once a request has failed.
+    """
+    from hypothesis import HealthCheck, find, settings
+    from hypothesis import strategies as st
+    from hypothesis.errors import NoSuchExample
+
+    from .strategies import replies
+
+    def attempt(case: tuple[int, list[Reply]]) -> CounterExample | None:
+        return _attempt(agent, *case, max_calls, reading)
+
+    scripts = st.lists(replies(awkward=awkward, outages=outages), max_size=8)
+    options = settings(
+        max_examples=examples, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+    try:
+        cases = st.tuples(st.integers(1, 4), scripts)
+        found = find(cases, lambda case: bool(attempt(case)), settings=options, random=Random(seed))
+    except NoSuchExample:
+        return None
+    return attempt(found)
+
+
+def _attempt(
+    agent: Agent, turns: int, script: list[Reply], max_calls: int | None, reading: Reading | None
+) -> CounterExample | None:
+    used: list[Reply] = []
+
+    def answer(_: Request) -> Reply:
+        used.append(script[len(used)] if len(used) < len(script) else Reply("say"))
+        if len(used) > _MAX_REQUESTS:
+            raise _Endless
+        return used[-1]
+
+    api, fault = FakeAPI(answer, seed=0, reading=reading), None
+    prompts = [f"Prompt {number + 1}" for number in range(turns)]
+    try:
+        result = agent(api, list(prompts))
+        if inspect.iscoroutine(result):
+            asyncio.run(result)
+    except _Endless:
+        fault = "endless", f"The agent sent more than {_MAX_REQUESTS} requests."
+    except Exception as error:
+        if not (used and (used[-1].status != 200 or used[-1].break_after is not None)):
+            fault = "crash", f"{type(error).__name__}: {error}"
+    request = api.requests[-1] if api.requests else {}
+    if max_calls is not None and _certain_calls(api, used) > max_calls:
+        fault = "overspent", f"{api.advisor_calls} consultations, where {max_calls} are allowed."
+    if api.refusals:
+        fault, request = (api.refusals[0].rule, api.refusals[0].message), api.refusals[0].request
+    return fault and CounterExample(prompts, script, *fault, request)
+
+
+def _certain_calls(api: FakeAPI, used: list[Reply]) -> int:
+    """The advice that the agent was shown: a response that broke off may never have arrived."""
+    answered = (reply for reply in used if reply.status == 200)
+    return sum(
+        is_advice(block)
+        for reply, response in zip(answered, api.responses, strict=False)
+        if reply.break_after is None and "compact" not in reply.parts
+        for block in response["content"]
+    )

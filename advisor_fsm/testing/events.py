@@ -1,0 +1,49 @@
+"""A whole response, told as the stream that the API would send."""
+
+import json
+from collections.abc import Iterator
+
+from ..blocks import SERVER_CALLS, Block, is_advisor_call, without
+
+_PIECE = 16
+_AT_THE_END = ("stop_reason", "stop_sequence", "container")
+
+
+def events_of(response: Block) -> Iterator[Block]:
+    usage = response["usage"]
+    first = (usage.get("iterations") or [usage])[0]
+    opening = {"input_tokens": first["input_tokens"], "output_tokens": 1}
+    start = {**without(response, "container"), "content": [], "stop_reason": None, "usage": opening}
+    yield {"type": "message_start", "message": start}
+    for index, block in enumerate(response["content"]):
+        empty, deltas = _in_pieces(block)
+        yield {"type": "content_block_start", "index": index, "content_block": empty}
+        for delta in deltas:
+            yield {"type": "content_block_delta", "index": index, "delta": delta}
+        yield {"type": "content_block_stop", "index": index}
+        if is_advisor_call(block):
+            yield {"type": "ping"}
+    ending = {name: response.get(name) for name in _AT_THE_END}
+    yield {"type": "message_delta", "delta": ending, "usage": usage}
+    yield {"type": "message_stop"}
+
+
+def _in_pieces(block: Block) -> tuple[Block, list[Block]]:
+    def deltas(kind: str, name: str, text: str) -> list[Block]:
+        starts = range(0, len(text) or 1, _PIECE)
+        return [{"type": kind, name: text[start : start + _PIECE]} for start in starts]
+
+    kind = block["type"]
+    if kind == "text":
+        return {**block, "text": ""}, deltas("text_delta", "text", block["text"])
+    if kind == "thinking":
+        signature = {"type": "signature_delta", "signature": block["signature"]}
+        pieces = deltas("thinking_delta", "thinking", block["thinking"])
+        return {**block, "thinking": "", "signature": ""}, [*pieces, signature]
+    if kind == "tool_use" or kind in SERVER_CALLS:
+        text = json.dumps(block["input"]) if block["input"] else ""
+        return {**block, "input": {}}, deltas("input_json_delta", "partial_json", text)
+    if kind == "compaction":
+        summary = {"type": "compaction_delta", "content": block["content"]}
+        return {**block, "content": None}, [summary]
+    return block, []

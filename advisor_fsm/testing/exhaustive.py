@@ -1,0 +1,173 @@
+"""The exhaustive check: every move in every abstract state, until no new state appears.
+
+docs/proof.md says what the abstraction keeps, and what closing it does and does not prove.
+"""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+
+from attrs import Factory, define, frozen
+
+from ..advisor import Advisor
+from ..blocks import THINKING, Message, all_blocks, blocks_of, is_programmatic
+from ..budget import Budget
+from ..settings import Settings
+from ..states import Transition
+from .referee import Move, Referee, Setup, tool
+from .script import Reading, Reply
+
+PLAIN, STRONG = "claude-opus-4-8", "claude-fable-5-2"
+
+
+def _answers(*replies: Reply) -> tuple[Move, ...]:
+    return tuple(("answer", reply) for reply in replies)
+
+
+_BASICS: tuple[Move, ...] = (
+    *[(name,) for name in ("add_user", "next_request", "add_tool_result", "interrupt")],
+    *_answers(Reply("think", "consult", "think", "say"), Reply("think", "say", "consult:open")),
+    *_answers(Reply("think", "consult:open", "call"), Reply(stop="refusal")),
+)
+_TURNS: tuple[Move, ...] = (
+    *_BASICS,
+    *[("queue_user",), ("rewind",), ("fail",), ("fail", 529)],
+    ("stream", Reply("consult", "say"), 2),
+    ("stream", Reply("consult", "say"), 6),
+    *_answers(Reply("say"), Reply("consult", "call"), Reply("say", stop="pause_turn")),
+    *_answers(Reply("say", "call", stop="max_tokens"), Reply("consult:open", stop="end_turn")),
+)
+_SERVER: tuple[Move, ...] = (
+    *_BASICS,
+    *[("queue_user",), ("next_request", "compact")],
+    *_answers(Reply("consult", "search:open"), Reply("program"), Reply("compact")),
+    *_answers(Reply("think", "call", "fallback", "think", "say"), Reply("empty", "think")),
+    *_answers(Reply("call", "call", "say"), Reply("consult:overloaded", "say")),
+)
+
+
+@frozen
+class Scenario:
+    name: str
+    setup: Setup
+    alphabet: tuple[Move, ...]
+
+
+def _setup(
+    model: str, uses: int = 1, calls: int = 1, keep: bool = False, reading: Reading | None = None
+) -> Setup:
+    advisor = Advisor(PLAIN if model in ("claude-haiku-4-5", "claude-sonnet-4-6") else STRONG, uses)
+    return Setup(model, advisor, Budget(calls, keep_history=keep), reading or Reading())
+
+
+def scenarios() -> Iterator[Scenario]:
+    """One executor for each combination of the traits that the library acts on."""
+    prefill, plain, system = "claude-haiku-4-5", "claude-sonnet-4-6", "claude-opus-4-8"
+    binding, unknown = "claude-sonnet-5-6", "claude-unknown"
+    for model in (prefill, plain, system, binding, unknown):
+        yield Scenario(f"turns on {model}", _setup(model, 2, 2), _TURNS)
+    yield Scenario("keep_history", _setup(plain, keep=True, reading=Reading(False)), _TURNS)
+    for model in (prefill, binding):
+        yield Scenario(f"server tools on {model}", _setup(model), _SERVER)
+    for name, reading in {
+        "removal refused": Reading(advisor_removal="refused"),
+        "removal ignored": Reading(advisor_removal="ignored"),
+        "max_uses per request": Reading(max_uses_per="request"),
+    }.items():
+        model = plain if reading.max_uses_per == "request" else binding
+        yield Scenario(name, _setup(model, reading=reading), (*_BASICS, ("queue_user",)))
+    for model, other in ((plain, binding), (binding, plain)):
+        changes: dict[str, tuple[Move, ...]] = {
+            "executor": (("set_executor", other), ("set_executor", model)),
+            "advisor": (("set_advisor", Advisor("claude-opus-5-6", 1)), ("set_advisor", None)),
+            "off and on": (("disable_advisor",), ("enable_advisor",), ("force_consultation",)),
+            "budget": (("set_budget", Budget(2)), ("set_budget", Budget(0))),
+            "tools": (("add_tools", tool("write")), ("remove_tools", "write")),
+            "instruction": (("add_instruction", "Be brief."),),
+            "cuts": (("trim", 1), ("replace_history", "A summary.")),
+        }
+        for name, moves in changes.items():
+            setup = Setup(model, Advisor(STRONG, 1), Budget(1))
+            yield Scenario(f"{name} on {model}", setup, (*_BASICS, *moves))
+
+
+def _shape(message: Message) -> Hashable:
+    return message["role"], type(message), frozenset(block["type"] for block in blocks_of(message))
+
+
+def abstract(referee: Referee) -> Hashable:
+    chat = referee.chat
+    facts = chat._facts
+    cursor, messages, head, flight = (
+        facts.history.cursor,
+        facts.history.messages,
+        facts.head,
+        facts.flight,
+    )
+    left = facts.settings.budget.calls_left(facts.ledger) or 0
+    return (
+        (chat.state, chat.advisor_state, facts.turn, "rewind" in chat.allowed),
+        (max(left, -1), min(cursor.used, 3), facts.declared_uses),
+        flight and (flight.forced, min(len(flight.open_calls), 1), referee.events is not None),
+        (bool(facts.held), len(facts.results), facts.force, facts.bound, facts.distrust),
+        facts.cut and bool(facts.cut.summary),
+        frozenset(call["name"] for call in cursor.open_calls.values()),
+        tuple(map(is_programmatic, cursor.owed.values())),
+        (cursor.role == "assistant" and cursor.resumes, frozenset(cursor.offered.items())),
+        (cursor.has_advisor_blocks, cursor.has_system, bool(cursor.instructions)),
+        any(block["type"] in THINKING for block in all_blocks(messages)),
+        tuple(map(_shape, messages[-1:])),
+        _wishes(facts.settings),
+        head and (_wishes(head.settings), len(head.tools)),
+    )
+
+
+def _wishes(settings: Settings) -> Hashable:
+    return (
+        (settings.executor.id, settings.advisor, settings.budget, settings.enabled),
+        (len(settings.tools), settings.instructions),
+    )
+
+
+@define
+class Report:
+    scenarios: int = 0
+    states: int = 0
+    moves: int = 0
+    refused_moves: int = 0
+    requests: int = 0
+    edges: set[Transition] = Factory(set)
+
+
+def verify(
+    chosen: Iterable[Scenario] | None = None, progress: Callable[[str], object] = str
+) -> Report:
+    """Explore each scenario to its end. Raises `BrokenPromise`, with a shortest story."""
+    report = Report()
+    for scenario in scenarios() if chosen is None else chosen:
+        progress(scenario.name)
+        first = Referee.start(scenario.setup)
+        seen, frontier = {abstract(first)}, deque([first])
+        while frontier:
+            referee = frontier.popleft()
+            for move in _distinct(scenario.alphabet, referee):
+                after = referee.fork()
+                accepted = after.play(move)
+                report.moves += 1
+                report.refused_moves += not accepted
+                report.requests += after.judged
+                if accepted and (state := abstract(after)) not in seen:
+                    seen.add(state)
+                    frontier.append(after)
+        report.scenarios += 1
+        report.states += len(seen)
+        report.edges |= first.edges
+    return report
+
+
+def _distinct(alphabet: tuple[Move, ...], referee: Referee) -> Iterable[Move]:
+    """Where no new response can be asked for, all answers are the same move."""
+    if referee.chat.request_token and referee.events is None:
+        return alphabet
+    return {
+        move[0] if move[0] in ("answer", "stream") else id(move): move for move in alphabet
+    }.values()

@@ -1,0 +1,104 @@
+"""Thinking signatures. They carry all that is needed to verify them, so any process can."""
+
+import json
+from collections.abc import Iterator
+from hashlib import blake2b
+from typing import Any
+
+from ..blocks import (
+    THINKING,
+    Block,
+    Request,
+    as_blocks,
+    blocks_of,
+    changed_tool,
+    drops_invalid_thinking,
+    references,
+)
+from ..rules import RULES
+
+_MARK = "fake"
+_encode = json.JSONEncoder(sort_keys=True).encode
+MODIFIED = (
+    "`thinking` or `redacted_thinking` blocks in the latest assistant message cannot be modified."
+)
+
+
+def canonical(block: Block) -> bytes:
+    """A block or a tool, without what does not count as an edit."""
+    kept = {k: v for k, v in block.items() if v is not None and k != "cache_control"}
+    if block.get("type") == "tool_result":
+        kept["content"] = [canonical(part).decode() for part in as_blocks(block.get("content"))]
+        kept["is_error"] = bool(block.get("is_error"))
+    if kept.get("caller") == {"type": "direct"}:
+        del kept["caller"]
+    return _encode(kept).encode()
+
+
+def _short(data: bytes) -> str:
+    return blake2b(data, digest_size=6).hexdigest()
+
+
+class Signer:
+    """Reads a request block by block, and can then sign whatever thinking comes next."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._deferred = {}
+        self._prefix = blake2b(digest_size=6)
+        for tool in request.get("tools") or ():
+            if tool.get("defer_loading"):
+                self._deferred[tool.get("name")] = tool
+            else:
+                self._prefix.update(canonical(tool))
+        for block in as_blocks(request.get("system")):
+            self._prefix.update(canonical(block))
+        self._predecessor = ""
+        self._since_thinking: list[bytes] | None = None
+
+    def add(self, role: str, block: Block) -> None:
+        if block["type"] in THINKING:
+            self._predecessor = _short(str(block.get("signature")).encode())
+            self._since_thinking = []
+            return
+        data = role.encode() + canonical(block)
+        self._prefix.update(data)
+        for name in (*references(block), changed_tool(block)[0]):
+            if name in self._deferred:
+                self._prefix.update(canonical(self._deferred.pop(name)))
+        if role != "assistant":
+            self._since_thinking = None
+        elif self._since_thinking is not None:
+            self._since_thinking.append(data)
+
+    def _parts(self) -> list[str]:
+        gap = "" if self._since_thinking is None else _short(b"".join(self._since_thinking))
+        return [self._prefix.hexdigest(), self._predecessor, gap]
+
+    def sign(self, serial: str, *, binds: bool) -> str:
+        return ".".join([_MARK, serial, "bound" if binds else "free", *self._parts()])
+
+    def read(self, *, enforced: bool) -> Iterator[str]:
+        """Read the request's messages, and give the API's words for each bad signature."""
+        messages = self._request["messages"]
+        latest = max((i for i, m in enumerate(messages) if m["role"] == "assistant"), default=0)
+        while latest and messages[latest - 1]["role"] == "assistant":
+            latest -= 1
+        for i, message in enumerate(messages):
+            for j, block in enumerate(blocks_of(message)):
+                fault = self._fault(block, enforced=enforced, latest=i >= latest)
+                if fault and fault != MODIFIED and drops_invalid_thinking(self._request):
+                    continue
+                if fault:
+                    yield f"messages.{i}.content.{j}: {fault}"
+                self.add(message["role"], block)
+
+    def _fault(self, block: Any, *, enforced: bool, latest: bool) -> str | None:
+        signed = str(block.get("signature")).split(".") if block["type"] in THINKING else []
+        if len(signed) != 6 or signed[0] != _MARK:
+            return None
+        prefix, predecessor, gap = self._parts()
+        broken_chain = predecessor and predecessor != signed[4]
+        if enforced and signed[2] == "bound" and (prefix != signed[3] or broken_chain):
+            return RULES["bound-thinking"].api_words
+        return MODIFIED if latest and gap and gap != signed[5] else None

@@ -1,0 +1,153 @@
+"""Hypothesis strategies for configurations, responses, streams and histories."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+from hypothesis import strategies as st
+
+from ..advisor import Advisor
+from ..blocks import Block, Message, Request, as_blocks, text_block, user_message
+from ..budget import Budget
+from ..models import MODELS, advisors_for
+from .events import events_of
+from .fake_api import FakeAPI
+from .referee import Referee, Setup, tool
+from .script import COMMON_PARTS, ODD_STOPS, RARE_PARTS, Reading, Reply
+
+
+def executors() -> st.SearchStrategy[str]:
+    return st.sampled_from(list(MODELS))
+
+
+def advisors(executor: str) -> st.SearchStrategy[Advisor]:
+    """Advisors that this executor accepts, each with an explicit `max_uses`."""
+    return st.builds(Advisor, st.sampled_from(advisors_for(executor)), max_uses=st.integers(1, 3))
+
+
+def budgets() -> st.SearchStrategy[Budget]:
+    costs = st.sampled_from([None, None, None, "0.05", "0.2"])
+    calls = st.sampled_from([1, 2, 3, 5, 0, None])
+    return st.builds(Budget, max_calls=calls, max_cost=costs, keep_history=st.booleans())
+
+
+def readings() -> st.SearchStrategy[Reading]:
+    """Every way of reading the disputed rules."""
+    switches = [name for name, kind in Reading.__annotations__.items() if kind is bool]
+    return st.builds(
+        Reading,
+        max_uses_per=st.sampled_from(["turn", "request"]),
+        advisor_removal=st.sampled_from(["honoured", "honoured", "refused", "ignored"]),
+        **dict.fromkeys(switches, st.sampled_from([True, False])),
+    )
+
+
+@st.composite
+def configurations(draw: st.DrawFn) -> dict[str, Any]:
+    """Valid keyword arguments for `Conversation`."""
+    model = draw(executors())
+    return {
+        "model": model,
+        "max_tokens": 1024,
+        "tools": [tool("read")],
+        "advisor": draw(advisors(model)),
+        "budget": draw(budgets()),
+    }
+
+
+def replies(*, awkward: bool = True, outages: bool = False) -> st.SearchStrategy[Reply]:
+    """Lines of a script. `awkward` adds odd blocks and stop reasons; `outages`, failures."""
+    parts = st.sampled_from(COMMON_PARTS * 3 + RARE_PARTS if awkward else COMMON_PARTS)
+    stops = st.sampled_from((None,) * 18 + ODD_STOPS) if awkward else st.none()
+    if awkward:
+        answers = st.builds(
+            lambda p, stop: Reply(*p, stop=stop), st.lists(parts, max_size=5), stops
+        )
+    else:
+        answers = st.lists(parts, max_size=3).map(_well_behaved)
+    failures = [Reply(status=429), Reply(status=529), Reply("say", "consult", break_after=6)]
+    return st.one_of(answers, answers, st.sampled_from(failures)) if outages else answers
+
+
+def _well_behaved(parts: list[str]) -> Reply:
+    """Calls and open consultations come last, and there is always some text."""
+    last = [part for part in parts if part in ("call", "consult:open")]
+    return Reply(*(part for part in parts if part not in last), "say", *last)
+
+
+@st.composite
+def responses(draw: st.DrawFn, request: Request | None = None) -> Block:
+    """Responses to this request, by default to a first one that offers a tool and the advisor."""
+    if request is None:
+        chat = Setup("claude-sonnet-5", Advisor("claude-opus-4-8"), Budget()).start()
+        chat.add_user("Hello.")
+        request = chat.next_request()
+    return FakeAPI([draw(replies())]).create(**request)
+
+
+def event_streams(request: Request | None = None) -> st.SearchStrategy[list[Block]]:
+    return responses(request).map(lambda response: list(events_of(response)))
+
+
+@st.composite
+def histories(draw: st.DrawFn) -> Request:
+    """Requests that the API accepts under the strictest reading."""
+    model = draw(executors())
+    budget = Budget(draw(st.sampled_from([None, 1, 3])))
+    referee = Referee.start(Setup(model, draw(advisors(model)), budget))
+    for reply in (*draw(st.lists(replies(), min_size=1, max_size=6)), None):
+        while referee.chat.pending_tool_calls:
+            referee.add_tool_result()
+            referee.moves += (("result",),)
+        if not referee.chat.can_send:
+            referee.play(("add_user",))
+        referee.play(("next_request",))
+        if reply:
+            referee.play(("answer", reply))
+    return deepcopy(referee.request)
+
+
+@st.composite
+def broken_histories(draw: st.DrawFn) -> Request:
+    """Valid requests after one to four deletions, duplications, splices, reorderings or trims.
+
+    Some damage happens to be harmless. Filter with `check` if you need only faults.
+    """
+    request = draw(histories())
+    messages: list[Message] = request["messages"]
+    for number in range(draw(st.integers(1, 4))):
+        target: list[Any] = messages
+        spliced: Any = user_message(f"<spliced {number}>")
+        if draw(st.booleans()):
+            message = messages[draw(st.integers(0, len(messages) - 1))]
+            target = message["content"] = list(as_blocks(message["content"]))
+            spliced = text_block(spliced["content"])
+        if target:
+            at, to = (draw(st.integers(0, len(target) - 1)) for _ in range(2))
+            draw(st.sampled_from(_DAMAGE))(target, at, to, spliced)
+        if not any(message["content"] for message in messages):
+            messages.append(user_message("<last>"))
+    return request
+
+
+def _delete(items: list[Any], at: int, _to: int, _new: Any) -> None:
+    del items[at]
+
+
+def _duplicate(items: list[Any], at: int, to: int, _new: Any) -> None:
+    items.insert(to, deepcopy(items[at]))
+
+
+def _splice(items: list[Any], at: int, _to: int, new: Any) -> None:
+    items.insert(at, new)
+
+
+def _reorder(items: list[Any], at: int, to: int, _new: Any) -> None:
+    items.insert(to, items.pop(at))
+
+
+def _trim(items: list[Any], at: int, _to: int, _new: Any) -> None:
+    del items[:at]
+
+
+_DAMAGE: tuple[Callable[..., None], ...] = (_delete, _duplicate, _splice, _reorder, _trim)

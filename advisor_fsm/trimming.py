@@ -1,0 +1,111 @@
+"""Cutting a history down without separating a call from its result."""
+
+import json
+from collections.abc import Callable, Mapping
+from itertools import accumulate
+from typing import Any
+
+from . import edits
+from .blocks import SERVER_CALLS, Message, blocks_of, is_server_result, starts_turn
+from .edits import Messages
+from .errors import InvalidInput
+from .frozen import freeze, thaw
+from .models import traits_of
+from .rules import check
+
+Counter = Callable[[Message], int]
+
+
+def rough_tokens(message: Message) -> int:
+    """About three bytes of JSON to a token, which errs on the high side for prose."""
+    return len(json.dumps(message)) // 3
+
+
+def trim(
+    request: Any,
+    *,
+    max_messages: int | None = None,
+    max_tokens: int | None = None,
+    count: Counter = rough_tokens,
+) -> Any:
+    """A request or a list of messages, without the oldest messages that do not fit.
+
+    The last exchange and the prompt of its turn always stay, even if they alone are too large.
+    """
+    for problem in check(request):
+        if problem.rule == "shape":
+            raise InvalidInput(str(problem))
+    is_request = isinstance(request, Mapping)
+    messages = [thaw(freeze(each)) for each in (request["messages"] if is_request else request)]
+    if start := first_kept(messages, max_messages, max_tokens, count):
+        bound = traits_of(request if is_request else {}).binds
+        messages = edits.finish(messages, cut(messages, start), bound=bound)
+    return {**request, "messages": messages} if is_request else messages
+
+
+def cut_points(messages: Messages) -> list[int]:
+    """The indexes from which the rest of the history stands on its own."""
+    points, previous = [], ""
+    open_calls: set[str] = set()
+    for i, message in enumerate(messages):
+        role, blocks = message["role"], blocks_of(message)
+        answers = any(block["type"] == "tool_result" for block in blocks)
+        if role not in (previous, "system") and not answers and not open_calls:
+            points.append(i)
+        previous = previous if role == "system" else role
+        for block in blocks:
+            if block["type"] in SERVER_CALLS:
+                open_calls.add(block["id"])
+            elif is_server_result(block):
+                open_calls.discard(block["tool_use_id"])
+    return points
+
+
+def first_kept(
+    messages: Messages, max_messages: int | None, max_tokens: int | None, count: Counter
+) -> int:
+    """The earliest cut point whose result fits, or else the last one."""
+    limits: list[tuple[int, Counter]] = [
+        (limit, measure)
+        for limit, measure in ((max_messages, lambda _: 1), (max_tokens, count))
+        if limit is not None
+    ]
+    if not limits or any(type(limit) is not int or limit < 1 for limit, _ in limits):
+        raise InvalidInput("Give max_messages or max_tokens, as a whole number of 1 or more.")
+    points, prompts = cut_points(messages), _prompts(messages)
+    best = 0
+    for limit, measure in limits:
+        sizes = [measure(message) for message in messages]
+        cuttable = (0 if m["role"] == "system" else n for m, n in zip(messages, sizes, strict=True))
+        saved, total = [0, *accumulate(cuttable)], sum(sizes)
+        for point in points:
+            best = max(best, point)
+            prompt = prompts[point]
+            if total - saved[point] + saved[prompt.stop] - saved[prompt.start] <= limit:
+                break
+    return best
+
+
+def _prompts(messages: Messages) -> list[range]:
+    """For each message, the user's messages that must stay if the history is cut just before it."""
+    result, prompt = [], range(0)
+    for i, message in enumerate(messages):
+        result.append(prompt if message["role"] == "assistant" else range(0))
+        if starts_turn(message):
+            prompt = range(prompt.start if prompt.stop == i else i, i + 1)
+    return result
+
+
+def cut(messages: Messages, start: int, summary: Message | None = None) -> list[Message]:
+    """The messages from `start` on, behind any summary and the prompt of their turn.
+
+    System messages are carried over, since a lost `tool_removal` would switch its tool on again.
+    """
+    lead = [summary] if summary else []
+    if start < len(messages):
+        for i in _prompts(messages)[start]:
+            rest = [block for block in blocks_of(messages[i]) if block["type"] != "tool_result"]
+            whole = len(rest) == len(blocks_of(messages[i]))
+            lead.append(messages[i] if whole else {**messages[i], "content": rest})
+    carried = [message for message in messages[:start] if message["role"] == "system"]
+    return [*lead, *carried, *messages[start:]]

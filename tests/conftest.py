@@ -1,0 +1,34 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+_COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=200, derandomize=True, **_COMMON)
+settings.register_profile("long", max_examples=4000, derandomize=False, **_COMMON)
+settings.load_profile("quick")
+
+
+def shared(name):
+    path = SHARED / name
+    if not path.exists():
+        reason = f"../shared/{name} is absent; it is not part of the repository"
+        if os.environ.get("ADVISOR_FSM_REQUIRE_SHARED"):
+            pytest.fail(reason)
+        pytest.skip(reason)
+    return path
+
+
+@pytest.fixture(scope="session")
+def exchanges():
+    with shared("traffic/exchanges.jsonl").open("rb") as lines:
+        return [json.loads(line) for line in lines]
+
+
+@pytest.fixture(scope="session")
+def cases():
+    return {path.stem: json.loads(path.read_bytes()) for path in shared("cases").glob("*.json")}
