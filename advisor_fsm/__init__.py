@@ -20,6 +20,7 @@ from .errors import (
     RepairError,
     SnapshotError,
     StaleResponse,
+    StepLimitError,
 )
 from .models import Model, Rates, advisors_for, register_model
 from .repairs import repair
@@ -47,6 +48,7 @@ __all__ = [
     "SnapshotError",
     "StaleResponse",
     "State",
+    "StepLimitError",
     "ToolCall",
     "Transition",
     "Usage",

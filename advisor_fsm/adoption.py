@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import edits, trimming
-from .blocks import Message, all_blocks, blocks_of, error_result, is_advice, user_message, without
+from .blocks import Message, all_blocks, blocks_of, error_result, user_message, without
 from .budget import Budget
 from .consultations import finished_in
 from .errors import InvalidInput
@@ -47,7 +47,7 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> Facts:
     if any(problem.rule.startswith("bound-thinking") for problem in problems):
         facts.edit(edits.leave_out_thinking, "Left out the thinking bound to the old tools.")
     facts.consultations = finished_in(all_blocks(messages))
-    if calls := sum(map(is_advice, all_blocks(messages))):
+    if calls := len(facts.history.cursor.advice_ids):
         size = sum(map(trimming.rough_tokens, messages)) if budget.max_cost is not None else 0
         tool = settings.advisor.to_tool() if settings.advisor else None
         facts.ledger.add_earlier(calls, tool, size)

@@ -86,6 +86,17 @@ def is_advisor_call(block: Block) -> bool:
     return bool(block["type"] == "server_tool_use" and block.get("name") == ADVISOR)
 
 
+def is_advisor_block(block: Block) -> bool:
+    return bool(is_advisor_call(block) or block["type"] == ADVISOR_RESULT)
+
+
+def mark_of(block: Block) -> str | None:
+    """The unique string that the server put in this block, if any."""
+    mark = block.get("id") or block.get("tool_use_id") or block.get("signature")
+    mark = mark or (block["type"] == "redacted_thinking" and block.get("data"))
+    return mark if isinstance(mark, str) else None
+
+
 def is_advisor_tool(tool: Any) -> bool:
     kind = field(tool, "type")
     return isinstance(kind, str) and kind.startswith("advisor_")
@@ -99,19 +110,20 @@ def is_wait_tool(tool: Block) -> bool:
 
 def resumes(block: Block) -> bool:
     """Whether a final assistant message that holds this block is a resume, not a prefill."""
-    return block["type"] in SERVER_CALLS or block["type"] == "compaction" or is_server_result(block)
+    kind: str = block["type"]
+    return kind in SERVER_CALLS or kind == "compaction" or is_server_result(block)
 
 
 def is_advice(block: Block) -> bool:
     """Whether this is a consultation's result, other than an error."""
-    return (
+    return bool(
         block["type"] == ADVISOR_RESULT
         and field(block, "content", "type") != "advisor_tool_result_error"
     )
 
 
 def is_blank(block: Block) -> bool:
-    return block["type"] == "text" and not block["text"].strip()
+    return bool(block["type"] == "text" and not block["text"].strip())
 
 
 def is_programmatic(call: Block) -> bool:

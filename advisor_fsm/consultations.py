@@ -62,6 +62,17 @@ def consultation_in(block: Block) -> Consultation | None:
     )
 
 
+def follow(blocks: Iterable[Block], open_calls: list[str]) -> list[Consultation]:
+    """The events in these blocks. `open_calls` is kept up to date with them."""
+    events = [event for event in map(consultation_in, blocks) if event]
+    for event in events:
+        if event.status == "started":
+            open_calls.append(event.id)
+        elif event.id in open_calls:
+            open_calls.remove(event.id)
+    return events
+
+
 def finished_in(blocks: Iterable[Block]) -> list[Consultation]:
     results = (block for block in blocks if block["type"] == ADVISOR_RESULT)
     return [each for each in map(consultation_in, results) if each]

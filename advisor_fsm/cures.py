@@ -64,6 +64,12 @@ BOUND_THINKING = Cure(
     "Left out the thinking, which is signed for another history.",
     edits.leave_out_thinking,
 )
+TEXT_AFTER_CALL = Cure(
+    "text-after-call",
+    "`tool_use` ids were found without `tool_result`",
+    "Moved text before the tool calls.",
+    edits.text_before_calls,
+)
 CURES = (
     FOREIGN_ADVICE,
     BOUND_THINKING,
@@ -73,12 +79,7 @@ CURES = (
         "Left out the last turn's thinking.",
         edits.leave_out_last_thinking,
     ),
-    Cure(
-        "text-after-call",
-        "`tool_use` ids were found without `tool_result`",
-        "Moved text before the tool calls.",
-        edits.text_before_calls,
-    ),
+    TEXT_AFTER_CALL,
     Cure(
         "open-server-call",
         "was found without a corresponding",

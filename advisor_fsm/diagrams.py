@@ -140,7 +140,7 @@ def _mermaid(drawing: _Drawing) -> str:
         label = "\n".join([state, states.MEANINGS[state], *drawing.visited.get(state, ())])
         return f"{state}({text(label)})"
 
-    lines = ["flowchart TB"]
+    lines = ["---", "config: {flowchart: {wrappingWidth: 800}}", "---", "flowchart TB"]
     if drawing.title:
         # Mermaid reads even quoted text as Markdown and as icons, so only letters stay as they are.
         coded = "".join(c if c.isalnum() or c == " " else f"#{ord(c)};" for c in drawing.title)

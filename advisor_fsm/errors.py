@@ -42,5 +42,9 @@ class RepairError(AdvisorError):
     """The request has a fault that was not mended."""
 
 
+class StepLimitError(AdvisorError):
+    """`run` stopped at one of its limits. The conversation can go on."""
+
+
 class BudgetError(AdvisorError):
     """The budget cannot be enforced on this request."""

@@ -12,14 +12,13 @@ from .blocks import (
     Message,
     is_advisor_call,
     is_blank,
-    without,
 )
-from .consultations import Consultation, consultation_in, finished_in
+from .consultations import Consultation, finished_in, follow
 from .errors import ProtocolError
 from .facts import Facts, Flight, Head
 from .frozen import FrozenDict
 from .history import frozen_message
-from .responses import DISCARDED, PAUSES, Response, check_pairs, entries_of, read_response
+from .responses import DISCARDED, PAUSES, Response, check_pairs, read_response
 from .stream import Stream
 
 _ONE_REQUEST_ONLY = ("compaction", "fallback_credit_token")
@@ -55,7 +54,7 @@ def feed(facts: Facts, event: Block) -> bool:
     if last and len(stream.content) < before and last.get("id") in flight.open_calls:
         flight.open_calls.remove(last["id"])
         facts.events.append(Consultation(last["id"], "abandoned"))
-    _watch(facts, flight, stream.content[before:])
+    facts.events += follow(stream.content[before:], flight.open_calls)
     return False
 
 
@@ -71,16 +70,6 @@ def _check_start(facts: Facts, flight: Flight, stream: Stream, event: Block) -> 
             raise ProtocolError(f"The result for {block['tool_use_id']!r} has no open call.")
 
 
-def _watch(facts: Facts, flight: Flight, blocks: Sequence[Block]) -> None:
-    for block in blocks:
-        if event := consultation_in(block):
-            facts.events.append(event)
-            if event.status == "started":
-                flight.open_calls.append(event.id)
-            elif event.id in flight.open_calls:
-                flight.open_calls.remove(event.id)
-
-
 def land(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
     flight, head = _in_flight(facts)
     response = read_response(raw, head.settings.params["model"], streamed=streamed)
@@ -90,7 +79,8 @@ def land(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
     _check_pairs(facts, content)
     plain = all(block["type"] in _PLAIN for block in content)
     if not plain and not streamed:
-        _watch(facts, flight, content[len(flight.stream.content) if flight.stream else 0 :])
+        shown = len(flight.stream.content) if flight.stream else 0
+        facts.events += follow(content[shown:], flight.open_calls)
     _account(facts, response, head, plain=plain)
     facts.flight, facts.stop_reason = None, stop
     facts.container = response.container or facts.container
@@ -193,13 +183,7 @@ def _break_off(facts: Facts, *, billed: bool) -> Sequence[Block]:
     flight, head = _in_flight(facts)
     content: Sequence[Block] = ()
     if flight.stream:
-        model, partial = head.settings.params["model"], flight.stream.response()
-        partial = {**without(partial, "role", "type"), "stop_reason": None}
-        try:
-            entries_of(partial.get("usage"), model, ())
-        except ProtocolError:
-            partial["usage"] = None  # Nothing may stand in the way of `fail` and `interrupt`.
-        response = read_response(partial, model, streamed=True)
+        response = flight.stream.so_far(head.settings.params["model"], whole=False)
         content = response.content
         _account(facts, response, head, plain=False)
     if billed or flight.stream:

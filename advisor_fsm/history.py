@@ -9,7 +9,6 @@ from attrs import Factory, define, evolve, field
 from . import caching
 from .blocks import (
     ADVISOR,
-    ADVISOR_RESULT,
     SERVER_CALLS,
     TOOL_CHANGES,
     Block,
@@ -17,6 +16,7 @@ from .blocks import (
     blocks_of,
     changed_tool,
     is_advice,
+    is_advisor_block,
     is_advisor_call,
     is_directive,
     is_server_result,
@@ -47,6 +47,7 @@ class Cursor:
     owed: dict[str, Block] = Factory(dict)
     used: int = 0
     """The advice in this turn. Where readings differ it is the lowest, which is the safe one."""
+    advice_ids: list[str] = Factory(list)
     resumes: bool = False
     """Whether the last assistant message would pass for a paused one."""
     run_ids: set[str] = Factory(set)
@@ -94,7 +95,9 @@ class Cursor:
             self.resumes = True
         elif is_server_result(block):
             self.open_calls.pop(block["tool_use_id"], None)
-            self.used += is_advice(block)
+            if is_advice(block):
+                self.used += 1
+                self.advice_ids.append(block["tool_use_id"])
             self.resumes = True
             if kind == "tool_search_tool_result":
                 self._see_references(references(block))
@@ -104,7 +107,7 @@ class Cursor:
                 self.used, self.offered = 0, dict.fromkeys(self.offered)
                 self.instructions.clear()
                 self.revision += 1
-        if not self.has_advisor_blocks and (kind == ADVISOR_RESULT or is_advisor_call(block)):
+        if not self.has_advisor_blocks and is_advisor_block(block):
             self.has_advisor_blocks = True
             self.revision += 1
 
@@ -146,7 +149,9 @@ class Cursor:
         return cursor
 
     def copy(self) -> Self:
-        containers = "open_calls owed run_ids offered inline_tools instructions referenced"
+        containers = (
+            "open_calls owed advice_ids run_ids offered inline_tools instructions referenced"
+        )
         return evolve(self, **{name: getattr(self, name).copy() for name in containers.split()})
 
 

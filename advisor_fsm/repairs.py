@@ -49,12 +49,12 @@ def repair(request: Any, error: Any = None, *, platform: str | None = None) -> R
         return Repair(mended.request["messages"], mended.changes)
     bound = isinstance(request, Mapping) and traits_of(request).binds
     bound = bound and not blocks.drops_invalid_thinking(request)
-    return mend(request, cures.Failure.of(error), platform, bound=bound)
+    return mend(request, error, platform, bound=bound)
 
 
-def mend(request: Any, failure: cures.Failure, platform: str | None, *, bound: bool) -> Repair:
+def mend(request: Any, error: Any, platform: str | None, *, bound: bool) -> Repair:
     """`bound` says whether thinking that follows an edit has to be left out."""
-    problems = errors_in(request, platform)
+    problems, failure = errors_in(request, platform), cures.Failure.of(error)
     refuse_unmendable(problems)
     if not problems and not failure.text:
         return Repair({**request, "messages": list(request["messages"])}, [])
@@ -70,7 +70,7 @@ def mend(request: Any, failure: cures.Failure, platform: str | None, *, bound: b
     elif failure.says(cures.REFUSED_SYSTEM) and any(m["role"] == "system" for m in before):
         problems.append(Problem("system-unsupported", "error", "messages", ""))
     thinking = _count_thinking(draft["messages"])
-    was_prefill = _is_prefill(before)
+    was_prefill = is_prefill(before)
     for _ in range(_ROUNDS):
         draft = _apply_steps(draft, problems, changes)
         messages = draft["messages"]
@@ -79,7 +79,7 @@ def mend(request: Any, failure: cures.Failure, platform: str | None, *, bound: b
         if changes:
             messages = edits.finish(before, messages, bound=bound)
         draft["messages"] = before = messages
-        if not was_prefill and _is_prefill(messages):
+        if not was_prefill and is_prefill(messages):
             draft = _add_user_message(draft)
         if not (problems := errors_in(draft, platform)):
             break
@@ -129,7 +129,7 @@ def _signed_part(tools: list[Block] | None) -> list[Block]:
     return [without(tool, "cache_control") for tool in tools or ()]
 
 
-def _is_prefill(messages: Messages) -> bool:
+def is_prefill(messages: Messages) -> bool:
     spoken = [message for message in messages if message["role"] != "system"]
     role, run = [("", []), *blocks.runs(spoken)][-1]
     return role == "assistant" and not any(map(blocks.resumes, all_blocks(run)))
@@ -206,7 +206,7 @@ def _drop_references(draft: Request) -> Request:
 
 
 def _add_user_message(draft: Request) -> Request:
-    if not _is_prefill(draft["messages"]):
+    if not is_prefill(draft["messages"]):
         return draft
     return {**draft, "messages": [*draft["messages"], blocks.user_message(prompts.CONTINUE)]}
 

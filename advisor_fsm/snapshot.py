@@ -1,9 +1,10 @@
 """Snapshots: a conversation as versioned JSON data, without its credentials."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from decimal import Decimal
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from attrs import evolve
 
@@ -22,6 +23,7 @@ from .states import AdvisorState, Position, State, Transition
 if TYPE_CHECKING:
     from cattrs import Converter
 
+T = TypeVar("T")
 FORMAT = 1
 _NOT_STORED = ("history", "responses", "events", "plan", "quiet")
 _MENDED_LATER = ("prefill-whitespace", "cache-limit", "cache-order", "unknown-reference")
@@ -32,7 +34,9 @@ def _converter() -> "Converter":
     from cattrs import Converter
     from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
 
-    converter = Converter(forbid_extra_keys=True, unstruct_collection_overrides={tuple: list})
+    converter = Converter(
+        forbid_extra_keys=True, unstruct_collection_overrides={tuple: list, set: sorted}
+    )
     for kind in (str, int, bool):
         converter.register_structure_hook(kind, _exactly)
     converter.register_structure_hook(Decimal, lambda text, _: _amount(text))
@@ -102,6 +106,23 @@ def save(facts: Facts, position: Position, path: list[Transition]) -> dict[str, 
 
 
 def load(data: Any) -> tuple[Facts, Position, list[Transition]]:
+    with _reading(data):
+        return _load(data)
+
+
+def save_record(record: Any) -> dict[str, Any]:
+    return {"format": FORMAT, **_converter().unstructure(record)}
+
+
+def load_record(data: Any, kind: type[T]) -> T:
+    with _reading(data):
+        record = _converter().structure(without(data, "format"), kind)
+        _require_all(_converter().unstructure(record), data)
+        return record
+
+
+@contextmanager
+def _reading(data: Any) -> Iterator[None]:
     version = data.get("format") if isinstance(data, Mapping) else None
     if type(version) is not int or version < 1:
         raise SnapshotError("This is not a snapshot: it has no format number.")
@@ -110,13 +131,15 @@ def load(data: Any) -> tuple[Facts, Position, list[Transition]]:
     from cattrs import BaseValidationError, transform_error
 
     try:
-        return _load(data)
+        yield
     except BaseValidationError as error:
         cause = transform_error(error, "snapshot")[0]
     except KeyError as error:
         cause = f"{error} is missing or unknown"
     except (AdvisorError, AttributeError, LookupError, TypeError, ValueError) as error:
         cause = str(error)
+    else:
+        return
     raise SnapshotError(f"The snapshot is corrupt: {cause}")
 
 

@@ -5,10 +5,10 @@ from typing import Any, Self
 
 from attrs import Factory, define, evolve
 
-from .blocks import SERVER_CALLS, Block, field, is_server_result
+from .blocks import ADVISOR_RESULT, SERVER_CALLS, Block, field, is_server_result, without
 from .errors import ProtocolError
 from .frozen import MAX_DEPTH, as_data, given
-from .responses import check_block, frozen_from_server
+from .responses import Response, check_block, frozen_from_server, read_response
 
 _CALLS = SERVER_CALLS | {"tool_use"}
 _GROWS = {"text": "text", "thinking": "thinking", "connector_text": "connector_text"}
@@ -162,6 +162,17 @@ class Stream:
             elif index not in self.unparsed and (index not in self.open or is_server_result(block)):
                 content.append(block)
         return {**(self.message or {}), "content": content}
+
+    def so_far(self, model: str, *, whole: bool) -> Response:
+        """`response`, read for its cost. It never raises, so nothing can block `fail`."""
+        data = without(self.response(), "role", "type")
+        stop_reason = data.get("stop_reason")
+        data["stop_reason"] = stop_reason if whole and isinstance(stop_reason, str) else None
+        try:
+            return read_response(data, model, streamed=True)
+        except ProtocolError:
+            content = [block for block in data["content"] if block["type"] == ADVISOR_RESULT]
+            return read_response({"content": content}, model, streamed=True)
 
     def copy(self) -> Self:
         still_open = {

@@ -32,7 +32,7 @@ def _verify(args: Namespace) -> int:
 
     started = time.perf_counter()
     try:
-        report = verify(progress=lambda name: sys.stderr.isatty() and complain(f"exploring {name}"))
+        report = verify(progress=complain if sys.stderr.isatty() else str)
     except BrokenPromise as error:
         print(error)
         return PROBLEMS
@@ -57,12 +57,9 @@ def _verify(args: Namespace) -> int:
 def _diagram(args: Namespace) -> int:
     subject = args.machine
     if args.snapshot:
-        document = next(read(args.snapshot))
-        if isinstance(document, Unreadable):
-            raise document
-        subject = Conversation.from_dict(document.value)
+        subject = Conversation.from_dict(next(read(args.snapshot)).value)
     suffix = Path(args.output or "").suffix[1:]
-    by_suffix = next((name for name, known in SUFFIXES.items() if known == suffix), "mermaid")
+    by_suffix = {known: name for name, known in SUFFIXES.items()}.get(suffix, "mermaid")
     text = diagram(subject, args.format or by_suffix, title=args.title)
     if not args.output:
         print(text, end="")

@@ -4,16 +4,15 @@ from argparse import Namespace
 from decimal import Decimal
 from typing import Any
 
-from attrs import asdict
+from attrs import asdict, astuple
 
 from .. import snapshot
 from ..blocks import field
-from ..errors import AdvisorError
 from ..models import MODELS, advisors_for, lookup
 from ..responses import read_response
 from ..usage import Ledger
 from .files import Document, Unreadable, read
-from .output import CLEAN, PROBLEMS, UNREADABLE, complain, say, say_json, say_table
+from .output import CLEAN, PROBLEMS, Trouble, complain, say, say_json, say_table
 
 
 def _add(ledger: Ledger, document: Document) -> None:
@@ -41,27 +40,23 @@ def _add_response(ledger: Ledger, value: Any) -> None:
 
 
 def usage(args: Namespace) -> int:
-    ledger, status = Ledger(), CLEAN
+    ledger, trouble = Ledger(), Trouble()
     for path in args.files:
-        for document in read(path):
-            try:
-                if isinstance(document, Unreadable):
-                    raise document
+        for document in read(path, trouble.report):
+            with trouble.about(document.source):
                 _add(ledger, document)
-            except AdvisorError as error:
-                status = UNREADABLE
-                complain(error if error is document else f"{document.source}: {error}")  # type: ignore[union-attr]
+    status = trouble.status
     total = ledger.summary()
     if status and not total.by_model:
         return status
     if args.json:
         say_json(asdict(total))
         return status
-    rows = [[name, *asdict(each).values()] for name, each in total.by_model.items()]
-    header = ["model", "input", "output", "cache read", "cache write", "cost"]
-    say_table(
-        [header, *([row[0], *(f"{n:,}" for n in row[1:-1]), _money(row[-1])] for row in rows)]
-    )
+    rows = [["model", "input", "output", "cache read", "cache write", "cost"]]
+    for name, each in total.by_model.items():
+        *tokens, cost = astuple(each)
+        rows.append([name, *(f"{count:,}" for count in tokens), _money(cost)])
+    say_table(rows)
     share = f" ({total.advisor_cost / total.cost:.0%})" if total.cost and total.advisor_cost else ""
     say(f"Total: {_money(total.cost)}")
     say(f"Advisor: {_money(total.advisor_cost)}{share} in {total.advisor_calls} consultation(s)")

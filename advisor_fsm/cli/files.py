@@ -2,17 +2,17 @@
 
 import io
 import json
-import os
 import sys
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import Any
 
 from attrs import frozen
 
-from ..blocks import field
+from ..blocks import MAX_MESSAGES, field
 from ..errors import AdvisorError
 
+_PROGRESS_EVERY = 200
 MAX_VALUE_CHARS = 128 * 1024 * 1024
 """Four times the API's limit on a request. A JSON Lines file may be of any length."""
 
@@ -48,88 +48,92 @@ class Document:
         return "request" if "messages" in keys or "model" in keys else "other value"
 
 
-def read(path: str) -> Iterator[Document | Unreadable]:
-    """Each value in a file. A bad line is reported in its place, and the rest are still read."""
+Report = Callable[[Unreadable], None]
+
+
+def _raise(error: Unreadable) -> None:
+    raise error
+
+
+def read(path: str, report: Report = _raise) -> Iterator[Document]:
+    """Each value in a file. After `report` has had a bad line, the rest are still read."""
     name = "<stdin>" if path == "-" else path
     try:
-        with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as binary:
-            buffered = (
-                binary if isinstance(binary, io.BufferedReader) else io.BufferedReader(binary)
-            )  # type: ignore[type-var]
-            encoding = json.detect_encoding(buffered.peek(4)[:4])
-            size = 0 if path == "-" else os.path.getsize(path)
-            yield from _values(name, io.TextIOWrapper(buffered, encoding), size)
+        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as binary:
+            text = io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)[:4]))
+            yield from _values(name, text, report)
     except (OSError, UnicodeError) as error:
-        yield Unreadable(f"{name}: {getattr(error, 'strerror', None) or error}")
+        report(Unreadable(f"{name}: {getattr(error, 'strerror', None) or error}"))
     except Unreadable as error:
-        yield error
+        report(error)
 
 
-def _values(name: str, text: io.TextIOWrapper, size: int) -> Iterator[Document | Unreadable]:
-    lines = _lines(name, text, size)
-    number, line = next(lines, (0, ""))
-    if not line:
+def _values(name: str, text: io.TextIOWrapper, report: Report) -> Iterator[Document]:
+    lines = _lines(name, text)
+    start = list(islice(lines, 2))
+    if not start:
         raise Unreadable(f"{name}: the file is empty")
-    first = _parse(name, line, number)
-    if isinstance(first, Unreadable):
-        # The first line is not a value, so the file can only be one value over many lines.
-        yield _parse(name, line + text.read(max(0, MAX_VALUE_CHARS + 1 - len(line))), number)
+    number, first = start[0]
+    if len(start) == 1 or not _is_json(first):
+        head = first + "".join("\n" * (at - number - 1) + line for at, line in start[1:])
+        rest = text.read(max(0, MAX_VALUE_CHARS + 1 - len(head)))
+        yield Document(name, _parse(name, head + rest, number))
         return
-    second = next(lines, None)
-    if second is None:
-        yield first
-        return
-    yield Document(f"{name}:{number}", first.value, is_line=True)
-    for rest in ([second], lines):
-        for number, line in rest:
-            found = _parse(name, line, number)
-            ok = isinstance(found, Document)
-            yield Document(f"{name}:{number}", found.value, True) if ok else found  # type: ignore[union-attr]
+    for number, line in chain(start, lines):
+        try:
+            yield Document(f"{name}:{number}", _parse(name, line, number), is_line=True)
+        except Unreadable as error:
+            report(error)
 
 
-def _lines(name: str, text: io.TextIOWrapper, size: int) -> Iterator[tuple[int, str]]:
-    show_progress = sys.stderr.isatty()
-    number = 0
+def _lines(name: str, text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
+    number, shows_progress = 0, sys.stderr.isatty()
     while line := text.readline(MAX_VALUE_CHARS + 1):
         number += 1
-        if len(line) > MAX_VALUE_CHARS:
-            raise Unreadable(_too_large(f"{name}:{number}"))
-        if show_progress and number % 200 == 0:
-            share = f" ({text.buffer.tell() / size:.0%})" if size else ""
-            print(f"{number:,} lines{share}", end="\r", file=sys.stderr, flush=True)
+        _refuse_if_huge(f"{name}:{number}", line)
+        if shows_progress and number % _PROGRESS_EVERY == 0:
+            print(f"{number:,} lines read", end="\r", file=sys.stderr, flush=True)
         if not line.isspace():
             yield number, line
-    if show_progress and number >= 200:
+    if shows_progress and number >= _PROGRESS_EVERY:
         print(" " * 30, end="\r", file=sys.stderr, flush=True)
 
 
-def _too_large(source: str) -> str:
-    return f"{source}: one JSON value is over the limit of {MAX_VALUE_CHARS >> 20} MB"
-
-
-def _parse(name: str, text: str, first_line: int) -> Document | Unreadable:
+def _refuse_if_huge(source: str, text: str) -> None:
     if len(text) > MAX_VALUE_CHARS:
-        return Unreadable(_too_large(name))
+        raise Unreadable(f"{source}: one JSON value is over {MAX_VALUE_CHARS >> 20} MB")
+
+
+def _is_json(line: str) -> bool:
     try:
-        return Document(name, json.loads(text.rstrip()))
+        _parse("", line, 1)
+    except Unreadable:
+        return False
+    return True
+
+
+def _parse(name: str, text: str, first_line: int) -> Any:
+    _refuse_if_huge(name, text)
+    try:
+        return json.loads(text.rstrip())
     except json.JSONDecodeError as error:
-        place = f"{name}:{first_line + error.lineno - 1}:{error.colno}"
-        return Unreadable(f"{place}: not JSON: {error.msg}")
+        fault = f"{first_line + error.lineno - 1}:{error.colno}: not JSON: {error.msg}"
     except RecursionError:
-        return Unreadable(f"{name}:{first_line}: the JSON is nested too deeply")
+        fault = f"{first_line}: the JSON is nested too deeply"
     except MemoryError:
-        return Unreadable(f"{name}:{first_line}: the JSON does not fit in memory")
+        fault = f"{first_line}: the JSON does not fit in memory"
     except ValueError as error:
-        return Unreadable(f"{name}:{first_line}: not usable JSON: {error}")
+        fault = f"{first_line}: not usable JSON: {error}"
+    raise Unreadable(f"{name}:{fault}")
 
 
-def documents(path: str) -> Iterator[Document | Unreadable]:
+def documents(path: str, report: Report = _raise) -> Iterator[Document]:
     """`read`, with a file of one message a line gathered into one list of messages."""
-    messages = []
-    for found in read(path):
-        if isinstance(found, Document) and found.kind == "message":
-            messages.append(found.value)
-        else:
-            yield found
+    messages: list[Any] = []
+    for document in read(path, report):
+        if document.kind != "message":
+            yield document
+        elif len(messages) <= MAX_MESSAGES:
+            messages.append(document.value)
     if messages:
         yield Document("<stdin>" if path == "-" else path, messages)

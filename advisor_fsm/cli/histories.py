@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -15,7 +16,7 @@ from ..errors import AdvisorError, RepairError
 from ..repairs import repair
 from ..rules import Problem, check
 from .files import Document, Unreadable, documents
-from .output import CLEAN, PROBLEMS, UNREADABLE, JsonList, complain, say
+from .output import CLEAN, PROBLEMS, UNREADABLE, JsonList, Trouble, complain, say
 
 
 def _requests(document: Document) -> Iterator[tuple[str, Any]]:
@@ -45,31 +46,21 @@ _NO_REQUEST = object()
 
 
 def check_files(args: Namespace) -> int:
-    status, checked, errors, warnings = CLEAN, 0, 0, 0
+    trouble, counts = Trouble(), Counter[str]()
     with JsonList(enabled=args.json) as listing:
-        for path in args.files:
-            for document in documents(path):
-                try:
-                    if isinstance(document, Unreadable):
-                        raise document
-                    requests = list(_requests(document))
-                except AdvisorError as error:
-                    status = UNREADABLE
-                    complain(error if error is document else f"{document.source}: {error}")  # type: ignore[union-attr]
-                    continue
-                for source, request in requests:
+        for document in (each for path in args.files for each in documents(path, trouble.report)):
+            with trouble.about(document.source):
+                for source, request in _requests(document):
                     problems: list[Problem] = []
                     if request is not _NO_REQUEST:
                         problems = check(request, args.strict, platform=args.platform)
-                    refused = sum(problem.severity == "error" for problem in problems)
-                    checked, errors = checked + 1, errors + refused
-                    warnings += len(problems) - refused
-                    listing.add({"source": source, "problems": [_fields(p) for p in problems]})
+                    counts.update(["checked", *(problem.severity for problem in problems)])
+                    listing.add({"source": source, "problems": list(map(_fields, problems))})
                     for problem in () if args.json else problems:
                         say(f"{source}: {problem.severity}: {problem}")
-    if not args.json and checked:
-        say(f"{checked} checked: {errors} error(s), {warnings} warning(s)")
-    return status or (PROBLEMS if errors else CLEAN)
+    if counts and not args.json:
+        say("{checked} checked: {error} error(s), {warning} warning(s)".format_map(counts))
+    return trouble.status or (PROBLEMS if counts["error"] else CLEAN)
 
 
 def _fields(record: Any) -> dict[str, str]:
@@ -83,8 +74,6 @@ def repair_file(args: Namespace) -> int:
     # Nothing is written until all is mended, so that a failure leaves no half of a file.
     with TemporaryFile("w+", encoding="ascii") as spool:
         for document in documents(args.file):
-            if isinstance(document, Unreadable):
-                raise document
             try:
                 value, changes = _repaired(document, args)
             except AdvisorError as error:
@@ -128,10 +117,6 @@ def _repaired(document: Document, args: Namespace) -> tuple[Any, list[Any]]:
     if kind != "batch":
         return done[0].request, changes
     betas = [beta for each in done for beta in each.request.pop("betas", ())]
-    entries = [
-        entry | {"params": each.request}
-        for entry, each in zip(value["requests"], done, strict=True)
-    ]
-    return value | {"requests": entries} | (
-        {"betas": list(dict.fromkeys(betas))} if "betas" in value else {}
-    ), changes
+    entries = zip(value["requests"], done, strict=True)
+    batch = value | {"requests": [entry | {"params": each.request} for entry, each in entries]}
+    return batch | ({"betas": list(dict.fromkeys(betas))} if "betas" in value else {}), changes

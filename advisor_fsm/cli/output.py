@@ -2,8 +2,11 @@
 
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
+from ..errors import AdvisorError
 from ..rules import printable
 
 CLEAN, PROBLEMS, UNREADABLE = 0, 1, 2
@@ -26,6 +29,23 @@ def say_table(rows: list[list[str]]) -> None:
     first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
     for name, *rest in cells:
         print(name.ljust(first), *map(str.rjust, rest, widths), sep="  ")
+
+
+class Trouble:
+    """Reports unreadable input, so that the rest can still be read."""
+
+    status = CLEAN
+
+    def report(self, error: object) -> None:
+        complain(error)
+        self.status = UNREADABLE
+
+    @contextmanager
+    def about(self, source: str) -> Iterator[None]:
+        try:
+            yield
+        except AdvisorError as error:
+            self.report(f"{source}: {error}")
 
 
 class JsonList:

@@ -13,7 +13,12 @@ def events_of(response: Block) -> Iterator[Block]:
     usage = response["usage"]
     first = (usage.get("iterations") or [usage])[0]
     opening = {"input_tokens": first["input_tokens"], "output_tokens": 1}
-    start = {**without(response, "container"), "content": [], "stop_reason": None, "usage": opening}
+    start: Block = {
+        **without(response, "container"),
+        "content": [],
+        "stop_reason": None,
+        "usage": opening,
+    }
     yield {"type": "message_start", "message": start}
     for index, block in enumerate(response["content"]):
         empty, deltas = _in_pieces(block)

@@ -107,9 +107,9 @@ def abstract(referee: Referee) -> Hashable:
     return (
         (chat.state, chat.advisor_state, facts.turn, "rewind" in chat.allowed),
         (max(left, -1), min(cursor.used, 3), facts.declared_uses),
-        flight and (flight.forced, min(len(flight.open_calls), 1), referee.events is not None),
+        (flight.forced, referee.events is not None) if flight else None,
         (bool(facts.held), len(facts.results), facts.force, facts.bound, facts.distrust),
-        facts.cut and bool(facts.cut.summary),
+        bool(facts.cut.summary) if facts.cut else None,
         frozenset(call["name"] for call in cursor.open_calls.values()),
         tuple(map(is_programmatic, cursor.owed.values())),
         (cursor.role == "assistant" and cursor.resumes, frozenset(cursor.offered.items())),
@@ -117,7 +117,7 @@ def abstract(referee: Referee) -> Hashable:
         any(block["type"] in THINKING for block in all_blocks(messages)),
         tuple(map(_shape, messages[-1:])),
         _wishes(facts.settings),
-        head and (_wishes(head.settings), len(head.tools)),
+        (_wishes(head.settings), len(head.tools)) if head else None,
     )
 
 

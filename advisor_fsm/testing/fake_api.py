@@ -212,7 +212,7 @@ class FakeAPI:
         if stop in ("max_tokens", "model_context_window_exceeded"):
             self._cut_calls |= {block["id"] for block in content if block["type"] == "tool_use"}
         if "thread" in request:
-            kept = {name: request[name] for name in ("tools", "system") if name in request}
+            kept: Request = {name: request[name] for name in ("tools", "system") if name in request}
             self._threads[response["id"]] = {**kept, "messages": after}
 
     def transport(self) -> "httpx2.MockTransport":
