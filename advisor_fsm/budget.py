@@ -53,8 +53,9 @@ class Budget:
         return min(calls or 0, 0) if cost is not None and cost <= 0 else calls
 
     def max_uses(self, advisor: Advisor) -> int | None:
-        limits = [limit for limit in (advisor.max_uses, self.max_calls) if limit is not None]
-        return min(limits, default=None)
+        if self.max_calls is None or advisor.max_uses is None:
+            return advisor.max_uses or self.max_calls
+        return min(advisor.max_uses, self.max_calls)
 
 
 def fits(max_uses: int | None, used: int, left: int | None) -> bool:

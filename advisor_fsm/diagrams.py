@@ -1,6 +1,5 @@
 """Diagrams of both machines, and of one conversation's path, drawn from the tables."""
 
-import subprocess
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal
@@ -203,6 +202,8 @@ def _dot(drawing: _Drawing) -> str:
 
 
 def _svg(dot: str) -> str:
+    import subprocess
+
     try:
         done = subprocess.run(["dot", "-Tsvg"], input=dot.encode(), capture_output=True, check=True)
     except FileNotFoundError:

@@ -51,7 +51,7 @@ def freeze(value: Any, depth: int = MAX_DEPTH) -> Any:
             if type(item) not in _FINAL:
                 _set_item(copy, key, freeze(item, depth - 1))
         return copy
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return FrozenList([freeze(item, depth - 1) for item in value])
     if isinstance(value, str | int) or (isinstance(value, float) and isfinite(value)):
         return value
@@ -66,14 +66,14 @@ def thaw(value: Any) -> Any:
     """A plain, editable copy of JSON data."""
     if isinstance(value, dict):
         return {key: item if type(item) is str else thaw(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [thaw(item) for item in value]
     return value
 
 
 def as_data(value: Any) -> Any:
     """The dict that the SDK would send for one of its objects. Other values stay as they are."""
-    if isinstance(value, dict | type):
+    if isinstance(value, (dict, type)):
         return value
     if isinstance(value, Mapping):
         return dict(value)

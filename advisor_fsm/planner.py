@@ -24,13 +24,17 @@ def offer(facts: Facts, used: int, settings: Settings | None = None) -> int | No
     settings = settings or facts.settings
     if not settings.advisor:
         return OFF
-    limits, declared = settings.budget, facts.declared_uses
+    limits = settings.budget
+    max_uses, left = limits.max_uses(settings.advisor), limits.left(facts.ledger)
+    if left is None or (max_uses and max_uses <= left):
+        return max_uses
+    declared = facts.declared_uses
     if declared == OFF:
         used = 0  # Offering it anew takes a system message, which may start a new turn.
     return budget.offer(
-        limits.max_uses(settings.advisor),
+        max_uses,
         used,
-        limits.left(facts.ledger),
+        left,
         may_lower=not settings.executor.binds,
         may_wait=used > 0 and budget.may_wait(limits, declared, used, appends=facts.appends),
     )

@@ -120,14 +120,17 @@ _ADVISOR: _Rows = (
 )
 
 
-class _QuietState(transitions.State):
-    """`transitions` logs each entry and exit at INFO, which would flood a host's log."""
+class _Step(transitions.Transition):
+    """No edge has callbacks. Looking for them is slow, and logs enough to flood a host at INFO."""
 
-    def enter(self, event_data: transitions.EventData) -> None:
-        pass
+    def execute(self, event_data: transitions.EventData) -> bool:
+        setattr(event_data.model, event_data.machine.model_attribute, self.dest)
+        return True
 
-    def exit(self, event_data: transitions.EventData) -> None:
-        pass
+
+class _Machine(transitions.Machine):
+    def get_model_state(self, model: object) -> transitions.State:
+        return self.states[getattr(model, self.model_attribute)]
 
 
 class Table:
@@ -141,9 +144,9 @@ class Table:
             for dest in dests or (source,)
         )
         self._attribute = attribute
-        self._machine = transitions.Machine(
+        machine = _Machine(
             model=None,
-            states=[_QuietState(state) for state in states],
+            states=list(map(str, states)),
             initial=None,
             auto_transitions=False,
             model_attribute=attribute,
@@ -151,12 +154,9 @@ class Table:
         self._triggers = {}
         for edge in self.edges:
             name = f"{edge.move}:{edge.dest}"
-            self._machine.add_transition(name, edge.source, edge.dest)
-            key = edge.move, edge.source, edge.dest
-            self._triggers[key] = edge, self._machine.events[name].trigger
-
-    def edge(self, move: str, source: Any, dest: Any) -> Transition:
-        return self._triggers[move, source, dest][0]
+            event = machine.events.setdefault(name, transitions.Event(name, machine))
+            event.add_transition(_Step(edge.source, edge.dest))
+            self._triggers[edge.move, edge.source, edge.dest] = edge, event.trigger
 
     def run(self, position: "Position", move: str, dest: Any) -> Transition:
         edge, trigger = self._triggers[move, getattr(position, self._attribute), dest]

@@ -18,7 +18,7 @@ from .params import (
 )
 from .shape import well_formed
 
-__all__ = ["RULES", "Problem", "check", "check_settings", "errors_in", "printable"]
+__all__ = ["RULES", "Problem", "check", "check_settings", "errors_in", "printable", "survey"]
 
 _Params = Mapping[str, Any]
 _ASYNC_TOOLS_WAIVE = {"unanswered-call", "orphan-result", "duplicate-result", "results-first"}
@@ -30,16 +30,32 @@ def check(request: Any, strict: bool = False, *, platform: str | None = None) ->
 
     `strict` turns the disputed rules into errors. Without a `betas` key, betas are not judged.
     """
-    found = Findings(strict)
+    return _judge(request, Findings(strict), platform)[0]
+
+
+def errors_in(request: Any, platform: str | None = None) -> list[Problem]:
+    """What the API would refuse under the strictest reading."""
+    return survey(request, platform)[0]
+
+
+def survey(request: Any, platform: str | None) -> tuple[list[Problem], Scan | None]:
+    """`errors_in`, with the pass over the messages if one was made."""
+    problems, scan = _judge(request, Findings(strict=True), platform)
+    return [problem for problem in problems if problem.severity == "error"], scan
+
+
+def _judge(
+    request: Any, found: Findings, platform: str | None
+) -> tuple[list[Problem], Scan | None]:
     if isinstance(request, list | tuple):
         request = {"messages": request}
     if not isinstance(request, Mapping):
         found.add("shape", "", "a request, which is an object")
-        return found.problems
+        return found.problems, None
     params = well_formed_params(given(request), found)
     platform = platform_of(params, platform)
     check_params(params, platform, found)
-    messages = params.get("messages")
+    messages, scan = params.get("messages"), None
     partial = field(params, "thread", "type") == "continue"
     if not isinstance(messages, list | tuple) or not (messages or partial):
         found.add("shape", "messages", "a list of one or more messages")
@@ -54,12 +70,7 @@ def check(request: Any, strict: bool = False, *, platform: str | None = None) ->
         if scan.size > blocks.MAX_REQUEST_BYTES:
             found.add("too-large", "messages", "32 MB")
     waived = _waived(params) if found.problems else ()
-    return [problem for problem in found.problems if problem.rule not in waived]
-
-
-def errors_in(request: Any, platform: str | None = None) -> list[Problem]:
-    """What the API would refuse under the strictest reading."""
-    return [p for p in check(request, True, platform=platform) if p.severity == "error"]
+    return [problem for problem in found.problems if problem.rule not in waived], scan
 
 
 def check_settings(request: _Params, platform: str | None) -> list[Problem]:

@@ -33,6 +33,7 @@ At = tuple[int, int]
 WRONG_SHAPE = (TypeError, KeyError, AttributeError)
 _ASSISTANTS_OWN = THINKING | SERVER_CALLS | {"tool_use"}
 _UNSEEN = ""
+_ID_BYTES = bytes(code for code in range(128) if ID_PATTERNS["tool_use"].fullmatch(chr(code)))
 
 
 class Scan:
@@ -58,12 +59,14 @@ class Scan:
         self.has_tool_change = False
         self.last_role = _UNSEEN
         self.last_assistant_run = -1
+        self.landmarks: set[int] = set()
 
     def run(self) -> None:
         open_calls = self.open_calls
         calls: dict[str, At] = {}
         ids: list[str] = []
-        previous, start, size, late = _UNSEEN, -1, 0, False
+        previous, start, size = _UNSEEN, -1, 0
+        last_text = user_start = -1
         kind = "text"
         is_space = str.isspace
         for i, message in enumerate(self.messages):
@@ -74,11 +77,11 @@ class Scan:
                         self.add("system-placement", (i - 1,), "comes before a user message")
                     elif kind != "tool_use" and (calls or kind != "text"):
                         self.end_assistant_run(start, i, calls)
-                    previous, late = role, False
+                    previous, user_start = role, i
                 content = message["content"]
                 if type(content) is str:
                     size += len(content)
-                    late = True
+                    last_text = i
                     if not content or is_space(content):
                         self.blank(i, content)
                     if open_calls:
@@ -90,15 +93,15 @@ class Scan:
                     kind = block["type"]
                     if kind == "tool_result":
                         at = calls.pop(block["tool_use_id"], None)
-                        if at is None or late or open_calls:
-                            self.unusual_result(block, (i, j), at, start, late)
+                        if at is None or last_text >= user_start or open_calls:
+                            self.unusual_result(block, (i, j), at, start, last_text >= user_start)
                         body = block.get("content")
                         if type(body) is str:
                             size += len(body)
                         elif body is not None:
                             self.result_parts(body, (i, j))
                     else:
-                        late = True
+                        last_text = i
                         if open_calls:
                             self.close_open_calls()
                         if kind == "text":
@@ -156,11 +159,22 @@ class Scan:
                 _expect(content, list | tuple)
                 self.blank(i, "")
         self.size += size
+        self.landmarks.add(last_text)
         self.last_role, self.last_assistant_run = previous, start
         if previous == "assistant":
             self.end_assistant_run(start, len(self.messages), calls)
         self.unanswered(calls)
         self.finish(ids)
+
+    def outline(self) -> list[Message]:
+        """The history without its ordinary tool rounds, which say nothing about its state."""
+        tail = max(self.last_assistant_run - 1, 0)
+        earlier = (self.messages[i] for i in sorted(self.landmarks) if 0 <= i < tail)
+        settled = (
+            {**each, "content": [block for block in blocks_of(each) if block["type"] != "tool_use"]}
+            for each in earlier
+        )
+        return [*settled, *self.messages[tail:]]
 
     def block_at(self, at: At) -> Block:
         return blocks_of(self.messages[at[0]])[at[1]]
@@ -265,6 +279,7 @@ class Scan:
 
     def assistant_block(self, block: Block, at: At, start: int) -> None:
         kind = block["type"]
+        self.landmarks.add(at[0])
         if kind in SERVER_CALLS:
             self.server_call(block, at, start)
         elif is_server_result(block):
@@ -308,6 +323,7 @@ class Scan:
     def system_message(self, i: int, previous: str) -> bool:
         """Whether the message takes a place in the order of roles."""
         message = self.messages[i]
+        self.landmarks.add(i)
         _expect(message.get("content", ""), str | list | tuple)
         if message.get("content") or message.get("output_config"):
             for model in self.executors:
@@ -353,7 +369,7 @@ class Scan:
         self.breakpoint(block, at)
 
     def finish(self, ids: list[str]) -> None:
-        if ids and not (ID_PATTERNS["tool_use"].fullmatch("".join(ids)) and all(ids)):
+        if "".join(ids).encode(errors="replace").translate(None, _ID_BYTES) or not all(ids):
             for at, block in self.located(0, len(self.messages)):
                 if block["type"] == "tool_use":
                     self.match_pattern(block, at)

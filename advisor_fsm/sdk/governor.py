@@ -19,7 +19,7 @@ from ..consultations import log
 from ..errors import BudgetError, ConfigError, RepairError
 from ..history import Cursor
 from ..models import Model, traits_of
-from ..rules import Problem, errors_in
+from ..rules import Problem, errors_in, survey
 from .memory import Memories, Memory, Scope, Thread
 
 _REMOVAL = {"role": "system", "content": [blocks.tool_change("tool_removal", ADVISOR)]}
@@ -62,12 +62,11 @@ def govern(request: Request, policy: Policy, memories: Memories, memory: Memory 
     if field(request, "thread", "type") == "continue":
         return _continue_thread(request, policy, memories)
     request = _with_advisor(request, policy.advisor)
-    problems = _problems(request, policy)
+    problems, cursor = _examine(request, policy)
     memory = memory or memories.recall(request["messages"])
-    cursor = Cursor.after(request["messages"])
     if memory.hidden and not cursor.has_advisor_blocks:
         request = {**request, "messages": memory.hidden.restore(request["messages"])}
-        problems, cursor = _problems(request, policy), Cursor.after(request["messages"])
+        problems, cursor = _examine(request, policy)
     if problems and not policy.repair:
         raise RepairError(f"The API would refuse this request. {problems[0]}")
     original, advice = request, cursor.advice_ids
@@ -106,15 +105,15 @@ def _with_advisor(request: Request, advisor: Advisor | None) -> Request:
     return _with_betas(request, blocks.ADVISOR_BETA) if declared else request
 
 
-def _problems(request: Request, policy: Policy) -> list[Problem]:
-    problems = errors_in(request, policy.platform)
+def _examine(request: Request, policy: Policy) -> tuple[list[Problem], Cursor]:
+    problems, scan = survey(request, policy.platform)
     if policy.budget.keep_history:
         problems = [problem for problem in problems if problem.rule != "sticky-history"]
     for problem in problems:
         if problem.rule == "advisor-pair":
             raise ConfigError(str(problem))
     repairs.refuse_unmendable(problems)
-    return problems
+    return problems, Cursor.after(scan.outline() if scan else ())
 
 
 def _can_drop_blocks(request: Request) -> bool:
@@ -145,7 +144,7 @@ def _mend(edited: Request, original: Request, policy: Policy, memory: Memory) ->
         if repairs.is_prefill(messages) > repairs.is_prefill(original["messages"]):
             messages.append(user_message(prompts.CONTINUE))
         edited = {**edited, "messages": messages}
-    if _problems(edited, policy):
+    if _examine(edited, policy)[0]:
         mended = repairs.mend(_dropping_blocks(edited), None, policy.platform, bound=bound)
         for change in mended.changes:
             log.warning("Repaired %s: %s [%s]", change.path, change.message, change.rule)
