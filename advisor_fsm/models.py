@@ -57,6 +57,7 @@ class Model:
     prefill: bool = False
     manual_thinking: bool = False
     text_after_calls: Literal["no", "maybe", "yes"] = "maybe"
+    forced_with_adaptive: bool = True
     max_output: int = 128_000
     rates: Rates | None = None
     priced_as: str | None = None
@@ -76,7 +77,7 @@ _TABLE = (
     Model("claude-sonnet-5", 4, False, True, "no", False, text_after_calls="yes"),
     Model("claude-haiku-5-5", 4, True, True, "maybe", True),
     Model("claude-opus-4-7", 5, False, True, "no", False),
-    Model("claude-opus-4-8", 5, False, True, "no", True),
+    Model("claude-opus-4-8", 5, False, True, "no", True, forced_with_adaptive=False),
     Model("claude-sonnet-5-5", 6, True, False, "maybe", True),
     Model("claude-sonnet-5-6", 7, True, False, "always", True),
     Model("claude-opus-5", 8, True, True, "no", True),

@@ -12,7 +12,7 @@ from .budget import OFF
 from .edits import Messages
 from .facts import Facts, Head, Plan
 from .frozen import freeze
-from .rules.params import why_no_force
+from .rules.params import doubts_force, why_no_force
 from .settings import Settings
 from .states import AdvisorState
 
@@ -161,10 +161,10 @@ def _force(facts: Facts, overrides: Mapping[str, Any]) -> bool:
     if not settings.advisor or _wanted_uses(facts, 0) == OFF:
         facts.record("A forced consultation was skipped, because the advisor is off.")
         return False
-    max_uses = _wanted_uses(facts, used)
+    max_uses, params = _wanted_uses(facts, used), {**settings.params, **overrides}
     if (
         settings.executor.forced_choice
-        and not why_no_force({**settings.params, **overrides})
+        and not (why_no_force(params) or doubts_force(params))
         and not settings.advisor.defer_loading
         and "tool_choice" not in overrides
         and (max_uses is None or max_uses > used)

@@ -71,6 +71,8 @@ _RULES = (
     Rule("forced-choice", "error", f"{DOCS}, {RECORDED}",
          "A forced tool_choice is refused {0}. Use auto, and ask for the tool in a user message.",
          "tool_choice may not force tool use {0}."),
+    Rule("forced-choice-risk", "warning", f"{RECORDED}, against the {DOCS}",
+         "{0} has refused a forced tool_choice with adaptive thinking. Use auto, or disable it."),
     Rule("choice-without-tool", "error", DOCS,
          "tool_choice asks for {0}, which is not on offer. Offer it, or use auto.",
          "Tool '{0}' not found in provided tools"),

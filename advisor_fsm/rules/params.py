@@ -65,8 +65,16 @@ def check_params(params: Mapping[str, Any], platform: str, found: Findings) -> N
             check_advisor(tool, path, params, platform, found)
     if params["tools"] and all(tool.get("defer_loading") for tool in params["tools"]):
         found.add("all-deferred", "tools")
-    if field(params, "tool_choice", "type") in ("any", "tool") and (why := why_no_force(params)):
-        found.add("forced-choice", "tool_choice", why)
+    if field(params, "tool_choice", "type") in ("any", "tool"):
+        if why := why_no_force(params):
+            found.add("forced-choice", "tool_choice", why)
+        elif doubter := doubts_force(params):
+            found.add("forced-choice-risk", "tool_choice", doubter)
+
+
+def doubts_force(params: Mapping[str, Any]) -> str | None:
+    models = executors_of(params) if field(params, "thinking", "type") == "adaptive" else ()
+    return next((model.id for model in models if not model.forced_with_adaptive), None)
 
 
 def why_no_force(params: Mapping[str, Any]) -> str | None:

@@ -1,0 +1,259 @@
+import asyncio
+import gzip
+import json
+import logging
+from itertools import repeat
+
+import anthropic
+import httpx2
+import pytest
+from helpers import (
+    BINDING,
+    PLAIN,
+    STRONG,
+    SYSTEM,
+    advice,
+    assistant,
+    conversation,
+    declared,
+    holds,
+    kinds,
+    list_price,
+    response,
+    roles,
+    tool,
+    user,
+)
+
+from advisor_fsm import Advisor, Budget, BudgetError, ConfigError, RepairError, SnapshotError
+from advisor_fsm.sdk import AdvisorMiddleware, Scope
+from advisor_fsm.testing import FakeAPI, Reading, Reply
+from advisor_fsm.testing.events import events_of
+
+ADVISOR = Advisor(STRONG, max_uses=1)
+ADAPTIVE = {"thinking": {"type": "adaptive"}}
+BROKEN = [user("Secret question."), assistant(advice(), "Secret answer.")]
+
+
+def greedy(**options):
+    return FakeAPI(repeat(Reply("think", "consult", "say:Done.")), **options)
+
+
+def governed(api, calls=2, **options):
+    middleware = AdvisorMiddleware(ADVISOR, Budget(max_calls=calls), **options)
+    return api.client(middleware=[middleware]), middleware
+
+
+def talk(client, history, turns=1, model=BINDING, **params):
+    for _ in range(turns):
+        history.append(user("Go."))
+        answer = client.beta.messages.create(model=model, max_tokens=99, messages=history, **params)
+        history.append(assistant(*answer.to_dict()["content"]))
+    return history
+
+
+@pytest.mark.parametrize("model", [PLAIN, SYSTEM, BINDING, "claude-new"])
+def test_conversations_that_say_the_same_have_a_budget_each(model):
+    api = greedy()
+    client, _ = governed(api)
+    first, second = [], []
+    for history in (first, second) * 4:
+        talk(client, history, model=model)
+    assert [kinds(each).count("advisor_tool_result") for each in (first, second)] == [2, 2]
+    assert api.refusals == []
+
+
+def test_a_restarted_process_puts_the_removal_in_the_same_place():
+    api, history = greedy(), []
+    for _ in range(5):
+        talk(governed(api)[0], history)
+    assert (api.refusals, api.advisor_calls) == ([], 2)
+    assert [roles(each).index("system") for each in api.requests[2:]] == [5, 5, 5]
+    assert kinds(api.requests[-1]).count("thinking") == 4
+
+
+def test_a_scope_outlives_trimming_and_a_restart():
+    api, scope = greedy(), Scope()
+    for _ in range(4):
+        with scope:
+            talk(governed(api)[0], [])
+        scope = Scope.from_dict(json.loads(json.dumps(scope.to_dict())))
+    assert (api.advisor_calls, scope.usage.cost) == (2, list_price(api.responses))
+    with pytest.raises(SnapshotError, match="ledger"):
+        Scope.from_dict({"format": 1})
+
+
+def test_requests_in_flight_together_cannot_overspend_their_scope():
+    api, scope = greedy(), Scope()
+    client = api.async_client(middleware=[AdvisorMiddleware(ADVISOR, Budget(2))])
+
+    async def crowd():
+        with scope:
+            params = {"model": PLAIN, "max_tokens": 99, "messages": [user("Go.")], "stream": True}
+            streams = await asyncio.gather(
+                *(client.beta.messages.create(**params) for _ in range(5))
+            )
+        for stream in streams:
+            async for _ in stream:
+                pass
+
+    asyncio.run(crowd())
+    assert (api.advisor_calls, scope.usage.advisor_calls) == (2, 2)
+
+
+def test_max_cost():
+    api = greedy()
+    client = api.client(middleware=[AdvisorMiddleware(ADVISOR, Budget(max_cost="0.05"))])
+    talk(client, [], 5)
+    assert (api.advisor_calls, api.refusals) == (2, [])
+
+
+def test_a_repair_is_logged_without_content_or_raises(caplog):
+    with caplog.at_level(logging.DEBUG, "advisor_fsm"):
+        talk(governed(greedy())[0], list(BROKEN))
+    assert "orphan-server-result" in caplog.text
+    assert "Secret" not in caplog.text
+    with pytest.raises(RepairError, match="orphan-server-result"):
+        talk(governed(greedy(), repair=False)[0], list(BROKEN))
+    with pytest.raises(ConfigError, match="cannot advise"):
+        talk(governed(greedy())[0], [], model="claude-fable-5-2")
+
+
+def test_where_a_repair_recurs_drop_block_keeps_the_newer_thinking():
+    api = greedy()
+    talk(governed(api)[0], list(BROKEN), 4, **ADAPTIVE)
+    assert api.requests[-1]["thinking"]["block_binding"] == {
+        "prefix_mismatch_behavior": "drop_block"
+    }
+    assert (kinds(api.requests[-1]).count("thinking"), api.refusals) == (3, [])
+
+
+@pytest.mark.parametrize("params", [{}, ADAPTIVE])
+@pytest.mark.parametrize("cause", ["account", "system prompt", "removal"])
+def test_a_curable_400_is_retried_once_and_then_remembered(cause, params):
+    history = talk(governed(greedy())[0], [], **params)
+    api = greedy(
+        account="other" if cause == "account" else "main",
+        reading=Reading(advisor_removal="refused" if cause == "removal" else "honoured"),
+    )
+    changed = {"system": "New."} if cause == "system prompt" else {}
+    talk(governed(api)[0], history, 3, **params, **changed)
+    assert (len(api.refusals), api.advisor_calls) == (1, 1)
+
+
+def test_another_400_is_not_retried():
+    api = FakeAPI(repeat(Reply(status=400)))
+    with pytest.raises(anthropic.BadRequestError):
+        talk(governed(api)[0], [])
+    assert len(api.requests) == 1
+
+
+def test_each_of_the_sdks_retries_is_governed():
+    api = FakeAPI([Reply("consult:open"), Reply(break_after=0), Reply("consult", "say")])
+    client, middleware = governed(api, calls=1)
+    history = talk(client, [])
+    client.with_options(max_retries=1).beta.messages.create(
+        model=BINDING, max_tokens=9, messages=history
+    )
+    assert declared(api.requests[-1]) is None
+    assert (middleware.usage.unconfirmed_calls, middleware.usage.advisor_calls) == (1, 0)
+
+
+def test_a_thread_is_continued_until_the_budget_needs_its_history():
+    api = greedy()
+    thread = governed(api)[0].beta.messages.threads.create(
+        model=BINDING, max_tokens=99, messages=[]
+    )
+    for _ in range(4):
+        thread.append(user("Go."))
+        thread.send()
+    assert [each["thread"]["type"] for each in api.requests] == ["create", "continue"] * 2
+    assert (api.advisor_calls, api.refusals) == (2, [])
+
+
+def test_an_unknown_thread_is_refused_only_under_a_budget():
+    api = greedy()
+    params = {"model": PLAIN, "max_tokens": 9, "messages": [user("Go.")]}
+    first = api.client().beta.messages.create(**params, thread={"type": "create"})
+    params["thread"] = {"type": "continue", "previous_message_id": first.id}
+    with pytest.raises(anthropic.NotFoundError, match="budget cannot be held"):
+        governed(api)[0].beta.messages.create(**params)
+    assert governed(api, calls=None)[0].beta.messages.create(**params).stop_reason == "end_turn"
+
+
+def test_other_endpoints_pass_untouched_and_raw_bodies_do_not():
+    api = greedy()
+    client, middleware = governed(api)
+    with pytest.raises(anthropic.BadRequestError, match="advisor_tool_result"):
+        client.beta.messages.count_tokens(model=PLAIN, messages=BROKEN)
+    body = conversation(advisor=None).next_request_bytes().body
+    client.post("/v1/messages", cast_to=object, content=body)
+    client.messages.create(model=PLAIN, max_tokens=9, messages=[user("Go.")], tools=[tool("read")])
+    assert middleware.usage.advisor_calls == 2
+    with pytest.raises(BudgetError):
+        client.post("/v1/messages", cast_to=object, content=iter([body]))
+
+
+def test_a_stream_is_not_held_back_and_its_consultations_are_heard():
+    order = []
+    answer = greedy().create(**conversation().next_request())
+
+    def chunks():
+        for event in events_of(answer):
+            order.append(f"sent {event['type']}")
+            line = f"event: {event['type']}\r\ndata: {json.dumps(event)}\r\n\r\n".encode()
+            yield from (line[:20], line[20:])
+
+    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, content=chunks()))
+    middleware = AdvisorMiddleware(listener=lambda event: order.append(event.status))
+    client = anthropic.Anthropic(
+        api_key="none", http_client=httpx2.Client(transport=transport), middleware=[middleware]
+    )
+    for event in client.beta.messages.create(**conversation().next_request(), stream=True):
+        order.append(f"got {event.type}")
+    assert order[:2] == ["sent message_start", "got message_start"]
+    assert order.index("started") < order.index("sent ping") < order.index("advised")
+    assert middleware.usage.cost == list_price([answer])
+
+
+def test_a_compressed_body_that_is_read_late_is_still_counted():
+    body = gzip.compress(json.dumps(response("A.")).encode())
+    headers = {
+        "content-encoding": "gzip",
+        "content-type": "application/json",
+        "request-id": "req_1",
+    }
+    transport = httpx2.MockTransport(
+        lambda _: httpx2.Response(200, headers=headers, content=iter([body]))
+    )
+    middleware = AdvisorMiddleware()
+    client = anthropic.Anthropic(
+        api_key="none", http_client=httpx2.Client(transport=transport), middleware=[middleware]
+    )
+    with client.beta.messages.with_streaming_response.create(
+        **conversation().next_request()
+    ) as raw:
+        assert (raw.parse().content[0].text, raw.headers["request-id"]) == ("A.", "req_1")
+    assert middleware.usage.by_model[PLAIN].output_tokens == 5
+
+
+def test_a_stream_closed_mid_consultation_counts():
+    client, middleware = governed(greedy())
+    with client.beta.messages.stream(model=PLAIN, max_tokens=9, messages=[user("Go.")]) as stream:
+        next(
+            e
+            for e in stream
+            if e.type == "content_block_start" and e.content_block.type == "server_tool_use"
+        )
+    assert middleware.usage.unconfirmed_calls == 1
+
+
+def test_memory_is_bounded_and_a_forgotten_conversation_keeps_its_count():
+    api = greedy()
+    client, middleware = governed(api, memory=10)
+    first = talk(client, [], 2)
+    for _ in range(20):
+        talk(client, [])
+    talk(client, first)
+    assert len(middleware._memories) == 10
+    assert holds(api.requests[-1], "tool_removal")

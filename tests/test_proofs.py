@@ -1,0 +1,110 @@
+"""The exhaustive check closes, and it catches each fault that is planted in the library."""
+
+import json
+
+import pytest
+
+from advisor_fsm import blocks, budget, edits, flights, planner, states, turns
+from advisor_fsm.cli import main
+from advisor_fsm.facts import Facts
+from advisor_fsm.history import History
+from advisor_fsm.testing.exhaustive import scenarios, verify
+from advisor_fsm.testing.referee import BrokenPromise
+
+
+def test_the_exhaustive_check_closes_having_taken_every_edge(capsys):
+    assert main(["verify", "--json"]) == 0
+    counts = json.loads(capsys.readouterr().out)
+    assert counts["edges_taken"] == len(states.CONVERSATION.edges) + len(states.ADVISOR.edges)
+    assert counts["requests_judged"] > 5000
+
+
+def test_its_alphabets_hold_every_move():
+    used = {move[0] for scenario in scenarios() for move in scenario.alphabet}
+    names = {
+        {"receive": "answer", "feed": "stream"}.get(n, n)
+        for each in states.ALLOWED.values()
+        for n in each
+    }
+    assert names <= used
+
+
+def keep_the_blocks(patch):
+    patch.setattr(edits, "leave_out_advisor", list)
+
+
+def strip_results_only(patch):
+    def strip(messages):
+        return edits.edit_blocks(
+            messages, lambda b, _: None if b["type"] == blocks.ADVISOR_RESULT else b
+        )
+
+    patch.setattr(edits, "leave_out_advisor", strip)
+
+
+def drop_the_tool_mid_call(patch):
+    patch.setattr(planner, "_carry_on", lambda facts: planner._declare(facts, budget.OFF))
+    keep_the_blocks(patch)
+
+
+def count_down_under_bound_thinking(patch):
+    honest = budget.offer
+    patch.setattr(
+        budget, "offer", lambda *args, **flags: honest(*args, **flags | {"may_lower": True})
+    )
+    patch.setattr(edits, "leave_out_thinking", lambda messages, *_: list(messages))
+
+
+def release_text_mid_call(patch):
+    def hold(facts, message):
+        facts.held.append(message)
+        if not (facts.flight or facts.history.cursor.owed):
+            Facts.release(facts)
+
+    patch.setattr(turns, "hold", hold)
+
+
+def leave_the_system_message(patch):
+    patch.setattr(
+        History, "_insert_before_system", lambda self, message: self.messages.append(message)
+    )
+
+
+def resend_a_cut_call(patch):
+    patch.setattr(edits, "leave_out_client_calls", list)
+
+
+def ignore_the_budget(patch):
+    patch.setattr(budget.Budget, "calls_left", lambda *_: 5)
+
+
+def forget_held_text(patch):
+    patch.setattr(flights, "_abandon", lambda facts, _: facts.held.clear())
+
+
+def change_before_refusing(patch):
+    patch.setattr(turns, "last_input", lambda facts: facts.record("Looked."))
+
+
+PLAIN, BINDING = "turns on claude-sonnet-4-6", "turns on claude-sonnet-5-6"
+
+
+@pytest.mark.parametrize(
+    ("plant", "scenario", "verdict"),
+    [
+        (keep_the_blocks, PLAIN, "Promise 1.*require the advisor tool to be declared"),
+        (strip_results_only, PLAIN, "Promise 1.*without a corresponding `advisor_tool_result`"),
+        (drop_the_tool_mid_call, "keep_history", "Promise 1.*pending `server_tool_use`"),
+        (count_down_under_bound_thinking, BINDING, "Promise 1.*bound to a different conversation"),
+        (release_text_mid_call, PLAIN, "Promise 1.*without a corresponding `advisor_tool_result`"),
+        (leave_the_system_message, BINDING, "Promise 1.*comes before a user message"),
+        (resend_a_cut_call, PLAIN, "Promise 1.*was cut off"),
+        (change_before_refusing, PLAIN, "Promise 2"),
+        (forget_held_text, PLAIN, "Promise 3"),
+        (ignore_the_budget, PLAIN, "Promise 4"),
+    ],
+)
+def test_a_planted_fault_is_caught(monkeypatch, plant, scenario, verdict):
+    plant(monkeypatch)
+    with pytest.raises(BrokenPromise, match=verdict):
+        verify(each for each in scenarios() if each.name == scenario)

@@ -1,0 +1,193 @@
+import re
+from copy import deepcopy
+
+import pytest
+from helpers import (
+    BETA,
+    BINDING,
+    HAIKU,
+    STRONG,
+    advice,
+    assistant,
+    call,
+    change,
+    declared,
+    holds,
+    kinds,
+    pair,
+    request,
+    result,
+    roles,
+    system,
+    text,
+    thinking,
+    tool,
+    use,
+    user,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from advisor_fsm import Advisor, InvalidInput, RepairError, check, repair, trim
+from advisor_fsm.blocks import all_blocks, blocks_of
+from advisor_fsm.testing import FakeAPI, strategies
+
+GO = user("Go.")
+ENCRYPTED = {"type": "advisor_redacted_result", "encrypted_content": "blob"}
+
+
+def errors(sent):
+    return [problem for problem in check(sent, strict=True) if problem.severity == "error"]
+
+
+def words_in(messages):
+    found = set()
+    for block in all_blocks(messages):
+        parts = blocks_of(block) if block["type"] == "tool_result" else [block]
+        found |= {part["text"].strip() for part in parts if part["type"] == "text"}
+    return found
+
+
+@settings(max_examples=settings.default.max_examples * 3)
+@given(strategies.broken_histories())
+def test_any_damage_is_repaired_with_nothing_lost(damaged):
+    untouched = deepcopy(damaged)
+    mended = repair(damaged)
+    assert damaged == untouched
+    assert errors(mended.request) == []
+    assert all(holds(mended.request, words) for words in words_in(damaged["messages"]))
+    assert bool(mended.changes) == bool(errors(damaged))
+    again = repair(mended.request)
+    assert (again.request, again.changes) == (mended.request, [])
+
+
+def test_spliced_text_moves_behind_the_server_result():
+    broken = request(GO, assistant(call()), user("Spliced."), assistant(advice(), "A."))
+    assert repair(broken).request["messages"] == [
+        GO,
+        assistant(call()),
+        assistant(advice(), "A."),
+        user("Spliced."),
+    ]
+
+
+def test_a_late_client_result_moves_up_to_its_call():
+    broken = request(GO, assistant(use()), user("Hi?"), assistant("Wait."), user(result(), "Now."))
+    assert repair(broken).request["messages"][2:] == [
+        user(result(), "Hi?"),
+        assistant("Wait."),
+        user("Now."),
+    ]
+
+
+def test_an_orphaned_result_becomes_labelled_text_and_a_missing_one_an_error():
+    image = {"type": "image", "source": {"type": "url", "url": "https://example.com/a.png"}}
+    broken = request(user(result("old", [text("Kept."), image])), assistant(use()), GO)
+    first, _, last = repair(broken).request["messages"]
+    assert first == user("[Result of the tool call old]", "Kept.", image)
+    assert last["content"][0]["is_error"] is True
+
+
+def test_two_calls_with_one_id_keep_their_own_results():
+    twins = assistant(use("a.1"), use("a.1", "write"))
+    _, calls, results = repair([GO, twins, user(result("a.1", "R"), result("a.1", "W"))]).request
+    answers = {block["tool_use_id"]: block["content"] for block in results["content"]}
+    assert {b["name"]: answers[b["id"]] for b in calls["content"]} == {"read": "R", "write": "W"}
+
+
+def test_only_the_thinking_after_an_edit_goes():
+    first, second = (assistant(thinking(name), "A.") for name in "ab")
+    messages = [GO, first, GO, assistant(advice(), "B."), GO, second, GO]
+    bound = repair(request(*messages, model=BINDING, tools=[Advisor(STRONG).to_tool()]))
+    assert [b["signature"] for b in all_blocks(bound.request["messages"]) if "signature" in b] == [
+        "a"
+    ]
+    assert kinds(repair(request(*messages)).request).count("thinking") == 2
+
+
+def test_a_cut_pause_leaves_no_prefill():
+    mended = repair(request(GO, assistant("Hm.", call()), tools=[], model=HAIKU)).request
+    assert roles(mended) == ["user", "assistant", "user"]
+
+
+def test_the_error_cures_foreign_advice_and_spares_readable_advice():
+    foreign = [call("srvtoolu_2"), advice("srvtoolu_2", **ENCRYPTED)]
+    sent = request(GO, assistant(*pair(), *foreign, "A."), GO)
+    mended = repair(sent, "Advisor tool result content could not be processed.")
+    assert mended.request["messages"][1] == assistant(*pair(), "A.")
+    assert repair(sent, "Overloaded").changes == []
+
+
+def test_the_error_cures_bound_thinking():
+    sent = request(GO, assistant(thinking(), "A."), GO)
+    error = {"error": {"message": "The block is bound to a different conversation."}}
+    assert "thinking" not in kinds(repair(sent, error).request)
+
+
+def test_failover_leaves_nothing_that_points_at_the_advisor():
+    choice = {"type": "tool", "name": "advisor"}
+    sent = request(GO, assistant(*pair(), "A."), GO, betas=[BETA, "other"], tool_choice=choice)
+    mended = repair(sent, platform="bedrock").request
+    assert (declared(mended), mended["betas"], mended.get("tool_choice")) == (None, ["other"], None)
+    assert holds(mended, "Measure first.")
+    assert check(mended, strict=True, platform="bedrock") == []
+
+
+def test_a_removed_tool_stays_off_on_a_model_without_system_messages():
+    mended = repair(request(GO, system(change(), "Be brief."), assistant("A."), GO)).request
+    assert mended["tools"] == [tool("read")]
+    assert holds(mended, "Be brief.")
+
+
+@pytest.mark.parametrize(
+    ("sent", "cause"),
+    [
+        (request(GO, model=STRONG), "cannot advise"),
+        (request(GO, tools=[tool("a"), tool("a") | {"description": "Other."}]), "Two tools"),
+        (request({"role": "robot", "content": "Hi."}), "messages.0.role"),
+        (request(user("")), "one or more messages"),
+        (None, "a request"),
+    ],
+)
+def test_what_cannot_be_mended_is_a_clear_error(sent, cause):
+    with pytest.raises(RepairError, match=re.escape(cause)):
+        repair(sent)
+
+
+@given(strategies.histories(), st.integers(1, 8))
+def test_a_trimmed_history_is_accepted_and_ends_as_it_did(valid, size):
+    trimmed = trim(valid, max_messages=size)
+    FakeAPI().judge(trimmed)
+    assert len(trimmed["messages"]) <= len(valid["messages"])
+    assert words_in(valid["messages"][-1:]) <= words_in(trimmed["messages"])
+
+
+def rounds(count):
+    return [m for n in range(count) for m in (assistant(use(f"t{n}")), user(result(f"t{n}")))]
+
+
+def test_trimming_inside_one_long_turn_keeps_its_prompt():
+    assert trim([GO, *rounds(10)], max_messages=6) == [GO, *rounds(10)[-4:]]
+    assert trim([GO, *rounds(10)], max_tokens=35, count=lambda _: 10) == [GO, *rounds(10)[-2:]]
+    assert trim([GO, *rounds(2)], max_messages=5) == [GO, *rounds(2)]
+
+
+def test_trimming_never_parts_a_pair_that_spans_messages():
+    spanning = [
+        assistant(call(), use()),
+        user(result()),
+        assistant(advice(), use("b")),
+        user(result("b")),
+    ]
+    assert trim([GO, *rounds(3), *spanning], max_messages=3) == [GO, *spanning]
+
+
+def test_trimming_carries_a_removal_over():
+    history = [GO, system(change()), assistant("A."), GO, assistant("B."), user("Last.")]
+    assert trim(history, max_messages=2) == [user("Last."), system(change())]
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_messages": 0}, {"max_tokens": "9"}])
+def test_trimming_needs_a_limit(limits):
+    with pytest.raises(InvalidInput, match="max_messages or max_tokens"):
+        trim([GO], **limits)
