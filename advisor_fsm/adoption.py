@@ -4,15 +4,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import edits, trimming
-from .blocks import Message, all_blocks, blocks_of, error_result, user_message, without
+from .blocks import (
+    Message,
+    all_blocks,
+    error_result,
+    is_directive,
+    user_message,
+    without,
+)
 from .budget import Budget
 from .consultations import finished_in
 from .errors import InvalidInput
 from .facts import Facts, Head
-from .frozen import freeze, given
+from .frozen import freeze
 from .history import Cursor, frozen_message
 from .rules import Problem, check, errors_in
-from .settings import Settings, read_params, read_tools
+from .settings import Settings, frozen_tools, read_params, read_tools
 
 _MENDED_ON_THE_WAY = {
     *("sticky-history", "open-call-without-tool", "bound-thinking", "bound-thinking-risk"),
@@ -25,8 +32,7 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> Facts:
     if not isinstance(request, Mapping) or not isinstance(request.get("messages"), list | tuple):
         raise InvalidInput("Expected a request: a mapping with a list of messages.")
     params = read_params(without(request, "messages", "tools", "stream"))
-    read_tools(request.get("tools"))
-    declared = freeze(list(given(request).get("tools", ())))
+    declared = frozen_tools(request.get("tools"))
     if request["messages"]:
         _refuse([p for p in check(request["messages"]) if p.rule in ("shape", "too-large")])
     messages = [frozen_message(_as_message(each)) for each in request["messages"]]
@@ -86,11 +92,10 @@ def _derive_turn(facts: Facts) -> None:
     history, executor = facts.history, facts.settings.executor
     cursor = history.cursor
     if cursor.owed:
-        kept = list(history.messages)
-        while kept[-1]["role"] != "assistant":
-            facts.results |= {block["tool_use_id"]: block for block in blocks_of(kept.pop())}
-        if len(kept) < len(history.messages):
-            history.replace(kept)
+        start = max(i for i, each in enumerate(history.messages) if each["role"] == "assistant") + 1
+        if later := history.messages[start:]:
+            facts.results = {block["tool_use_id"]: block for block in all_blocks(later)}
+            history.replace([*history.messages[:start], *filter(is_directive, later)])
         facts.turn, facts.stop_reason = "open", "tool_use"
     elif cursor.role == "assistant" and cursor.resumes:
         facts.turn = "paused"

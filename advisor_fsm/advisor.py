@@ -40,6 +40,8 @@ class Advisor:
     """Fields of the definition that this release does not know."""
 
     def __attrs_post_init__(self) -> None:
+        if not isinstance(self.extra, dict):
+            raise ConfigError("The advisor's extra must be a mapping.")
         for name, fault in faults(self.to_tool()):
             raise ConfigError(f"The advisor's {name} {fault}.")
 

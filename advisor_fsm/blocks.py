@@ -152,6 +152,13 @@ def changed_tool(change: Block) -> tuple[str | None, Block | None]:
     return (name if by_name else None), None
 
 
+def tool_changes_in(block: Block) -> list[Block]:
+    """The block if it is a tool change, or those that a compaction block carries over."""
+    carried = block.get("tool_changes") if block["type"] == "compaction" else [block]
+    listed = carried if isinstance(carried, list | tuple) else ()
+    return [each for each in listed if field(each, "type") in ("tool_addition", "tool_removal")]
+
+
 def references(block: Block) -> list[str]:
     """The tools that a result has loaded."""
     content = block.get("content")

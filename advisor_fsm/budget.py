@@ -35,6 +35,8 @@ class Budget:
     def __attrs_post_init__(self) -> None:
         if self.max_calls is not None and (type(self.max_calls) is not int or self.max_calls < 0):
             raise ConfigError(f"max_calls must be a whole number of 0 or more: {self.max_calls!r}.")
+        if type(self.keep_history) is not bool:
+            raise ConfigError("keep_history must be True or False.")
 
     def calls_left(self, ledger: Ledger) -> int | None:
         if self.max_calls is None:

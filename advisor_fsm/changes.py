@@ -28,7 +28,12 @@ def set_executor(
 def set_budget(facts: Facts, budget: Budget) -> None:
     settings = facts.settings
     advisor = settings.advisor
-    if advisor and needs_fixed_uses(settings.executor, settings.params):
+    declared = facts.head and facts.head.advisor
+    if (
+        advisor
+        and (declared or not advisor.max_uses)
+        and needs_fixed_uses(settings.executor, settings.params)
+    ):
         # A larger budget must not raise `max_uses`, which would be an edit to the tools.
         advisor = evolve(advisor, max_uses=settings.budget.max_uses(advisor) or advisor.max_uses)
     facts.settings = evolve(settings, advisor=advisor, budget=budget).checked()
@@ -43,7 +48,15 @@ def force_consultation(facts: Facts) -> None:
     _need_advisor(facts)
     if not facts.settings.enabled:
         raise InvalidTransition("The advisor is switched off. Call enable_advisor first.")
+    if facts.settings.advisor and facts.settings.advisor.defer_loading:
+        raise ConfigError("An advisor with defer_loading cannot be forced, since it is not loaded.")
     facts.force = True
+
+
+def add_instruction(facts: Facts, text: str) -> None:
+    """One that is given again moves to the end, where it overrules those in between."""
+    earlier = (each for each in facts.settings.instructions if each != text)
+    change(facts, instructions=(*earlier, text))
 
 
 def _need_advisor(facts: Facts) -> None:
@@ -90,15 +103,16 @@ def _cut(facts: Facts, cut: Cut) -> None:
         turns.apply_cut(facts)
 
 
-def inherited(facts: Facts, advisor: bool) -> dict[str, Any]:
+def inherited(facts: Facts, advisor: Advisor | bool | None) -> dict[str, Any]:
     """What a subagent starts with: the advisor if it is on, and what is left of the budget."""
     settings: Settings = facts.settings
     limits, ledger = settings.budget, facts.ledger
+    own = settings.advisor if settings.enabled else None
     calls, cost = limits.calls_left(ledger), limits.cost_left(ledger)
     return {
-        "max_tokens": settings.params["max_tokens"],
+        "max_tokens": settings.params.get("max_tokens"),
         "platform": settings.platform,
-        "advisor": settings.advisor if advisor and settings.enabled else None,
+        "advisor": (own if advisor is True else advisor) or None,
         "budget": Budget(
             calls and max(calls, 0), cost and max(cost, Decimal(0)), limits.keep_history
         ),

@@ -29,8 +29,10 @@ def advisor_from_claude_code(
     if environ.get("CLAUDE_CODE_DISABLE_ADVISOR_TOOL") == "1":
         return None
     name = flag or _saved(Path(settings or "~/.claude/settings.json").expanduser())
-    if not name:
+    if not name or name == "off":
         return None
+    if name not in _FAMILIES and "claude" not in name:
+        raise ConfigError(f"The advisor {name!r} is not a model id or one of {_FAMILIES}.")
     advisor = Advisor(_resolve(name), **fields)
     if accepts(lookup(_resolve(executor)), lookup(advisor.model)):
         return advisor
@@ -41,7 +43,8 @@ def advisor_from_claude_code(
 
 
 def _resolve(name: str) -> str:
-    if name not in _FAMILIES:
+    name = name.removesuffix("[1m]")
+    if name not in (*_FAMILIES, "haiku"):
         return name
     family = [model for model in MODELS if model.startswith(f"claude-{name}-")]
     return max(family, key=lambda model: [int(n) for n in model.split("-") if n.isdigit()])

@@ -5,12 +5,13 @@ from typing import Any, Self
 
 from . import adoption, changes, flights, inputs, planner, shapes, stream, trimming, turns
 from .advisor import Advisor
-from .blocks import ADVISOR, MAX_MESSAGES, Request, field
+from .blocks import MAX_MESSAGES, Request
 from .budget import Budget
 from .consultations import Listener
 from .core import Core, move
 from .errors import ConfigError, InvalidInput, InvalidTransition
 from .facts import Facts
+from .frozen import given
 from .settings import Settings, read_params, read_tools
 
 Content = str | Sequence[Any]
@@ -40,6 +41,8 @@ class Conversation(Core):
         own_tools, declared = read_tools(tools)
         if advisor and declared:
             raise ConfigError("The advisor is given twice. Leave it out of tools.")
+        if max_tokens is None:
+            raise ConfigError("max_tokens must be a whole number.")
         params = read_params({"model": model, "max_tokens": max_tokens, **params})
         settings = Settings(
             params, own_tools, advisor or declared, budget or Budget(), True, (), platform
@@ -91,7 +94,7 @@ class Conversation(Core):
             error = self._refusal("count_tokens_request", None)
             error.state, error.allowed = self.state, self.allowed
             raise error
-        return shapes.for_count_tokens(self._preview({}))
+        return shapes.for_count_tokens(self._preview())
 
     @move("receive")
     def receive(self, response: Any, *, token: int | None = None) -> None:
@@ -188,8 +191,7 @@ class Conversation(Core):
     @move("add_instruction")
     def add_instruction(self, text: str) -> None:
         """Add a standing instruction with the system's authority."""
-        instructions = (*self._facts.settings.instructions, inputs.nonblank(text, "An instruction"))
-        changes.change(self._facts, instructions=tuple(dict.fromkeys(instructions)))
+        changes.add_instruction(self._facts, inputs.nonblank(text, "An instruction"))
 
     @move("trim")
     def trim(
@@ -207,7 +209,9 @@ class Conversation(Core):
         """Replace the history with the host's summary. Mid-turn, the last exchange stays."""
         changes.replace_history(self._facts, inputs.nonblank(summary, "A summary"))
 
-    def subagent(self, model: str, *, advisor: bool = True, **settings: Any) -> Self:
+    def subagent(
+        self, model: str, *, advisor: Advisor | bool | None = True, **settings: Any
+    ) -> Self:
         """A new conversation with this one's advisor, and a copy of what is left of its budget."""
         return type(self)(model, **changes.inherited(self._facts, advisor) | settings)
 
@@ -218,25 +222,12 @@ class Conversation(Core):
         ):
             raise InvalidTransition(f"The history is over {MAX_MESSAGES:,} messages. Call trim.")
         if overrides:
-            self._check_overrides(overrides)
+            planner.check_overrides(facts, overrides := given(overrides))
         asked = facts.force
         request = planner.prepare(facts, overrides)
         forced = asked and request.get("tool_choice") is planner.FORCE_ADVISOR
         flights.take_off(facts, forced=forced)
         return request
-
-    def _check_overrides(self, overrides: Mapping[str, Any]) -> None:
-        facts = self._facts
-        if "mcp_servers" in overrides or (facts.mid_turn and overrides.get("compaction")):
-            raise ConfigError("mcp_servers cannot be overridden, nor a turn compacted half-way.")
-        waiting = facts.head.settings if facts.head and facts.mid_turn else facts.settings
-        facts.settings.overridden(overrides).checked()
-        if waiting is not facts.settings:
-            waiting.overridden(overrides).checked()
-        forces = field(overrides, "tool_choice", "type") in ("tool", "any")
-        if forces and "tool_choice" not in self._preview(overrides):
-            name = field(overrides, "tool_choice", "name") or f"a tool, even the {ADVISOR},"
-            raise ConfigError(f"tool_choice asks for {name} when it is not on offer.")
 
     def _check_token(self, token: int | None) -> None:
         if token is not None and token != self.request_token:

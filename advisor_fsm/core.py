@@ -109,12 +109,9 @@ class Core:
             return StaleResponse(f"Request {token!r} is no longer in flight.")
         return InvalidTransition(f"{name} is not allowed while {states.MEANINGS[self.state]}.")
 
-    def _preview(self, overrides: Mapping[str, Any]) -> Request:
-        """The next request, built on a copy."""
+    def _preview(self) -> Request:
         with self._lock:
-            facts = self._facts.copy()
-        facts.quiet = True
-        return planner.prepare(facts, overrides) | {"messages": facts.history.messages}
+            return planner.preview(self._facts, {})
 
     @property
     def state(self) -> State:
@@ -127,8 +124,8 @@ class Core:
     @property
     def allowed(self) -> tuple[str, ...]:
         """The names of the moves that are legal now."""
-        moves, facts = states.ALLOWED[self.state], self._facts
-        if facts.results or turns.last_input(facts) is not None:
+        moves = states.ALLOWED[self.state]
+        if turns.can_rewind(self._facts):
             return moves
         return tuple(name for name in moves if name != "rewind")
 
@@ -165,7 +162,7 @@ class Core:
         facts = self._facts
         if facts.flight or facts.history.cursor.owed or not (facts.held or facts.history.messages):
             return list(facts.history.messages)
-        return cast(list[Message], self._preview({})["messages"])
+        return cast(list[Message], self._preview()["messages"])
 
     @property
     def transcript(self) -> list[Message]:

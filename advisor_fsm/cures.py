@@ -89,7 +89,9 @@ CURES = (
 )
 
 REFUSED_SYSTEM = "tool_removal|tool_addition|mid-conversation|role 'system'|system message"
-REFUSED_ADVISOR_BLOCKS = "advisor"
+REFUSED_ADVISOR_BLOCKS = (
+    r"advisor_tool_result|advisor_2\d+|server_tool_use|(?i:advisor.? (tool|block))"
+)
 REFUSED_PREFILL = "does not support assistant message prefill"
 
 

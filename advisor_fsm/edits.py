@@ -27,6 +27,7 @@ from .blocks import (
     runs,
     starts_turn,
     text_block,
+    tool_changes_in,
     user_message,
     without,
 )
@@ -41,6 +42,26 @@ def located(messages: Messages) -> Iterator[tuple[At, Block]]:
     for i, message in enumerate(messages):
         for j, block in enumerate(blocks_of(message)):
             yield (i, j), block
+
+
+def answered_in(messages: Messages) -> list[int]:
+    """For each message, the index of the last one that holds a result of its server calls.
+
+    A call that may still be answered counts as answered after the end.
+    """
+    called: dict[str, int] = {}
+    last_text, answered = -1, [-1] * len(messages)
+    for (i, _), block in located(messages):
+        if block["type"] in SERVER_CALLS:
+            called[block["id"]] = i
+        elif is_server_result(block) and block["tool_use_id"] in called:
+            answered[called.pop(block["tool_use_id"])] = i
+        elif messages[i]["role"] == "user" and block["type"] != "tool_result":
+            last_text = i
+    for i in called.values():
+        if i > last_text:
+            answered[i] = len(messages)
+    return answered
 
 
 def map_blocks(messages: Messages, change: Change) -> list[Message]:
@@ -190,10 +211,13 @@ def leave_out_references(messages: Messages, declared: Collection[str]) -> list[
     def is_stale(part: Block) -> bool:
         return any(name not in declared for name in references({"content": [part]}))
 
-    def change(block: Block, _: At) -> Block | None:
+    def change(block: Block, at: At) -> Block | None:
         if block["type"] in TOOL_CHANGES:
             name = changed_tool(block)[0]
             return block if name is None or name in declared else None
+        if any(change(each, at) is None for each in tool_changes_in(block)):
+            # A signed summary cannot be edited, so it goes on as text.
+            return text_block(f"{prompts.SUMMARY_LABEL}{block.get('content')}")
         if all(name in declared for name in references(block)):
             return block
         content = block["content"]
@@ -239,11 +263,16 @@ def text_before_calls(messages: Messages, prefix: str = "") -> list[Message]:
     return result
 
 
-def finish(before: Messages, after: Messages, *, bound: bool) -> list[Message]:
-    """End an edit: leave out the thinking that it invalidated, and tidy what that leaves."""
-    result = _tidy(after)
+def finish(
+    before: Messages, after: Messages, *, bound: bool, merged: bool = False
+) -> list[Message]:
+    """End an edit: leave out the thinking that it invalidated, and tidy what that leaves.
+
+    `merged` tidies less, by judging neighbouring messages of one role together as the API does.
+    """
+    result = _tidy(after, merged)
     if bound and (start := _first_difference(before, result)):
-        result = _tidy(leave_out_thinking(result, start))
+        result = _tidy(leave_out_thinking(result, start), merged)
     return result
 
 
@@ -265,18 +294,23 @@ def _signed(block: Block) -> Block:
     return without(block, "cache_control")
 
 
-def _tidy(messages: Messages) -> list[Message]:
+def _tidy(messages: Messages, merged: bool) -> list[Message]:
     kept = []
-    for message in messages:
-        blocks = blocks_of(message)
-        end = len(blocks)
-        while end and blocks[end - 1]["type"] in THINKING:
-            end -= 1
-        if end < len(blocks):
-            message, blocks = {**message, "content": blocks[:end]}, blocks[:end]
-        if not all(map(is_blank, blocks)) or is_directive(message):
-            kept.append(message)
+    present = [message for message in messages if blocks_of(message) or is_directive(message)]
+    for role, group in runs(present):
+        for run in [group] if merged and role != "system" else ([each] for each in group):
+            _strip_trailing_thinking(run)
+            if not all(map(is_blank, all_blocks(run))) or any(map(is_directive, run)):
+                kept += run
     return _place_system_messages(kept)
+
+
+def _strip_trailing_thinking(run: list[Message]) -> None:
+    while run and (blocks := blocks_of(run[-1])) and blocks[-1]["type"] in THINKING:
+        message, rest = run.pop(), list(blocks)
+        while rest and rest[-1]["type"] in THINKING:
+            rest.pop()
+        run += [{**message, "content": rest}] if rest else []
 
 
 def _place_system_messages(messages: list[Message]) -> list[Message]:
@@ -316,7 +350,7 @@ def tools_in_effect(tools: Sequence[Block], messages: Messages) -> list[Block]:
     """The tools that are on offer after the history's tool changes, as a plain `tools` list."""
     declared = {tool["name"]: tool for tool in tools if tool.get("name")}
     changed: dict[str, Block | None] = {}
-    for block in all_blocks(message for message in messages if message["role"] == "system"):
+    for block in (change for each in all_blocks(messages) for change in tool_changes_in(each)):
         name, definition = changed_tool(block)
         if name and (tool := definition or declared.get(name)):
             declared[name] = tool

@@ -60,6 +60,8 @@ class Facts:
     results: dict[str, Block] = Factory(dict)
     stop_reason: str | None = None
     container: str | None = None
+    failed: bool = False
+    """Whether the last thing to happen was a failure, which held input had no part in."""
     force: bool = False
     cut: Cut | None = None
     bound: bool = False

@@ -36,6 +36,7 @@ def take_off(facts: Facts, *, forced: bool) -> None:
     open_calls = cursor.advisor_calls if cursor.open_calls else []
     facts.flight = Flight("paused" if facts.turn == "paused" else "open", forced, open_calls)
     facts.requests += 1
+    facts.failed = False
 
 
 def feed(facts: Facts, event: Block) -> bool:
@@ -74,7 +75,7 @@ def land(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
     flight, head = _in_flight(facts)
     response = read_response(raw, head.settings.params["model"], streamed=streamed)
     content, stop = response.content, response.stop_reason
-    if response.id in facts.responses and facts.responses[response.id] == content:
+    if _is_repeat(facts, response):
         raise ProtocolError(f"The response {response.id!r} has been received before.")
     _check_pairs(facts, content)
     plain = all(block["type"] in _PLAIN for block in content)
@@ -105,6 +106,10 @@ def land(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
     else:
         _abandon(facts, flight)
         turns.end_turn(facts, "The turn ended before their results.")
+
+
+def _is_repeat(facts: Facts, response: Response) -> bool:
+    return facts.responses.get(response.id or "") == response.content
 
 
 def _is_signed_summary(content: Sequence[Block]) -> bool:
@@ -184,8 +189,9 @@ def _break_off(facts: Facts, *, billed: bool) -> Sequence[Block]:
     content: Sequence[Block] = ()
     if flight.stream:
         response = flight.stream.so_far(head.settings.params["model"], whole=False)
-        content = response.content
-        _account(facts, response, head, plain=False)
+        if not _is_repeat(facts, response):
+            content = response.content
+            _account(facts, response, head, plain=False)
     if billed or flight.stream:
         facts.ledger.add_unconfirmed(len(flight.open_calls), head.advisor)
     facts.flight, facts.turn = None, flight.resend_as
@@ -200,6 +206,7 @@ def fail(facts: Facts, error: Any) -> bool:
     carried = facts.history.cursor.open_calls
     facts.events += [Consultation(id, "abandoned") for id in flight.open_calls if id not in carried]
     facts.force |= flight.forced
+    facts.failed = True
     facts.record("The request failed." if not flight.stream else "Left out a broken stream.")
     return bool(failure.text) and not flight.stream and _cure(facts, failure)
 

@@ -21,6 +21,7 @@ from .blocks import (
     is_directive,
     is_server_result,
     references,
+    tool_changes_in,
 )
 from .frozen import MAX_DEPTH, FrozenDict, freeze
 
@@ -54,7 +55,7 @@ class Cursor:
     offered: dict[str, bool | None] = Factory(dict)
     """Each tool that was switched on or off. None where a compaction may have undone that."""
     inline_tools: dict[str, Block] = Factory(dict)
-    instructions: set[str] = Factory(set)
+    instructions: list[str] = Factory(list)
     referenced: set[str] = Factory(set)
     has_advisor_blocks: bool = False
     has_system: bool = False
@@ -107,6 +108,8 @@ class Cursor:
                 self.used, self.offered = 0, dict.fromkeys(self.offered)
                 self.instructions.clear()
                 self.revision += 1
+                for change in tool_changes_in(block):
+                    self._see_tool_change(change)
         if not self.has_advisor_blocks and is_advisor_block(block):
             self.has_advisor_blocks = True
             self.revision += 1
@@ -123,14 +126,17 @@ class Cursor:
             self.role = "system"
         for block in blocks_of(message):
             if block["type"] == "text":
-                self.instructions.add(block["text"])
+                self.instructions.append(block["text"])
             elif block["type"] in TOOL_CHANGES:
-                name, definition = changed_tool(block)
-                self.offered[name or ""] = block["type"] == "tool_addition"
-                if name and definition:
-                    self.inline_tools[name] = definition
-                elif name:
-                    self.referenced.add(name)
+                self._see_tool_change(block)
+
+    def _see_tool_change(self, change: Block) -> None:
+        name, definition = changed_tool(change)
+        self.offered[name or ""] = change["type"] == "tool_addition"
+        if name and definition:
+            self.inline_tools[name] = definition
+        elif name:
+            self.referenced.add(name)
 
     @property
     def advisor_calls(self) -> list[str]:

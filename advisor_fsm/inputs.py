@@ -12,6 +12,7 @@ from .rules.shape import block_fault
 
 def _content(content: Any, what: str) -> Any:
     if isinstance(content, str):
+        _refuse_surrogates(content, what)
         return content
     if not isinstance(content, list | tuple):
         found = type(content).__name__
@@ -20,10 +21,21 @@ def _content(content: Any, what: str) -> Any:
     for index, block in enumerate(blocks):
         if fault := block_fault(block):
             raise InvalidInput(f"{what} is malformed: at {index}{fault[0]}, expected {fault[1]}.")
+        if block["type"] == "text":
+            _refuse_surrogates(block["text"], what)
         if owner_of(block) or "parsed_output" in block:
             kind = "parsed_output" if "parsed_output" in block else block["type"]
             raise InvalidInput(f"{what} cannot hold {kind!r}. Results go to add_tool_result.")
     return FrozenList(filter(edits.without_empty_text, blocks))
+
+
+def _refuse_surrogates(text: str, what: str) -> None:
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidInput(
+            f"{what} has a lone surrogate at {error.start}: it is not text."
+        ) from None
 
 
 def user_input(content: Any) -> Message:

@@ -155,7 +155,7 @@ def traits_of(request: Mapping[str, Any]) -> Model:
 def platform_of(request: Mapping[str, Any], platform: str | None = None) -> str:
     """The platform that is named, else the one that the request gives away."""
     if platform is not None:
-        if platform not in PLATFORMS:
+        if platform not in list(PLATFORMS):
             raise ConfigError(f"Unknown platform {platform!r}. Use one of: {', '.join(PLATFORMS)}.")
         return platform
     shown = (request.get("anthropic_version"), request.get("model"))

@@ -23,7 +23,7 @@ from .blocks import (
     text_block,
     user_message,
 )
-from .edits import At, Messages, edit_blocks, leave_out_open_calls, located
+from .edits import At, Messages, answered_in, edit_blocks, leave_out_open_calls, located
 
 
 def sort_by_role(messages: Messages) -> list[Message]:
@@ -171,19 +171,12 @@ def _as_text(result: Block) -> list[Block]:
 
 def pair_server_calls(messages: Messages) -> list[Message]:
     """Move user content from between a server call and its result, and drop what has no partner."""
-    called: dict[str, int] = {}
-    answered_in = [0] * len(messages)
-    for (i, _), block in located(messages):
-        if block["type"] in SERVER_CALLS:
-            called[block["id"]] = i
-        elif is_server_result(block) and block["tool_use_id"] in called:
-            answered_in[called.pop(block["tool_use_id"])] = i
-
+    answered = answered_in(messages)
     result: list[Message] = []
     held: list[Block] = []
     busy_until = 0
     for i, message in enumerate(messages):
-        busy_until = max(busy_until, answered_in[i])
+        busy_until = max(busy_until, answered[i])
         if starts_turn(message) and (i < busy_until or held):
             results = [block for block in blocks_of(message) if block["type"] == "tool_result"]
             held += [block for block in blocks_of(message) if block["type"] != "tool_result"]

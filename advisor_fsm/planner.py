@@ -10,6 +10,7 @@ from . import blocks, budget, declaring, edits, prompts, turns
 from .blocks import ADVISOR, Block, Message, Request, field, text_block, user_message, without
 from .budget import OFF
 from .edits import Messages
+from .errors import ConfigError
 from .facts import Facts, Head, Plan
 from .frozen import freeze
 from .rules.params import doubts_force, why_no_force
@@ -71,6 +72,7 @@ def prepare(facts: Facts, overrides: Mapping[str, Any]) -> Request:
     """Bring the history up to date, and return the request without its messages."""
     if facts.mid_turn:
         _carry_on(facts)
+    asked = facts.force and not facts.mid_turn
     forced = not facts.mid_turn and _catch_up(facts, overrides)
     assert facts.head
     params = facts.plan.params if facts.plan else _params(facts, facts.head, facts.head.settings)
@@ -79,12 +81,47 @@ def prepare(facts: Facts, overrides: Mapping[str, Any]) -> Request:
     request = _handed_out(params)
     if forced:
         request["tool_choice"] = FORCE_ADVISOR
+    elif asked and "tool_choice" in request and "tool_choice" not in overrides:
+        del request["tool_choice"]  # It could stand in the way of the reminder.
+    if "betas" in overrides:
+        # If this request pauses, its resume needs the same betas.
+        settings = facts.head.settings.with_params({"betas": overrides["betas"]})
+        facts.head, facts.plan = evolve(facts.head, settings=settings), None
     if facts.container and "container" not in overrides:
         given = request.get("container")
         with_id = {**given, "id": facts.container} if isinstance(given, dict) else facts.container
         request["container"] = with_id
     facts.history.fit_breakpoints(request)
     return request
+
+
+def preview(facts: Facts, overrides: Mapping[str, Any]) -> Request:
+    """The next request, built on a copy."""
+    facts = facts.copy()
+    facts.quiet = True
+    return prepare(facts, overrides) | {"messages": facts.history.messages}
+
+
+def check_overrides(facts: Facts, overrides: Mapping[str, Any]) -> None:
+    settings = facts.head.settings if facts.head and facts.mid_turn else facts.settings
+    changed = settings.overridden(overrides).checked().params
+    if settings is not facts.settings:
+        facts.settings.overridden(overrides).checked()
+    drops = blocks.drops_invalid_thinking
+    forces = field(overrides, "tool_choice", "type") in ("tool", "any")
+    faults = {
+        "mcp_servers cannot be overridden.": "mcp_servers" in overrides,
+        "A turn cannot be compacted half-way.": facts.mid_turn and "compaction" in overrides,
+        "A pause is resumed with the same betas.": facts.turn == "paused"
+        and not {*changed.get("betas", ())} <= {*settings.params.get("betas", ()), *blocks.BETAS},
+        "drop_block must stay on once it is sent, so set it with set_executor.": drops(changed)
+        > drops(settings.params),
+        "tool_choice asks for a tool that is not on offer.": forces
+        and "tool_choice" not in preview(facts, overrides),
+    }
+    for fault, present in faults.items():
+        if present:
+            raise ConfigError(fault)
 
 
 def _handed_out(params: Block) -> Request:
@@ -129,8 +166,18 @@ def _carry_on(facts: Facts) -> None:
         facts.plan = None
     cursor = facts.history.cursor
     nothing_kept = cursor.role != "assistant" and not cursor.open_calls
-    if nothing_kept or _is_refused_prefill(facts, head.settings.executor.prefill):
+    refused = _is_refused_prefill(facts, head.settings.executor.prefill)
+    if nothing_kept or refused or _changes_have_lapsed(facts):
         facts.end_pause()
+
+
+def _changes_have_lapsed(facts: Facts) -> bool:
+    """A compaction may undo tool changes, and only a user message can come before new ones."""
+    cursor = facts.history.cursor
+    compacted = facts.stop_reason == "compaction" or None in cursor.offered.values()
+    if not compacted or cursor.open_calls or not facts.appends:
+        return False
+    return bool(_next_head(facts, _wanted_uses(facts, cursor.used))[1])
 
 
 def _lower_max_uses(facts: Facts, head: Head) -> bool:
@@ -165,7 +212,6 @@ def _force(facts: Facts, overrides: Mapping[str, Any]) -> bool:
     if (
         settings.executor.forced_choice
         and not (why_no_force(params) or doubts_force(params))
-        and not settings.advisor.defer_loading
         and "tool_choice" not in overrides
         and (max_uses is None or max_uses > used)
     ):
@@ -187,11 +233,8 @@ def _declare(facts: Facts, max_uses: int | None) -> None:
         if facts.bound:
             facts.edit(edits.leave_out_thinking, "Left out the thinking bound to the old tools.")
         facts.bound = False
-    if (
-        head.settings.executor.text_after_calls == "no"
-        and old
-        and old.settings is not head.settings
-    ):
+    before, now = (each.settings.executor.text_after_calls for each in (old or head, head))
+    if now == "no" and before != now:
         facts.edit(edits.text_before_calls, "Moved text before the tool calls, for this model.")
     facts.bound |= head.settings.executor.binds
     facts.head = head
@@ -210,7 +253,8 @@ def _next_head(facts: Facts, max_uses: int | None) -> tuple[Head, list[Block], b
     if not facts.appends:
         system = declaring.system_with_instructions(settings)
         return declaring.by_editing(settings, wanted, facts.head, system), [], False
-    due = [text_block(text) for text in settings.instructions if text not in cursor.instructions]
+    given = iter(cursor.instructions)  # `in` consumes it, so each is looked for after the last.
+    due = [text_block(text) for text in settings.instructions if text not in given]
     if facts.head and (found := declaring.by_appending(settings, wanted, facts.head, cursor)):
         return found[0], [*found[1], *due], True
     head = declaring.by_editing(settings, wanted, facts.head, settings.params.get("system"))

@@ -34,6 +34,7 @@ class Repair:
 
 
 Step = Callable[[Request], Request]
+_EDITED = ("messages", "tools", "system", "tool_choice", "thinking", "cache_control")
 _ROUNDS = 8
 """One mend can uncover another fault, such as two messages that now merge."""
 
@@ -57,18 +58,18 @@ def mend(request: Any, error: Any, platform: str | None, *, bound: bool) -> Repa
     problems, failure = errors_in(request, platform), cures.Failure.of(error)
     refuse_unmendable(problems)
     if not problems and not failure.text:
-        return Repair({**request, "messages": list(request["messages"])}, [])
+        return Repair({k: list(v) if k == "messages" else v for k, v in request.items()}, [])
     draft = plain_request(request)
     before = draft["messages"] = edits.as_the_server_kept_it(draft["messages"])
     tools, changes = draft.get("tools"), list[Change]()
     if cure := cures.cure_for(failure):
         cured = cure.edit(before)
         if cured != before and not any(problem.rule == cure.name for problem in problems):
-            draft["messages"] = edits.finish(before, cured, bound=bound)
+            draft["messages"] = edits.finish(before, cured, bound=bound, merged=True)
             changes.append(Change(cure.name, "messages", cure.description))
             problems += [p for p in errors_in(draft, platform) if p not in problems]
-    elif failure.says(cures.REFUSED_SYSTEM) and any(m["role"] == "system" for m in before):
-        problems.append(Problem("system-unsupported", "error", "messages", ""))
+    elif (rule := _rule_behind(failure, before)) and all(p.rule != rule for p in problems):
+        problems.append(Problem(rule, "error", "messages", ""))
     thinking = _count_thinking(draft["messages"])
     was_prefill = is_prefill(before)
     for _ in range(_ROUNDS):
@@ -77,7 +78,7 @@ def mend(request: Any, error: Any, platform: str | None, *, bound: bool) -> Repa
         if bound and _signed_part(draft.get("tools")) != _signed_part(tools):
             messages = edits.leave_out_thinking(messages)
         if changes:
-            messages = edits.finish(before, messages, bound=bound)
+            messages = edits.finish(before, messages, bound=bound, merged=True)
         draft["messages"] = before = messages
         if not was_prefill and is_prefill(messages):
             draft = _add_user_message(draft)
@@ -91,9 +92,19 @@ def mend(request: Any, error: Any, platform: str | None, *, bound: bool) -> Repa
     return Repair(draft if changes else dict(request), changes)
 
 
+def _rule_behind(failure: cures.Failure, messages: Messages) -> str | None:
+    """A rule that the API enforced, though the model table did not say that it would."""
+    if failure.says(cures.REFUSED_SYSTEM) and any(each["role"] == "system" for each in messages):
+        return "system-unsupported"
+    return "prefill" if failure.says(cures.REFUSED_PREFILL) and is_prefill(messages) else None
+
+
 def plain_request(request: Mapping[str, Any]) -> Request:
     """An editable copy, with SDK objects as data."""
     draft = given(request)
+    if isinstance(extra := draft.get("extra_body"), dict):
+        moved = {name: extra[name] for name in _EDITED if name in extra}
+        draft |= given(moved) | {"extra_body": without(extra, *moved)}
     try:
         messages = [thaw(freeze(message)) for message in draft["messages"]]
         draft |= {name: thaw(freeze(draft[name])) for name in ("tools", "system") if name in draft}
@@ -108,7 +119,10 @@ def plain_request(request: Mapping[str, Any]) -> Request:
 
 
 def refuse_unmendable(problems: list[Problem]) -> None:
+    failover = any(problem.rule == "platform" for problem in problems)
     for problem in problems:
+        if problem.rule == "advisor-pair" and failover:
+            continue
         if problem.rule not in _MENDABLE:
             raise RepairError(f"This needs a decision that is yours to make. {problem}")
 
@@ -166,7 +180,8 @@ def drop_advisor(draft: Request) -> Request:
 
 def _fail_over(draft: Request) -> Request:
     if "betas" in draft:
-        draft = {**draft, "betas": [b for b in draft["betas"] if b != blocks.ADVISOR_BETA]}
+        betas = blocks.split_betas(",".join(draft["betas"]))
+        draft = {**draft, "betas": [beta for beta in betas if beta != blocks.ADVISOR_BETA]}
     return drop_advisor(draft)
 
 

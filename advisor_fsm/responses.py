@@ -12,6 +12,7 @@ from .pricing import Tokens
 from .rules.shape import block_fault
 
 DISCARDED = ("refusal", "schema_enforcement_failed")
+CUT_OFF = ("max_tokens", "model_context_window_exceeded")
 PAUSES = ("pause_turn", "compaction")
 
 

@@ -51,6 +51,8 @@ class Settings:
             raise ConfigError("Pass the advisor as Advisor(model) and the budget as Budget(...).")
         if not isinstance(self.params.get("model"), str) or not self.params["model"].strip():
             raise ConfigError("model must be a model id, such as 'claude-sonnet-5-6'.")
+        if type(tokens := self.params.get("max_tokens", 0)) is not int or tokens < 0:
+            raise ConfigError("max_tokens must be a whole number.")
         _refuse_opt_ins(self.params, self.tools)
         if self.advisor:
             refuse_name_clash(self.tools)
@@ -112,8 +114,12 @@ def read_params(raw: Mapping[str, Any]) -> Block:
         if name in params:
             raise ConfigError(f"{name} cannot be set here. See from_request and add_tools.")
     for name in ("extra_headers", "extra_query", "extra_body"):
-        if not isinstance(params.get(name, {}), Mapping):
-            raise ConfigError(f"{name} must be a mapping.")
+        value = params.get(name, {})
+        if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+            raise ConfigError(f"{name} must be a mapping with string keys.")
+    servers = _frozen("mcp_servers", params.get("mcp_servers", ()))
+    if not isinstance(servers, list) or not all(isinstance(each, dict) for each in servers):
+        raise ConfigError("mcp_servers must be a list of server definitions.")
     for name in params.get("extra_body", ()):
         if name in _OWNED or name in ("thinking", "tool_choice", "cache_control", "mcp_servers"):
             raise ConfigError(f"{name} in extra_body would go unchecked. Pass it as a parameter.")
@@ -122,7 +128,7 @@ def read_params(raw: Mapping[str, Any]) -> Block:
     betas = _betas(params.pop("betas", None))
     transport = {name: params.pop(name) for name in TRANSPORT if name in params}
     if "extra_query" in transport:
-        transport["extra_query"] = dict(transport["extra_query"])
+        transport["extra_query"] = _frozen("extra_query", given(transport["extra_query"]))
     if headers := transport.pop("extra_headers", None):
         # The SDK lets this header replace `betas`, which would drop the advisor's.
         named = [name for name in headers if name.lower() == "anthropic-beta"]
@@ -135,13 +141,19 @@ def read_params(raw: Mapping[str, Any]) -> Block:
     return {name: _frozen(name, value) for name, value in params.items()} | transport
 
 
-def read_tools(tools: Any) -> tuple[tuple[Block, ...], Advisor | None]:
-    """The tools other than the advisor, and the advisor if it is among them."""
-    if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable | None):
+def frozen_tools(tools: Any) -> list[Block]:
+    tools = given({"tools": tools}).get("tools", ())
+    if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
         raise ConfigError("tools must be a list of tool definitions.")
-    frozen = _frozen("tools", list(tools or ()))
+    frozen: list[Block] = _frozen("tools", list(tools))
     if not all(isinstance(field(t, "name") or field(t, "type"), str) for t in frozen):
         raise ConfigError("Each tool must be a definition with a name.")
+    return frozen
+
+
+def read_tools(tools: Any) -> tuple[tuple[Block, ...], Advisor | None]:
+    """The tools other than the advisor, and the advisor if it is among them."""
+    frozen = frozen_tools(tools)
     advisors = [Advisor.from_tool(tool) for tool in frozen if is_advisor_tool(tool)]
     if len(advisors) > 1:
         raise ConfigError("tools holds two advisors. Keep one.")

@@ -1,5 +1,6 @@
 """Snapshots: a conversation as versioned JSON data, without its credentials."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
@@ -13,9 +14,10 @@ from .adoption import history_faults
 from .advisor import Advisor
 from .blocks import Block, Message, without
 from .errors import AdvisorError, SnapshotError
-from .facts import Facts, Head
-from .frozen import MAX_DEPTH, FrozenDict, freeze, thaw
+from .facts import Facts
+from .frozen import MAX_DEPTH, FrozenDict, freeze, given, thaw
 from .history import Note
+from .rules import check_settings
 from .rules.shape import block_fault
 from .settings import TRANSPORT, Settings, read_params, read_tools
 from .states import AdvisorState, Position, State, Transition
@@ -26,7 +28,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 FORMAT = 1
 _NOT_STORED = ("history", "responses", "events", "plan", "quiet")
-_MENDED_LATER = ("prefill-whitespace", "cache-limit", "cache-order", "unknown-reference")
+_MENDED_LATER = (
+    "prefill-whitespace",
+    "cache-limit",
+    "cache-order",
+    "unknown-reference",
+    "too-large",
+)
 
 
 @cache
@@ -71,11 +79,21 @@ def _wire_data(value: Any, kind: Any) -> Any:
     return freeze(value, MAX_DEPTH + 1)
 
 
+_SECRET_IN_URL = re.compile(
+    r"(?<=//)[^/@]*@|(?<=[?&])[^=&]*(token|key|secret|auth|sig|pass)[^=&]*=[^&#]*&?", re.IGNORECASE
+)
+
+
 def _without_credentials(settings: Settings) -> Settings:
     params = without(settings.params, *TRANSPORT)
-    if isinstance(params.get("mcp_servers"), list):
-        servers = params["mcp_servers"]
-        params["mcp_servers"] = [without(s, "authorization_token", "headers") for s in servers]
+    if isinstance(timeout := settings.params.get("timeout"), int | float):
+        params["timeout"] = timeout
+    if "mcp_servers" in params:
+        params["mcp_servers"] = [
+            without(server, "authorization_token", "headers")
+            | ({"url": _SECRET_IN_URL.sub("", str(server["url"]))} if "url" in server else {})
+            for server in params["mcp_servers"]
+        ]
     return evolve(settings, params=params)
 
 
@@ -152,8 +170,11 @@ def _load(data: Mapping[str, Any]) -> tuple[Facts, Position, list[Transition]]:
     _require_all(_converter().unstructure(evolve(facts, transcript=[])), fields)
     facts.settings = _checked(facts.settings)
     if facts.head:
-        read_tools(facts.head.tools)
-        facts.head = Head(_checked(facts.head.settings), facts.head.tools, facts.head.system)
+        head = facts.head = evolve(facts.head, settings=_checked(facts.head.settings))
+        read_tools(head.tools)
+        for problem in check_settings(given({"tools": head.tools, "system": head.system}), None):
+            if problem.severity == "error":
+                raise ValueError(problem)
 
     def message(stored: Any) -> Any:
         if type(stored) is not int:
@@ -194,9 +215,12 @@ def _checked(settings: Settings) -> Settings:
 
 def _check_loose_ends(facts: Facts) -> None:
     cursor, flight = facts.history.cursor, facts.flight
-    streamed = flight.stream.content if flight and flight.stream else []
+    stream = flight.stream if flight else None
+    streamed = stream.content if stream else []
     faults = {
         "a block is malformed": any(map(block_fault, [*facts.results.values(), *streamed])),
+        "an open block is missing": stream and any(i >= len(streamed) for i in stream.open),
+        "results are owed in flight": flight and cursor.owed,
         "a result answers no call": facts.results and not facts.results.keys() < cursor.owed.keys(),
         "its turn has no request": (flight or facts.mid_turn) and not facts.head,
         "its turn has no messages": facts.turn != "over" and not cursor.role,

@@ -109,6 +109,7 @@ _CONVERSATION: _Rows = (
     ("rewind", (IDLE,), (IDLE, READY, TOOLS)),
     ("rewind", (EXHAUSTED,), (EXHAUSTED, READY, TOOLS)),
     ("rewind", (*SENDABLE, TOOLS), (*TURN_OVER, TOOLS)),
+    ("rewind", (PAUSED,), STAY),  # where it takes back held text
     ("change", USERS_MOVE, USERS_MOVE),
     ("change", MID_TURN, STAY),
 )

@@ -8,7 +8,7 @@ from attrs import Factory, define, evolve
 from .blocks import ADVISOR_RESULT, SERVER_CALLS, Block, field, is_server_result, without
 from .errors import ProtocolError
 from .frozen import MAX_DEPTH, as_data, given
-from .responses import Response, check_block, frozen_from_server, read_response
+from .responses import CUT_OFF, DISCARDED, Response, check_block, frozen_from_server, read_response
 
 _CALLS = SERVER_CALLS | {"tool_use"}
 _GROWS = {"text": "text", "thinking": "thinking", "connector_text": "connector_text"}
@@ -146,7 +146,7 @@ class Stream:
         self.message = {**(self.message or {}), **delta, "usage": usage}
 
     def _message_stop(self, _event: Block) -> None:
-        if self.open:
+        if self.open and field(self.message, "stop_reason") not in (*CUT_OFF, *DISCARDED):
             raise ProtocolError(
                 f"The event message_stop came while block {min(self.open)} is open."
             )
@@ -196,12 +196,14 @@ def _type_of(event: Any) -> Any:
 def is_ignored(event: Any) -> bool:
     """Whether this is a ping, one of the SDK's own events, or of a type that is not known yet."""
     kind = _type_of(event)
-    return isinstance(kind, str) and kind not in EVENTS
+    return isinstance(kind, str) and kind not in EVENTS and kind != "message"
 
 
 def read_event(event: Any) -> Block:
     if not isinstance(kind := _type_of(event), str):
         raise ProtocolError(f"Expected a stream event with a type, found {type(event).__name__}.")
+    if kind == "message":
+        raise ProtocolError("This is a whole response, not a stream event. Pass it to receive().")
     if isinstance(event, dict):
         return event
     # Not `to_dict()`: the SDK hangs a snapshot of the whole message on some events.

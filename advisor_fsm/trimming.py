@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from . import edits
-from .blocks import SERVER_CALLS, Message, blocks_of, is_server_result, starts_turn
+from .blocks import Message, blocks_of, starts_turn
 from .edits import Messages
 from .errors import InvalidInput
 from .frozen import freeze, thaw
@@ -45,19 +45,15 @@ def trim(
 
 def cut_points(messages: Messages) -> list[int]:
     """The indexes from which the rest of the history stands on its own."""
-    points, previous = [], ""
-    open_calls: set[str] = set()
-    for i, message in enumerate(messages):
-        role, blocks = message["role"], blocks_of(message)
-        answers = any(block["type"] == "tool_result" for block in blocks)
-        if role not in (previous, "system") and not answers and not open_calls:
+    points, previous, busy_until = [], "", -1
+    for i, (message, answered) in enumerate(
+        zip(messages, edits.answered_in(messages), strict=True)
+    ):
+        role = message["role"]
+        answers = any(block["type"] == "tool_result" for block in blocks_of(message))
+        if role not in (previous, "system") and not answers and i > busy_until:
             points.append(i)
-        previous = previous if role == "system" else role
-        for block in blocks:
-            if block["type"] in SERVER_CALLS:
-                open_calls.add(block["id"])
-            elif is_server_result(block):
-                open_calls.discard(block["tool_use_id"])
+        previous, busy_until = previous if role == "system" else role, max(busy_until, answered)
     return points
 
 
@@ -72,6 +68,8 @@ def first_kept(
     ]
     if not limits or any(type(limit) is not int or limit < 1 for limit, _ in limits):
         raise InvalidInput("Give max_messages or max_tokens, as a whole number of 1 or more.")
+    if not callable(count):
+        raise InvalidInput("count must be a function that gives the size of one message.")
     points, prompts = cut_points(messages), _prompts(messages)
     best = 0
     for limit, measure in limits:
@@ -96,12 +94,12 @@ def _prompts(messages: Messages) -> list[range]:
     return result
 
 
-def cut(messages: Messages, start: int, summary: Message | None = None) -> list[Message]:
-    """The messages from `start` on, behind any summary and the prompt of their turn.
+def cut(messages: Messages, start: int) -> list[Message]:
+    """The messages from `start` on, behind the prompt of their turn.
 
     System messages are carried over, since a lost `tool_removal` would switch its tool on again.
     """
-    lead = [summary] if summary else []
+    lead = []
     if start < len(messages):
         for i in _prompts(messages)[start]:
             rest = [block for block in blocks_of(messages[i]) if block["type"] != "tool_result"]

@@ -22,6 +22,7 @@ def hold(facts: Facts, message: Message) -> None:
     """Take user input, and pass it on at once if a request may carry it."""
     facts.transcript.append(message)
     facts.held.append(message)
+    facts.failed = False
     if not (facts.flight or facts.mid_turn or facts.history.cursor.owed):
         facts.release()
 
@@ -66,7 +67,15 @@ def last_input(facts: Facts) -> int | None:
     return None
 
 
+def can_rewind(facts: Facts) -> bool:
+    return bool(facts.held or facts.results) or last_input(facts) is not None
+
+
 def rewind(facts: Facts) -> Any:
+    failed, facts.failed = facts.failed, False
+    if facts.held and not (failed and last_input(facts) is not None):
+        facts.record("Took back input that was held.")
+        return thaw(facts.held.pop()["content"])
     if facts.results:
         results, facts.results = list(facts.results.values()), {}
         facts.transcript.append(freeze(user_message(results)))
@@ -107,7 +116,14 @@ def apply_cut(facts: Facts) -> None:
             points.append(len(messages))
     start = max((point for point in points if point <= cut.start), default=0)
     reason = f"{'Summarised' if summary else 'Trimmed'} the history before message {start}."
-    facts.edit(lambda _: trimming.cut(messages, start, summary), reason)
+    kept = trimming.cut(messages, start)
+    if summary:
+        kept = [summary, *(message for message in kept if not _is_summary(message))]
+    facts.edit(lambda _: kept, reason)
+
+
+def _is_summary(message: Message) -> bool:
+    return isinstance(message, Note) and str(message["content"]).startswith(prompts.SUMMARY_LABEL)
 
 
 def text_of(facts: Facts) -> str:

@@ -134,3 +134,12 @@ def list_price(responses):
         ),
         Decimal(0),
     )
+
+
+def places(value):
+    """Each container in JSON data, with each of its keys."""
+    for key in (
+        range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ()
+    ):
+        yield value, key
+        yield from places(value[key])

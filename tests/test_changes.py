@@ -191,3 +191,36 @@ def test_an_impossible_change_leaves_all_as_it_was(move, argument, cause):
     with pytest.raises(AdvisorError, match=cause):
         getattr(chat, move)(*argument)
     assert chat.to_dict() == before
+
+
+def test_a_new_summary_replaces_the_old_one():
+    chat = conversation()
+    for number in range(3):
+        step(chat, use(f"t{number}"), stop="tool_use")
+        chat.add_tool_result(f"t{number}", "A")
+        chat.replace_history(f"Summary {number}.")
+    assert [holds(chat.messages, f"Summary {number}.") for number in range(3)] == [
+        False,
+        False,
+        True,
+    ]
+
+
+def test_an_instruction_given_again_overrules_those_in_between():
+    chat = conversation(BINDING)
+    for language in ("French.", "English.", "French."):
+        chat.add_instruction(language)
+        assert step(chat, "A.")["messages"][-1] == system(language)
+        chat.add_user("More.")
+
+
+@pytest.mark.parametrize("carried", [False, True])
+def test_a_signed_compaction_does_not_switch_the_advisor_back_on(carried):
+    summary = {"type": "compaction", "content": "S.", "signature": "s"}
+    chat, _ = after_one_turn(BINDING)
+    chat.disable_advisor()
+    step(chat, summary | ({"tool_changes": [change()]} if carried else {}), stop="compaction")
+    assert roles(step(chat, "A.")) == ["assistant"] + ["user", "system"] * (not carried)
+    chat.enable_advisor()
+    chat.add_user("Again.")
+    assert send(chat)["messages"][-1] == system(change("tool_addition"))

@@ -15,6 +15,7 @@ from helpers import (
     call,
     change,
     pair,
+    places,
     request,
     result,
     system,
@@ -262,14 +263,6 @@ JSON = st.recursive(
     ),
     max_leaves=4,
 )
-
-
-def places(value):
-    for key in (
-        range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ()
-    ):
-        yield value, key
-        yield from places(value[key])
 
 
 @given(JSON)

@@ -85,6 +85,7 @@ def drive(request):
     [
         ({"read": lambda n: "é" * n}, "éé", None),
         ({"read": lambda n: {"n": n}}, '{"n": 2}', None),
+        ({"read": lambda n: "a\udc80"}, "a\\udc80", None),
         ({"read": lambda n: [text("A block.")]}, [text("A block.")], None),
         ({"read": lambda n: [{"type": "text"}]}, '[{"type": "text"}]', None),
         ({"read": lambda n: n / 0}, "ZeroDivisionError: division by zero", True),
@@ -146,3 +147,18 @@ def test_cancellation_in_an_async_tool_can_go_on():
         asyncio.run(arun(chat, api.async_client(), {"read": read}))
     chat.add_user("Never mind.")
     assert run(chat, api.client()) == "Done."
+
+
+def test_the_sdks_retries_cannot_resend_an_open_call_unseen():
+    api = FakeAPI(
+        [Reply("say", "consult:open"), *[Reply(break_after=0)] * 2, Reply("consult", "say")]
+    )
+    chat = conversation(max_calls=1)
+    run(chat, api.client(max_retries=2))
+    assert (api.advisor_calls, chat.usage.unconfirmed_calls, chat.usage.advisor_calls) == (1, 1, 0)
+
+
+def test_a_conversation_is_run_by_one_loop_at_a_time():
+    chat, api = conversation(), FakeAPI([Reply("call")])
+    run(chat, api.client(), {"read": lambda: run(chat, api.client())})
+    assert holds(chat.messages, "being run already")

@@ -27,7 +27,7 @@ from helpers import (
 
 from advisor_fsm import Advisor, Budget, BudgetError, ConfigError, RepairError, SnapshotError
 from advisor_fsm.sdk import AdvisorMiddleware, Scope
-from advisor_fsm.testing import FakeAPI, Reading, Reply
+from advisor_fsm.testing import FakeAPI, Reading, Reply, attack
 from advisor_fsm.testing.events import events_of
 
 ADVISOR = Advisor(STRONG, max_uses=1)
@@ -161,9 +161,7 @@ def test_each_of_the_sdks_retries_is_governed():
 
 def test_a_thread_is_continued_until_the_budget_needs_its_history():
     api = greedy()
-    thread = governed(api)[0].beta.messages.threads.create(
-        model=BINDING, max_tokens=99, messages=[]
-    )
+    thread = governed(api)[0].beta.messages.thread(model=BINDING, max_tokens=99, messages=[])
     for _ in range(4):
         thread.append(user("Go."))
         thread.send()
@@ -257,3 +255,59 @@ def test_memory_is_bounded_and_a_forgotten_conversation_keeps_its_count():
     talk(client, first)
     assert len(middleware._memories) == 10
     assert holds(api.requests[-1], "tool_removal")
+
+
+def text_only(client, history, turns=1, keep=100, **params):
+    """A host that stores nothing of an answer but its text, and only the last few messages."""
+    for _ in range(turns):
+        history.append(user("Go."))
+        sent = history[-keep:]
+        answer = client.beta.messages.create(model=PLAIN, max_tokens=99, messages=sent, **params)
+        history.append(assistant(answer.content[-1].text))
+    return history
+
+
+@pytest.mark.parametrize("keep", [100, 3])
+def test_the_ceiling_holds_for_a_host_that_drops_the_advisors_blocks(keep):
+    api = FakeAPI(repeat(Reply("consult", "say")))
+    text_only(governed(api)[0], [], 6, keep)
+    assert api.advisor_calls == 2
+
+
+def test_dropped_advice_comes_back_only_to_its_own_conversation():
+    api = FakeAPI(repeat(Reply("consult", "say:Approved.")))
+    client, _ = governed(api)
+    histories = {name: text_only(client, [], system=name) for name in ("first", "second")}
+    for own, (name, history) in zip(api.responses[:2], histories.items(), strict=True):
+        text_only(client, history, 3, system=name)
+        assert api.requests[-3]["messages"][1]["content"] == own["content"]
+    assert api.advisor_calls == 4
+
+
+def test_an_outer_scope_is_charged_and_held_too():
+    api = greedy()
+    client, _ = governed(api)
+    with Scope() as outer:
+        for _ in range(3):
+            with Scope():
+                talk(client, [])
+    assert (api.advisor_calls, outer.usage.advisor_calls) == (2, 2)
+
+
+def test_a_cut_tool_call_is_not_sent_back():
+    api = FakeAPI([Reply("say", "call", stop="max_tokens")])
+    talk(governed(api)[0], [], 2, tools=[tool("read")])
+    assert ("tool_use" in kinds(api.requests[-1]), api.refusals) == (False, [])
+
+
+@pytest.mark.parametrize("model", [PLAIN, BINDING, "claude-new"])
+@pytest.mark.parametrize("params", [{}, ADAPTIVE])
+def test_a_careless_host_meets_no_400_whatever_the_server_does(model, params):
+    def careless(api, prompts):
+        client, history = governed(api)[0], []
+        for prompt in prompts:
+            for _ in range(3):
+                talk(client, history, model=model, tools=[tool("read")], **params)
+                history.append(user(prompt))
+
+    assert attack(careless, max_calls=2, examples=25) is None

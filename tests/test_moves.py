@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from copy import copy, deepcopy
 
 import pytest
+from anthropic import omit
 from helpers import (
     BETA,
     BINDING,
@@ -480,3 +481,31 @@ def test_a_history_past_the_apis_limit_is_refused_until_it_is_trimmed():
         chat.next_request()
     chat.trim(max_messages=3)
     assert len(send(chat)["messages"]) == 3
+
+
+def test_rewind_takes_held_text_first_unless_the_request_has_just_failed():
+    chat = in_flight()
+    chat.queue_user("Typed meanwhile.")
+    twin = copy(chat)
+    chat.receive(response("A."))
+    assert (chat.rewind(), chat.text, chat.state) == ("Typed meanwhile.", "A.", State.IDLE)
+    twin.fail(FakeAPIError(400, "Could not process image"))
+    assert (twin.rewind(), holds(twin.messages, "Typed meanwhile.")) == ("Go.", True)
+
+
+def test_an_overridden_beta_lasts_through_its_pause():
+    chat = conversation()
+    first = send(chat, betas=["extra"])
+    chat.receive(response(call(), stop="pause_turn"))
+    refused(chat, ConfigError, "same betas", "next_request", betas=["other"])
+    assert step(chat, advice(), "A.")["betas"] == first["betas"]
+    chat.add_user("More.")
+    assert send(chat)["betas"] == [BETA]
+
+
+def test_adoption_reads_tools_once_and_takes_the_sdks_placeholders():
+    adopted = Conversation.from_request(
+        request(user("Go."), tools=iter([tool("read")]), system=omit)
+    )
+    assert send(adopted)["tools"] == [tool("read")]
+    assert "tools" not in send(conversation(tools=omit, advisor=None))

@@ -5,7 +5,13 @@ from typing import ClassVar
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
 
 from advisor_fsm import Advisor, ConfigError, State, states
 from advisor_fsm.testing import strategies
@@ -90,6 +96,13 @@ class Conversations(RuleBasedStateMachine):
             chat = self.referee.chat
             due = ANSWER if chat.request_token else RESULT if chat.pending_tool_calls else INPUT
             self.play(data.draw(SEND if chat.can_send else due))
+
+    @invariant()
+    def any_upset_would_be_safe_here(self):
+        for move in [("interrupt",), ("rewind",), ("queue_user",), ("fail",)]:
+            fork = self.referee.fork()
+            if fork.play(move) and fork.chat.can_send:
+                fork.play(("next_request",))
 
     @rule(move=UPSET)
     def upset(self, move):

@@ -191,3 +191,23 @@ def test_trimming_carries_a_removal_over():
 def test_trimming_needs_a_limit(limits):
     with pytest.raises(InvalidInput, match="max_messages or max_tokens"):
         trim([GO], **limits)
+
+
+def test_failover_does_not_mind_the_pair_of_an_advisor_that_is_leaving():
+    sent = request(GO, model="claude-sonnet-4-5", betas=[f"other,{BETA}"])
+    mended = repair(sent, platform="vertex").request
+    assert (mended["tools"], mended["betas"]) == ([tool("read")], ["other"])
+
+
+def test_an_unrelated_repair_leaves_a_split_message_alone():
+    sent = request(
+        GO, assistant(thinking()), assistant(" "), assistant(use()), user(result()), betas=[]
+    )
+    assert repair(sent).request == sent | {"betas": [BETA]}
+
+
+def test_trimming_passes_an_abandoned_call():
+    assert trim([GO, assistant(call()), *[GO, assistant("A.")] * 3], max_messages=2) == [
+        GO,
+        assistant("A."),
+    ]

@@ -1,8 +1,8 @@
 from contextlib import nullcontext
-import httpx2
 from copy import deepcopy
 
 import anthropic
+import httpx2
 import pytest
 from helpers import (
     BETA,

@@ -118,3 +118,22 @@ def test_a_bad_event_is_refused_and_changes_nothing(events, cause):
     assert chat.to_dict() == before
     chat.fail()
     assert chat.can_send
+
+
+def test_a_stream_may_hit_max_tokens_without_closing_its_block():
+    cut = [opened(1, use()), piece(1, "input_json_delta", partial_json='{"a')]
+    chat = fed(START, opened(0, text("A.")), closed(0), *cut, ending("max_tokens"), STOP)
+    assert (chat.state, chat.messages[1]) == (State.IDLE, assistant("A."))
+
+
+def test_a_repeated_stream_is_not_charged_again():
+    events = list(events_of(response(*pair(), "A.")))
+    chat = fed(*events)
+    chat.add_user("More.")
+    send(chat)
+    for event in events[:-1]:
+        chat.feed(event)
+    with pytest.raises(ProtocolError, match="received before"):
+        chat.feed(STOP)
+    chat.fail()
+    assert chat.usage.advisor_calls == 1

@@ -59,7 +59,7 @@ def read(path: str, report: Report = _raise) -> Iterator[Document]:
     """Each value in a file. After `report` has had a bad line, the rest are still read."""
     name = "<stdin>" if path == "-" else path
     try:
-        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as binary:
+        with open(0 if path == "-" else path, "rb", closefd=path != "-") as binary:
             text = io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)[:4]))
             yield from _values(name, text, report)
     except (OSError, UnicodeError) as error:
@@ -74,7 +74,9 @@ def _values(name: str, text: io.TextIOWrapper, report: Report) -> Iterator[Docum
     if not start:
         raise Unreadable(f"{name}: the file is empty")
     number, first = start[0]
-    if len(start) == 1 or not _is_json(first):
+    second = start[-1][1]
+    first_is_cut = not first.rstrip().endswith(("[", ":", ",")) and second.startswith("{")
+    if len(start) == 1 or not (_is_json(first) or (first_is_cut and _is_json(second))):
         head = first + "".join("\n" * (at - number - 1) + line for at, line in start[1:])
         rest = text.read(max(0, MAX_VALUE_CHARS + 1 - len(head)))
         yield Document(name, _parse(name, head + rest, number))
@@ -115,7 +117,7 @@ def _is_json(line: str) -> bool:
 def _parse(name: str, text: str, first_line: int) -> Any:
     _refuse_if_huge(name, text)
     try:
-        return json.loads(text.rstrip())
+        return json.loads(text.rstrip().removeprefix("\ufeff"))
     except json.JSONDecodeError as error:
         fault = f"{first_line + error.lineno - 1}:{error.colno}: not JSON: {error.msg}"
     except RecursionError:

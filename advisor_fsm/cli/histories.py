@@ -99,7 +99,7 @@ def repair_file(args: Namespace) -> int:
 def is_input(output: str, path: str) -> bool:
     if not Path(output).exists():
         return False
-    source = os.fstat(sys.stdin.fileno()) if path == "-" else os.stat(path)
+    source = os.fstat(0) if path == "-" else os.stat(path)
     return os.path.samestat(os.stat(output), source)
 
 

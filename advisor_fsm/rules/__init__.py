@@ -1,5 +1,6 @@
 """`check`: the judge of any Messages request, whoever built it."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,7 +53,10 @@ def _judge(
     if not isinstance(request, Mapping):
         found.add("shape", "", "a request, which is an object")
         return found.problems, None
-    params = well_formed_params(given(request), found)
+    extra = request.get("extra_body")
+    params = well_formed_params(
+        given({**request, **extra} if isinstance(extra, dict) else request), found
+    )
     platform = platform_of(params, platform)
     check_params(params, platform, found)
     messages, scan = params.get("messages"), None
@@ -67,7 +71,7 @@ def _judge(
         _check_against_tools(scan, params, platform, found)
         _check_betas(scan, params, found)
         check_breakpoints(params, scan.breakpoints, found)
-        if scan.size > blocks.MAX_REQUEST_BYTES:
+        if _is_too_large(scan, params):
             found.add("too-large", "messages", "32 MB")
     waived = _waived(params) if found.problems else ()
     return [problem for problem in found.problems if problem.rule not in waived], scan
@@ -93,6 +97,23 @@ def _scan(messages: Any, params: _Params, found: Findings, partial: bool) -> Sca
         scan = Scan(well_formed(messages, found), scan.executors, found, partial=partial)
         scan.run()
     return scan
+
+
+def _is_too_large(scan: Scan, params: _Params) -> bool:
+    """Measuring is slow, so it is done only where the text that was seen makes it worthwhile."""
+    system = params.get("system", "")
+    prompt = (
+        len(system) if isinstance(system, str) else sum(len(str(field(b, "text"))) for b in system)
+    )
+    if scan.size + prompt <= blocks.MAX_REQUEST_BYTES // 4:
+        return False
+    try:
+        text = json.dumps(
+            [system, scan.messages], ensure_ascii=False, separators=(",", ":"), default=str
+        )
+    except (RecursionError, TypeError, ValueError):
+        return scan.size + prompt > blocks.MAX_REQUEST_BYTES
+    return len(text.encode(errors="replace")) > blocks.MAX_REQUEST_BYTES
 
 
 def _check_ending(scan: Scan, found: Findings) -> None:

@@ -25,9 +25,11 @@ from ..blocks import (
     is_programmatic,
     is_server_result,
     references,
+    tool_changes_in,
 )
 from ..models import Model
 from .catalog import Findings, Path
+from .shape import block_fault
 
 At = tuple[int, int]
 WRONG_SHAPE = (TypeError, KeyError, AttributeError)
@@ -148,7 +150,7 @@ class Scan:
                     if "cache_control" in block:
                         self.breakpoint(block, (i, j))
             else:
-                _expect(role == "system" or None, bool)
+                _require(role == "system")
                 if self.system_message(i, previous):
                     if previous == "assistant":
                         self.end_assistant_run(start, i, calls)
@@ -259,23 +261,24 @@ class Scan:
             elif kind == "tool_reference":
                 self.references += [(at, name) for name in references({"content": [part]})]
             else:
+                _require(kind != "tool_result")
                 self.attachment(part)
             if "cache_control" in part:
                 self.breakpoint(part, (*at, index))
 
     def attachment(self, block: Block) -> None:
-        _expect(block["type"], str)
+        _require(block_fault(block) is None)
         data = field(block, "source", "data")
         self.size += len(data) if isinstance(data, str) else 0
 
+    def misplaced(self, block: Block, at: At, role: str) -> None:
+        _require(block_fault(block) is None)
+        self.add("misplaced-block", at, block["type"], role)
+
     def user_block(self, block: Block, at: At) -> None:
         self.attachment(block)
-        if (
-            block["type"] in _ASSISTANTS_OWN
-            or block["type"] in TOOL_CHANGES
-            or (is_server_result(block) and block["type"] != "mcp_tool_result")
-        ):
-            self.add("misplaced-block", at, block["type"], "user")
+        if block["type"] in _ASSISTANTS_OWN | TOOL_CHANGES or is_server_result(block):
+            self.misplaced(block, at, "user")
 
     def assistant_block(self, block: Block, at: At, start: int) -> None:
         kind = block["type"]
@@ -296,12 +299,11 @@ class Scan:
             self.fallbacks[start] = at
         elif kind == "compaction" and block.get("content"):
             self.offered.clear()
-            changes = block.get("tool_changes")
-            for change in changes if isinstance(changes, list | tuple) else ():
+            for change in tool_changes_in(block):
                 if definition := changed_tool(change)[1]:
                     self.inline_tools.append((at, definition))
         elif kind == "tool_result" or kind in TOOL_CHANGES:
-            self.add("misplaced-block", at, kind, "assistant")
+            self.misplaced(block, at, "assistant")
 
     def server_call(self, block: Block, at: At, start: int) -> None:
         call_id = _expect(block["id"], str)
@@ -365,7 +367,7 @@ class Scan:
             if name:
                 self.offered[name] = kind == "tool_addition"
         elif kind in _ASSISTANTS_OWN or kind.endswith("tool_result"):
-            self.add("misplaced-block", at, kind, "system")
+            self.misplaced(block, at, "system")
         self.breakpoint(block, at)
 
     def finish(self, ids: list[str]) -> None:
@@ -394,7 +396,11 @@ class Scan:
         return start, end
 
 
-def _expect(value: Any, kind: Any) -> Any:
-    if not isinstance(value, kind):
+def _require(well_shaped: bool) -> None:
+    if not well_shaped:
         raise TypeError("wrong shape")
+
+
+def _expect(value: Any, kind: Any) -> Any:
+    _require(isinstance(value, kind))
     return value

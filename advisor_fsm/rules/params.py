@@ -87,7 +87,7 @@ def why_no_force(params: Mapping[str, Any]) -> str | None:
 def check_choice(params: Mapping[str, Any], names: set[str] | None, found: Findings) -> None:
     """`names` are the tools on offer, or None where the request does not show them all."""
     kind, name = field(params, "tool_choice", "type"), field(params, "tool_choice", "name")
-    if kind == "tool" and not isinstance(name, str):
+    if not isinstance(name, str) and (kind == "tool" or name is not None):
         found.add("shape", "tool_choice.name", "a tool's name")
     elif kind == "tool" and names is not None and name not in names:
         found.add("choice-without-tool", "tool_choice.name", name)

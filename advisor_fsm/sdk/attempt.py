@@ -13,31 +13,33 @@ from ..blocks import is_advice
 from ..consultations import Consultation, Listener, announce, follow, log
 from ..cures import Failure
 from ..errors import ProtocolError
-from ..responses import Response, read_response
+from ..responses import CUT_OFF, Response, read_response
 from ..stream import Stream, is_ignored, read_event
 from ..usage import Ledger
 from .governor import Outgoing
-from .memory import LOCK, Memories, Thread
+from .memory import Memories, Thread
+from .scope import LOCK
 
 
 class Attempt:
     def __init__(
         self,
         out: Outgoing,
-        history: list[blocks.Message],
+        request: blocks.Request,
         memories: Memories,
         total: Ledger,
         listener: Listener | None,
     ) -> None:
-        """`history` is the framework's own, which is what its next request will extend."""
-        self.out, self._history, self._memories = out, history, memories
-        self._ledgers, self._listener = (out.scope._spend.ledger, total), listener
+        """`request` is the framework's own, before it was governed."""
+        self.out, self._request, self._memories = out, request, memories
+        self._ledgers, self._listener = [*(spend.ledger for spend in out.charged), total], listener
         self._open_calls = out.cursor.advisor_calls
         self.failure: Failure | None = None
         self._stream = Stream()
         self._pieces: list[bytes] = []
         self._reserved: int | None = out.allowance
-        out.scope._reserved += out.allowance
+        for spend in out.charged:
+            spend.reserved += out.allowance
 
     def __enter__(self) -> None:
         pass
@@ -113,7 +115,8 @@ class Attempt:
         with LOCK:
             if self._reserved is None:
                 return
-            out.scope._reserved -= self._reserved
+            for spend in out.charged:
+                spend.reserved -= self._reserved
             self._reserved = None
             for ledger in self._ledgers:
                 if response:
@@ -128,12 +131,11 @@ class Attempt:
 
     def _remember(self, response: Response, *, whole: bool) -> None:
         out, content = self.out, response.content
-        out.scope._spend.advice_ids |= {
-            block["tool_use_id"] for block in content if is_advice(block)
-        }
+        for spend in out.charged:
+            spend.advice_ids |= {block["tool_use_id"] for block in content if is_advice(block)}
         if whole and out.unedited:
             out.memory.hidden.keep(out.unedited, content)
-        if response.stop_reason in ("max_tokens", "model_context_window_exceeded"):
+        if response.stop_reason in CUT_OFF:
             out.memory.left_out |= {block["id"] for block in content if block["type"] == "tool_use"}
         out.memory.thread = None
         if whole and response.id and out.request.get("thread"):
@@ -142,7 +144,7 @@ class Attempt:
             out.memory.thread = Thread(response.id, out.cursor, out.advisor, betas)
             if out.cursor.advisor_removed and any(map(blocks.is_advisor_call, content)):
                 out.memory.thread, out.memory.distrust = None, True
-        self._memories.keep(out.memory, self._history, content)
+        self._memories.keep(out.memory, self._request, content)
 
 
 class Tee(httpx2.SyncByteStream, httpx2.AsyncByteStream):

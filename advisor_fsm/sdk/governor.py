@@ -1,6 +1,6 @@
 """Making someone else's request safe and within budget, the same way for the same history."""
 
-from attrs import define, frozen
+from attrs import Factory, define, frozen
 
 from .. import blocks, budget, cures, edits, prompts, repairs, trimming
 from ..advisor import Advisor
@@ -20,7 +20,8 @@ from ..errors import BudgetError, ConfigError, RepairError
 from ..history import Cursor
 from ..models import Model, traits_of
 from ..rules import Problem, errors_in, survey
-from .memory import Memories, Memory, Scope, Thread
+from .memory import Memories, Memory, Thread
+from .scope import ENTERED, Spend
 
 _REMOVAL = {"role": "system", "content": [blocks.tool_change("tool_removal", ADVISOR)]}
 
@@ -45,11 +46,16 @@ class Policy:
 class Outgoing:
     request: Request
     memory: Memory
-    scope: Scope
     cursor: Cursor
     advisor: Block | None
     unedited: list[blocks.Message] | None = None
     """The history before any repair, where the framework may not know of the advisor."""
+
+    scopes: tuple[Spend, ...] = Factory(ENTERED.get)
+
+    @property
+    def charged(self) -> list[Spend]:
+        return list({id(spend): spend for spend in (self.memory.spend, *self.scopes)}.values())
 
     @property
     def allowance(self) -> int:
@@ -61,26 +67,28 @@ class Outgoing:
 def govern(request: Request, policy: Policy, memories: Memories, memory: Memory | None) -> Outgoing:
     if field(request, "thread", "type") == "continue":
         return _continue_thread(request, policy, memories)
+    declares = isinstance(request.get("tools"), list) and _advisor_of(request) is not None
     request = _with_advisor(request, policy.advisor)
     problems, cursor = _examine(request, policy)
-    memory = memory or memories.recall(request["messages"])
+    advice = cursor.advice_ids
+    memory = memory or memories.recall(request, shows_advisor=cursor.has_advisor_blocks)
     if memory.hidden and not cursor.has_advisor_blocks:
         request = {**request, "messages": memory.hidden.restore(request["messages"])}
         problems, cursor = _examine(request, policy)
     if problems and not policy.repair:
         raise RepairError(f"The API would refuse this request. {problems[0]}")
-    original, advice = request, cursor.advice_ids
+    original = request
     if policy.repair and (problems or memory.left_out or memory.text_first):
         request = _mend(_cured(request, memory), original, policy, memory)
         cursor = Cursor.after(request["messages"])
-    out = Outgoing(request, memory, memory.scope(), cursor, _advisor_of(request))
-    out.unedited = original["messages"] if policy.advisor else None
-    spend = out.scope._spend
-    if unseen := set(advice) - spend.advice_ids:
-        by_cost = policy.budget.max_cost is not None
-        size = sum(map(trimming.rough_tokens, original["messages"])) if by_cost else 0
-        spend.ledger.add_earlier(len(unseen), out.advisor, size)
-        spend.advice_ids |= unseen
+    out = Outgoing(request, memory, cursor, _advisor_of(request))
+    out.unedited = original["messages"] if policy.advisor and not declares else None
+    for spend in out.charged:
+        if unseen := set(advice) - spend.advice_ids:
+            by_cost = policy.budget.max_cost is not None
+            size = sum(map(trimming.rough_tokens, original["messages"])) if by_cost else 0
+            spend.ledger.add_earlier(len(unseen), out.advisor, size)
+            spend.advice_ids |= unseen
     if policy.limited:
         _hold_budget(out, policy)
     if memory.drop_block:
@@ -109,9 +117,9 @@ def _examine(request: Request, policy: Policy) -> tuple[list[Problem], Cursor]:
     problems, scan = survey(request, policy.platform)
     if policy.budget.keep_history:
         problems = [problem for problem in problems if problem.rule != "sticky-history"]
-    for problem in problems:
-        if problem.rule == "advisor-pair":
-            raise ConfigError(str(problem))
+    rules = {problem.rule: problem for problem in problems}
+    if "advisor-pair" in rules and "platform" not in rules:
+        raise ConfigError(str(rules["advisor-pair"]))
     repairs.refuse_unmendable(problems)
     return problems, Cursor.after(scan.outline() if scan else ())
 
@@ -140,7 +148,7 @@ def _mend(edited: Request, original: Request, policy: Policy, memory: Memory) ->
         messages = edited["messages"]
         if bound and edited.get("tools") != original.get("tools"):
             messages = edits.leave_out_thinking(messages)
-        messages = edits.finish(original["messages"], messages, bound=bound)
+        messages = edits.finish(original["messages"], messages, bound=bound, merged=True)
         if repairs.is_prefill(messages) > repairs.is_prefill(original["messages"]):
             messages.append(user_message(prompts.CONTINUE))
         edited = {**edited, "messages": messages}
@@ -189,13 +197,15 @@ def learn(out: Outgoing, failure: cures.Failure) -> bool:
 
 
 def _left(out: Outgoing, limits: Budget) -> tuple[int | None, int | None]:
-    """What is left by count, and by count and cost, beside the scope's other requests."""
-    ledger = out.scope._spend.ledger
-    calls, left = limits.calls_left(ledger), limits.left(ledger)
-    if calls is None or left is None:
-        return calls, left
-    calls -= out.scope._reserved
-    return calls, min(calls, left)
+    """What is left by count, and by count and cost, in the tightest scope."""
+    calls: list[int] = []
+    either: list[int] = []
+    for spend in out.scopes or (out.memory.spend,):
+        if (by_count := limits.calls_left(spend.ledger)) is not None:
+            calls.append(by_count - spend.reserved)
+        if (left := limits.left(spend.ledger)) is not None:
+            either.append(left)
+    return min(calls, default=None), min(calls + either, default=None)
 
 
 def _is_mid_turn(cursor: Cursor) -> bool:
@@ -321,12 +331,14 @@ def _continue_thread(request: Request, policy: Policy, memories: Memories) -> Ou
     else:
         problems = _problems_after(thread.cursor, request, policy)
     if problems := [problem for problem in problems if problem.rule != "missing-beta"]:
+        if not policy.repair:
+            raise RepairError(f"The API would refuse this request. {problems[0]}")
         raise ReplayNeeded(f"the history needs a repair ({problems[0]})")
     cursor = thread.cursor.copy()
     for message in request["messages"]:
         cursor.see(message)
     request = _with_betas(request, *thread.betas)
-    out = Outgoing(request, memory, memory.scope(), cursor, thread.advisor)
+    out = Outgoing(request, memory, cursor, thread.advisor)
     if memory.is_off:
         out.request = _not_choosing_advisor(out.request, alone=False)
     if policy.limited and thread.advisor and not cursor.advisor_removed:

@@ -23,6 +23,9 @@ class Hidden:
     def __bool__(self) -> bool:
         return bool(self._by_message)
 
+    def copy(self) -> "Hidden":
+        return Hidden(dict(self._by_message))
+
     def keep(self, messages: Sequence[Message], content: Sequence[Block]) -> None:
         start = len(messages)
         while start and messages[start - 1]["role"] == "assistant":

@@ -3,22 +3,32 @@
 import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from anthropic import Anthropic, AsyncAnthropic
+from anthropic import (
+    Anthropic,
+    APIConnectionError,
+    APIRequest,
+    AsyncAnthropic,
+    AsyncCallNext,
+    CallNext,
+    Middleware,
+)
 from anyio import to_thread
 
 from ..blocks import Request, field
 from ..consultations import log
 from ..conversation import Conversation
 from ..core import ToolCall
-from ..errors import ConfigError, InvalidInput, ProtocolError, StepLimitError
+from ..errors import ConfigError, InvalidInput, InvalidTransition, ProtocolError, StepLimitError
 from ..frozen import as_data, thaw
 from ..states import State
 
 Tools = Mapping[str, Callable[..., Any]]
+Client = TypeVar("Client", Anthropic, AsyncAnthropic)
+_RUNNING: set[Conversation] = set()
 _RESULT_BLOCKS = ("text", "image", "document", "search_result", "tool_reference")
 
 
@@ -38,14 +48,15 @@ def run(
     """
     if any(map(inspect.iscoroutinefunction, (tools or {}).values())):
         raise ConfigError("An async tool needs arun.")
-    with _interrupted_on_cancel(chat):
+    retries = iter(range(client.max_retries))
+    with _running(chat):
         for step in _steps(chat, stream or bool(on_event), max_steps, max_pauses):
             if isinstance(step, ToolCall):
                 with _error_as_result(chat, step):
                     _answer(chat, step, _bound(tools, step)())
                 continue
-            with _failure_reported(chat):
-                response: Any = client.beta.messages.create(**step)
+            with _failure_reported(chat, retries):
+                response: Any = _guarded(client, chat).beta.messages.create(**step)
                 if not step["stream"]:
                     chat.receive(response)
                     continue
@@ -66,7 +77,8 @@ async def arun(
     max_pauses: int = 10,
 ) -> str:
     """`run` for an async client. A tool that is not async runs in a worker thread."""
-    with _interrupted_on_cancel(chat):
+    retries = iter(range(client.max_retries))
+    with _running(chat):
         for step in _steps(chat, stream or bool(on_event), max_steps, max_pauses):
             if isinstance(step, ToolCall):
                 with _error_as_result(chat, step):
@@ -75,8 +87,8 @@ async def arun(
                     result = call() if is_async else await to_thread.run_sync(call)
                     _answer(chat, step, await result if inspect.isawaitable(result) else result)
                 continue
-            with _failure_reported(chat):
-                response: Any = await client.beta.messages.create(**step)
+            with _failure_reported(chat, retries):
+                response: Any = await _guarded(client, chat).beta.messages.create(**step)
                 if not step["stream"]:
                     chat.receive(response)
                     continue
@@ -90,8 +102,6 @@ async def arun(
 def _steps(
     chat: Conversation, stream: bool, max_steps: int, max_pauses: int
 ) -> Iterator[Request | ToolCall]:
-    if chat.request_token:
-        chat.fail()  # It was saved in flight, and that answer will never come.
     steps = pauses = 0
     while True:
         yield from chat.pending_tool_calls
@@ -116,14 +126,25 @@ def _bound(tools: Tools | None, call: ToolCall) -> Callable[[], Any]:
 
 
 def _answer(chat: Conversation, call: ToolCall, result: Any) -> None:
-    is_blocks = isinstance(result, list) and result != []
-    is_blocks = is_blocks and all(field(as_data(b), "type") in _RESULT_BLOCKS for b in result)
-    if not (isinstance(result, str) or is_blocks):
-        result = json.dumps(result, ensure_ascii=False, default=str)
-    try:
-        chat.add_tool_result(call.id, result)
-    except InvalidInput:
-        chat.add_tool_result(call.id, json.dumps(result, ensure_ascii=False, default=str))
+    if inspect.iscoroutine(result):
+        result.close()
+        raise TypeError("The tool is async, which needs arun.")
+    if isinstance(result, list) and result and all(map(_is_result_block, result)):
+        with suppress(InvalidInput):
+            chat.add_tool_result(call.id, result)
+            return
+    if not isinstance(result, str):
+        result = json.dumps(result, ensure_ascii=False, default=_as_json)
+    # A file name can hold lone surrogates, which no request can carry.
+    chat.add_tool_result(call.id, result.encode(errors="backslashreplace").decode())
+
+
+def _is_result_block(value: Any) -> bool:
+    return field(as_data(value), "type") in _RESULT_BLOCKS
+
+
+def _as_json(value: Any) -> Any:
+    return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)
 
 
 @contextmanager
@@ -135,22 +156,60 @@ def _error_as_result(chat: Conversation, call: ToolCall) -> Iterator[None]:
         chat.add_tool_result(call.id, f"{type(error).__name__}: {error}", is_error=True)
 
 
+class _BrokeOff(Exception):
+    """Carries a connection error past the SDK's retries."""
+
+
+class _NoBlindRetry(Middleware):
+    """The SDK would resend an open advisor call unseen, and each resend may be billed."""
+
+    def handle(self, request: APIRequest, call_next: CallNext) -> Any:
+        try:
+            return call_next(request)
+        except APIConnectionError as error:
+            raise _BrokeOff(error) from None
+
+    async def handle_async(self, request: APIRequest, call_next: AsyncCallNext) -> Any:
+        try:
+            return await call_next(request)
+        except APIConnectionError as error:
+            raise _BrokeOff(error) from None
+
+
+def _guarded(client: Client, chat: Conversation) -> Client:
+    if chat.state is not State.AWAITING_ADVISOR:
+        return client
+    return client.with_options(middleware=[_NoBlindRetry(), *client.middleware])
+
+
 @contextmanager
-def _failure_reported(chat: Conversation) -> Iterator[None]:
+def _failure_reported(chat: Conversation, retries: Iterator[int]) -> Iterator[None]:
     try:
         yield
         if chat.request_token:
             raise ProtocolError("The stream ended before message_stop.")
+    except _BrokeOff as wrapper:
+        (cause,) = wrapper.args
+        chat.fail(cause)
+        if next(retries, None) is None:
+            raise cause from cause.__cause__
     except Exception as error:
         if not chat.request_token or not chat.fail(error):
             raise
 
 
 @contextmanager
-def _interrupted_on_cancel(chat: Conversation) -> Iterator[None]:
+def _running(chat: Conversation) -> Iterator[None]:
+    if chat in _RUNNING:
+        raise InvalidTransition("This conversation is being run already. Use queue_user.")
+    _RUNNING.add(chat)
     try:
+        if chat.request_token:
+            chat.fail()  # It was saved in flight, and that answer will never come.
         yield
     except BaseException as error:
         if not isinstance(error, Exception):
             chat.interrupt()
         raise
+    finally:
+        _RUNNING.discard(chat)

@@ -1,66 +1,26 @@
 """What the middleware remembers of each conversation, and how it knows one again.
 
 A request carries no conversation id. But it carries earlier responses, whose ids and signatures
-are unique, so those serve as keys.
+are unique, so those serve as keys. Wording is a key only for a framework that drops the advisor's
+blocks, and it leads to a copy: conversations that say the same never share one `Memory`.
 """
 
+import json
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Hashable, Sequence
+from hashlib import blake2b
 from itertools import islice
-from threading import RLock
-from typing import Any, Self
 
-from attrs import Factory, define, frozen
+from attrs import Factory, define, evolve, frozen
 
-from .. import snapshot
-from ..blocks import Block, Message, blocks_of, mark_of
+from ..blocks import Block, Message, Request, all_blocks, mark_of
 from ..history import Cursor
-from ..usage import Ledger, Usage
 from .hidden import Hidden
+from .scope import Spend
 
-LOCK = RLock()
-"""Guards every `Scope` and `Memory`. It is never held while waiting for the network."""
-
-_ENTERED: ContextVar[tuple["Scope", ...]] = ContextVar("advisor_fsm.scopes", default=())
 _LOOK_BACK = 8
-
-
-@define
-class Spend:
-    ledger: Ledger = Factory(Ledger)
-    advice_ids: set[str] = Factory(set)
-    """The consultations in the ledger, so that a history's are not counted again."""
-
-
-class Scope:
-    """One budget for all requests made inside `with scope:`, whatever their histories hold."""
-
-    def __init__(self) -> None:
-        self._spend = Spend()
-        self._reserved = 0
-
-    @property
-    def usage(self) -> Usage:
-        with LOCK:
-            return self._spend.ledger.summary()
-
-    def to_dict(self) -> dict[str, Any]:
-        with LOCK:
-            return snapshot.save_record(self._spend)
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        scope = cls()
-        scope._spend = snapshot.load_record(data, Spend)
-        return scope
-
-    def __enter__(self) -> Self:
-        _ENTERED.set((*_ENTERED.get(), self))
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _ENTERED.set(_ENTERED.get()[:-1])
+_DISTINCTIVE = 80
+"""The length from which an answer's text is taken to belong to one conversation."""
 
 
 @frozen
@@ -75,9 +35,9 @@ class Thread:
 
 @define(eq=False)
 class Memory:
-    """The edits that must recur, because the framework's history will never show them."""
+    """The spend, and the edits that must recur because the framework's history never shows them."""
 
-    own_scope: Scope = Factory(Scope)
+    spend: Spend = Factory(Spend)
     declared_uses: int | None = None
     is_off: bool = False
     removal_at: int | None = None
@@ -87,25 +47,39 @@ class Memory:
     left_out: set[str] = Factory(set)
     hidden: Hidden = Factory(Hidden)
     thread: Thread | None = None
+    needs_wording: bool = True
+    """False once the framework has been seen to send the advisor's blocks back."""
+    wording_keys: tuple[Hashable, ...] = ()
 
-    def scope(self) -> Scope:
-        self.own_scope = (self.own_scope, *_ENTERED.get())[-1]
-        return self.own_scope
+    def copy(self) -> "Memory":
+        spend, hidden = self.spend.copy(), self.hidden.copy()
+        return evolve(self, spend=spend, left_out=set(self.left_out), hidden=hidden, thread=None)
 
 
 def _text(blocks: Sequence[Block]) -> str:
     return "".join(block["text"] for block in blocks if block["type"] == "text")
 
 
-def _wording(messages: Sequence[Message], end: int, answer: Sequence[Block]) -> Hashable:
-    """A key for an answer that has no ids, or whose framework drops the blocks that have."""
-    asked = next((i for i in reversed(range(end)) if messages[i]["role"] == "user"), 0)
-    ends = [_text(blocks_of(messages[i])) for i in (0, asked) if messages]
-    return hash((asked, *ends, _text(answer)))
+def _turn_start(messages: Sequence[Message], end: int) -> int:
+    while end and messages[end - 1]["role"] == "assistant":
+        end -= 1
+    return end
+
+
+def _ending_key(request: Request, asked: Sequence[Message], answer: str) -> Hashable:
+    """A key that outlives trimming, and so says too little to be trusted with any content."""
+    question = _text(list(all_blocks(asked[-1:]))) + str(request.get("system"))
+    return hash((answer, "" if len(answer) >= _DISTINCTIVE else question))
+
+
+def _whole_key(request: Request, asked: Sequence[Message], answer: str) -> Hashable:
+    blocks = [{**block, "cache_control": None} for block in all_blocks(asked)]
+    whole = [request.get("system"), request.get("metadata"), blocks, answer]
+    return blake2b(json.dumps(whole, sort_keys=True, default=str).encode()).digest()
 
 
 class Memories:
-    """The newest `capacity` keys, each leading to its conversation's `Memory`."""
+    """The newest `capacity` keys, each leading to a `Memory`."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -117,24 +91,42 @@ class Memories:
     def get(self, key: Hashable) -> Memory | None:
         return self._by_key.get(key)
 
-    def recall(self, messages: Sequence[Message]) -> Memory:
-        return next(filter(None, map(self.get, self._keys(messages))), None) or Memory()
-
-    def _keys(self, messages: Sequence[Message]) -> Iterator[Hashable]:
+    def recall(self, request: Request, *, shows_advisor: bool) -> Memory:
+        messages = request["messages"]
         answers = (i for i in reversed(range(len(messages))) if messages[i]["role"] == "assistant")
         newest = list(islice(answers, _LOOK_BACK))
-        for i in newest:
-            yield from (hash(mark) for mark in map(mark_of, blocks_of(messages[i])) if mark)
-        for i in newest[:1]:
-            yield _wording(messages, i, blocks_of(messages[i]))
+        for block in all_blocks(messages[i] for i in newest):
+            if (mark := mark_of(block)) and (memory := self.get(hash(mark))):
+                for key in memory.wording_keys if shows_advisor else ():
+                    self._by_key.pop(key, None)
+                memory.needs_wording &= not shows_advisor
+                return memory
+        if not newest or shows_advisor:
+            return Memory()
+        start = _turn_start(messages, newest[0])
+        wording = (
+            request,
+            messages[:start],
+            _text(list(all_blocks(messages[start : newest[0] + 1]))),
+        )
+        if not (similar := self.get(_ending_key(*wording))):
+            return Memory()
+        same = self.get(_whole_key(*wording))
+        return same.copy() if same else Memory(similar.spend.copy())
 
-    def keep(self, memory: Memory, messages: Sequence[Message], answer: Sequence[Block]) -> None:
-        keys: list[Hashable] = [hash(mark) for mark in map(mark_of, answer) if mark]
-        keys.append(_wording(messages, len(messages), answer))
+    def keep(self, memory: Memory, request: Request, answer: Sequence[Block]) -> None:
+        """`request` is the framework's own, which is what its next one will extend."""
+        keys: dict[Hashable, Memory] = {hash(mark): memory for mark in map(mark_of, answer) if mark}
         if memory.thread:
-            keys.append(memory.thread.response_id)
-        for key in keys:
-            self._by_key[key] = memory
+            keys[memory.thread.response_id] = memory
+        elif memory.needs_wording and (memory.hidden or memory.spend.advice_ids):
+            messages = request["messages"]
+            start = _turn_start(messages, len(messages))
+            wording = request, messages[:start], _text([*all_blocks(messages[start:]), *answer])
+            memory.wording_keys = _ending_key(*wording), _whole_key(*wording)
+            keys |= dict.fromkeys(memory.wording_keys, memory.copy())
+        for key, value in keys.items():
+            self._by_key[key] = value
             self._by_key.move_to_end(key)
         while len(self._by_key) > self._capacity:
             self._by_key.popitem(last=False)

@@ -26,7 +26,8 @@ from ..models import platform_of
 from ..usage import Ledger, Usage
 from .attempt import Attempt
 from .governor import Policy, ReplayNeeded, govern, learn
-from .memory import LOCK, Memories, Memory
+from .memory import Memories, Memory
+from .scope import LOCK
 
 _BETA_HEADER = "anthropic-beta"
 
@@ -118,7 +119,7 @@ class AdvisorMiddleware(Middleware):
     def _start(self, body: Request, memory: Memory | None) -> Attempt:
         with LOCK:
             out = govern(body, self._policy, self._memories, memory)
-            return Attempt(out, body["messages"], self._memories, self._total, self._listener)
+            return Attempt(out, body, self._memories, self._total, self._listener)
 
 
 def _rebuilt(request: APIRequest, governed: Request) -> APIRequest:

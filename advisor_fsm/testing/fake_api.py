@@ -23,6 +23,7 @@ from ..blocks import (
 from ..errors import InvalidInput
 from ..frozen import freeze, given, thaw
 from ..models import lookup
+from ..responses import CUT_OFF
 from ..rules import Problem, check
 from ..settings import TRANSPORT
 from .composer import Composer
@@ -209,7 +210,7 @@ class FakeAPI:
         after = [*request["messages"], *[{"role": "assistant", "content": content}][: len(content)]]
         if stop == "pause_turn" and content:
             self._paused[_ending({"messages": after})] = _tools(request)
-        if stop in ("max_tokens", "model_context_window_exceeded"):
+        if stop in CUT_OFF:
             self._cut_calls |= {block["id"] for block in content if block["type"] == "tool_use"}
         if "thread" in request:
             kept: Request = {name: request[name] for name in ("tools", "system") if name in request}
