@@ -6,7 +6,7 @@ from typing import Any
 
 from attrs import evolve
 
-from . import planner, trimming, turns
+from . import offering, trimming, turns
 from .advisor import Advisor
 from .budget import OFF, Budget, needs_fixed_uses
 from .errors import ConfigError, InvalidTransition
@@ -62,7 +62,7 @@ def add_instruction(facts: Facts, text: str) -> None:
 def _need_advisor(facts: Facts) -> None:
     if not facts.settings.advisor:
         raise ConfigError("This conversation has no advisor. Call set_advisor first.")
-    if planner.offer(facts, 0) == OFF:
+    if offering.offer(facts, 0) == OFF:
         raise InvalidTransition("The budget allows no more consultations. Call set_budget first.")
 
 

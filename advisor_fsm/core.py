@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from attrs import evolve, frozen
 
-from . import planner, snapshot, states, turns
+from . import offering, planner, snapshot, states, turns
 from .advisor import Advisor
 from .blocks import Message, Request
 from .budget import Budget
@@ -69,7 +69,7 @@ def state_of(facts: Facts) -> State:
         return State.PAUSED
     if facts.turn == "open" or facts.held:
         return State.READY
-    return State.BUDGET_EXHAUSTED if planner.exhausted(facts) else State.IDLE
+    return State.BUDGET_EXHAUSTED if offering.exhausted(facts) else State.IDLE
 
 
 _KEEP_THE_ADVISOR = frozenset({"add_tool_result", "feed"})
@@ -86,7 +86,7 @@ class Core:
         path: list[Transition] | None = None,
     ) -> Self:
         self._facts, self._path, self._lock = facts, path or [], RLock()
-        self._position = position or Position(state_of(facts), planner.advisor_state(facts))
+        self._position = position or Position(state_of(facts), offering.advisor_state(facts))
         self.listener = listener
         return self
 
@@ -98,7 +98,7 @@ class Core:
         edges = [position.move(row, dest)]
         self._path += edges
         if row not in _KEEP_THE_ADVISOR:
-            advisor = planner.advisor_state(facts)
+            advisor = offering.advisor_state(facts)
             if advisor is not position.advisor and (edge := position.move_advisor(advisor)):
                 edges.append(edge)
         if self.listener or log.isEnabledFor(logging.DEBUG):
@@ -209,7 +209,7 @@ class Core:
         if position.state is not state_of(facts):
             if not {position.state, state_of(facts)} <= set(states.USERS_MOVE):
                 raise SnapshotError(f"The snapshot is corrupt: it cannot be in {position.state}.")
-            position = Position(state_of(facts), planner.advisor_state(facts))
+            position = Position(state_of(facts), offering.advisor_state(facts))
         if params:
             facts.settings = facts.settings.overridden(params).checked()
             if facts.head:

@@ -6,66 +6,18 @@ from typing import Any
 
 from attrs import evolve
 
-from . import blocks, budget, declaring, edits, prompts, turns
+from . import blocks, declaring, edits, prompts, turns
 from .blocks import ADVISOR, Block, Message, Request, field, text_block, user_message, without
 from .budget import OFF
 from .edits import Messages
 from .errors import ConfigError
 from .facts import Facts, Head, Plan
 from .frozen import freeze
+from .offering import must_cut, offer, wanted_uses
 from .rules.params import doubts_force, why_no_force
 from .settings import Settings
-from .states import AdvisorState
 
 FORCE_ADVISOR = freeze({"type": "tool", "name": ADVISOR})
-
-
-def offer(facts: Facts, used: int, settings: Settings | None = None) -> int | None:
-    """The `max_uses` to declare after `used` consultations in the turn, or `OFF`."""
-    settings = settings or facts.settings
-    if not settings.advisor:
-        return OFF
-    limits = settings.budget
-    max_uses, left = limits.max_uses(settings.advisor), limits.left(facts.ledger)
-    if left is None or (max_uses and max_uses <= left):
-        return max_uses
-    declared = facts.declared_uses
-    if declared == OFF:
-        used = 0  # Offering it anew takes a system message, which may start a new turn.
-    return budget.offer(
-        max_uses,
-        used,
-        left,
-        may_lower=not settings.executor.binds,
-        may_wait=used > 0 and budget.may_wait(limits, declared, used, appends=facts.appends),
-    )
-
-
-def _wanted_uses(facts: Facts, used: int) -> int | None:
-    return offer(facts, used) if facts.settings.enabled else OFF
-
-
-def exhausted(facts: Facts) -> bool:
-    return facts.settings.advisor is not None and offer(facts, 0) == OFF
-
-
-def advisor_state(facts: Facts) -> AdvisorState:
-    cursor, limits = facts.history.cursor, facts.settings.budget
-    wanted = _wanted_uses(facts, 0 if facts.turn == "over" else cursor.used) != OFF
-    if wanted and limits.left(facts.ledger) != 0:
-        return AdvisorState.ON
-    busy = wanted or facts.flight or (facts.mid_turn and not _must_cut(facts))
-    return AdvisorState.DUE_OFF if busy and facts.declared_uses != OFF else AdvisorState.OFF
-
-
-def _must_cut(facts: Facts) -> bool:
-    """Whether the turn cannot be carried on as it began."""
-    cursor, declared = facts.history.cursor, facts.declared_uses
-    if facts.distrust and cursor.has_system:
-        return True
-    if declared == OFF:
-        return bool(cursor.advisor_calls)
-    return not budget.fits(declared, cursor.used, facts.settings.budget.calls_left(facts.ledger))
 
 
 def prepare(facts: Facts, overrides: Mapping[str, Any]) -> Request:
@@ -144,7 +96,7 @@ def _catch_up(facts: Facts, overrides: Mapping[str, Any]) -> bool:
         facts.end_pause()
     forced = facts.force and _force(facts, overrides)
     cursor, plan = facts.history.cursor, facts.plan
-    max_uses = _wanted_uses(facts, cursor.used)
+    max_uses = wanted_uses(facts, cursor.used)
     if not (
         plan
         and plan.settings is facts.settings
@@ -158,7 +110,7 @@ def _carry_on(facts: Facts) -> None:
     """A turn that is under way keeps its head, unless that would put the ceiling at risk."""
     head = facts.head
     assert head
-    if _must_cut(facts) and not _lower_max_uses(facts, head):
+    if must_cut(facts) and not _lower_max_uses(facts, head):
         turns.leave_out_open_calls(facts, "The turn cannot go on within the budget or the tools.")
         facts.end_pause()
     elif not facts.plan or facts.plan.revision != facts.history.cursor.revision:
@@ -177,7 +129,7 @@ def _changes_have_lapsed(facts: Facts) -> bool:
     compacted = facts.stop_reason == "compaction" or None in cursor.offered.values()
     if not compacted or cursor.open_calls or not facts.appends:
         return False
-    return bool(_next_head(facts, _wanted_uses(facts, cursor.used))[1])
+    return bool(_next_head(facts, wanted_uses(facts, cursor.used))[1])
 
 
 def _lower_max_uses(facts: Facts, head: Head) -> bool:
@@ -205,10 +157,10 @@ def _force(facts: Facts, overrides: Mapping[str, Any]) -> bool:
     """Ask for a consultation. True if `tool_choice` can do that; otherwise a reminder is added."""
     settings, used = facts.settings, facts.history.cursor.used
     facts.force = False
-    if not settings.advisor or _wanted_uses(facts, 0) == OFF:
+    if not settings.advisor or wanted_uses(facts, 0) == OFF:
         facts.record("A forced consultation was skipped, because the advisor is off.")
         return False
-    max_uses, params = _wanted_uses(facts, used), {**settings.params, **overrides}
+    max_uses, params = wanted_uses(facts, used), {**settings.params, **overrides}
     if (
         settings.executor.forced_choice
         and not (why_no_force(params) or doubts_force(params))
@@ -223,7 +175,7 @@ def _force(facts: Facts, overrides: Mapping[str, Any]) -> bool:
 def _declare(facts: Facts, max_uses: int | None) -> None:
     head, changes, appended = _next_head(facts, max_uses)
     if changes and facts.history.cursor.used:
-        max_uses = _wanted_uses(facts, 0)  # The system message may start a new turn.
+        max_uses = wanted_uses(facts, 0)  # The system message may start a new turn.
         head, changes, appended = _next_head(facts, max_uses)
     if not appended and facts.history.cursor.has_system:
         edit = edits.leave_out_tool_changes if facts.appends else partial(_fold_system, facts)

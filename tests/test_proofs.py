@@ -58,7 +58,7 @@ def count_down_under_bound_thinking(patch):
 def release_text_mid_call(patch):
     def hold(facts, message):
         facts.held.append(message)
-        if not (facts.flight or facts.history.cursor.owed):
+        if not (facts.flight or facts.history.cursor.owed or facts.turn == "paused"):
             Facts.release(facts)
 
     patch.setattr(turns, "hold", hold)

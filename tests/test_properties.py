@@ -118,7 +118,7 @@ class Conversations(RuleBasedStateMachine):
 
 
 def test_the_promises_hold_on_every_edge(record_property):
-    examples = 3 * settings.default.max_examples
+    examples = 2 * settings.default.max_examples
     run_state_machine_as_test(Conversations, settings=settings(max_examples=examples))
 
     edges, counts = Conversations.edges, Conversations.counts

@@ -16,8 +16,8 @@ from ..errors import ProtocolError
 from ..responses import CUT_OFF, Response, read_response
 from ..stream import Stream, is_ignored, read_event
 from ..usage import Ledger
-from .governor import Outgoing
 from .memory import Memories, Thread
+from .outgoing import Outgoing
 from .scope import LOCK
 
 

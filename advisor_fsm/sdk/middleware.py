@@ -25,8 +25,10 @@ from ..errors import BudgetError, ConfigError
 from ..models import platform_of
 from ..usage import Ledger, Usage
 from .attempt import Attempt
-from .governor import Policy, ReplayNeeded, govern, learn
+from .governor import govern
 from .memory import Memories, Memory
+from .mending import learn
+from .outgoing import Policy, ReplayNeeded
 from .scope import LOCK
 
 _BETA_HEADER = "anthropic-beta"

@@ -13,6 +13,7 @@ from ..blocks import THINKING, Message, all_blocks, blocks_of, is_programmatic
 from ..budget import Budget
 from ..settings import Settings
 from ..states import Transition
+from ..turns import last_input
 from .referee import Move, Referee, Setup, tool
 from .script import Reading, Reply
 
@@ -50,6 +51,8 @@ class Scenario:
     name: str
     setup: Setup
     alphabet: tuple[Move, ...]
+    looks_back: bool = False
+    """Whether states also differ by the message before the last input, where `rewind` lands."""
 
 
 def _setup(
@@ -66,6 +69,7 @@ def scenarios() -> Iterator[Scenario]:
     for model in (prefill, plain, system, binding, unknown):
         yield Scenario(f"turns on {model}", _setup(model, 2, 2), _TURNS)
     yield Scenario("keep_history", _setup(plain, keep=True, reading=Reading(False)), _TURNS)
+    yield Scenario("rewinds", _setup(binding), (*_BASICS, ("rewind",)), looks_back=True)
     for model in (prefill, binding):
         yield Scenario(f"server tools on {model}", _setup(model), _SERVER)
     for name, reading in {
@@ -94,7 +98,7 @@ def _shape(message: Message) -> Hashable:
     return message["role"], type(message), frozenset(block["type"] for block in blocks_of(message))
 
 
-def abstract(referee: Referee) -> Hashable:
+def abstract(referee: Referee, looks_back: bool) -> Hashable:
     chat = referee.chat
     facts = chat._facts
     cursor, messages, head, flight = (
@@ -116,6 +120,7 @@ def abstract(referee: Referee) -> Hashable:
         (cursor.has_advisor_blocks, cursor.has_system, bool(cursor.instructions)),
         any(block["type"] in THINKING for block in all_blocks(messages)),
         tuple(map(_shape, messages[-1:])),
+        tuple(map(_shape, messages[: last_input(facts) or 0][-1:])) if looks_back else None,
         _wishes(facts.settings),
         (_wishes(head.settings), len(head.tools)) if head else None,
     )
@@ -146,7 +151,7 @@ def verify(
     for scenario in scenarios() if chosen is None else chosen:
         progress(scenario.name)
         first = Referee.start(scenario.setup)
-        seen, frontier = {abstract(first)}, deque([first])
+        seen, frontier = {abstract(first, scenario.looks_back)}, deque([first])
         while frontier:
             referee = frontier.popleft()
             for move in _distinct(scenario.alphabet, referee):
@@ -155,7 +160,7 @@ def verify(
                 report.moves += 1
                 report.refused_moves += not accepted
                 report.requests += after.judged
-                if accepted and (state := abstract(after)) not in seen:
+                if accepted and (state := abstract(after, scenario.looks_back)) not in seen:
                     seen.add(state)
                     frontier.append(after)
         report.scenarios += 1

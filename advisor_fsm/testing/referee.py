@@ -114,6 +114,9 @@ class Referee:
         self._require(legal, "An illegal move was accepted.")
         if name in ("trim", "replace_history"):
             self.must_stay = self.undelivered
+        facts = self.chat._facts
+        kept = repr((facts.held, facts.results, facts.history.messages)) if self.undelivered else ""
+        self._require(all(mark in kept for mark in self.undelivered), "Promise 3: input is gone.")
         counted = self.chat.request_token or self.chat.usage.advisor_calls == self.advice_shown
         self._require(counted, "Promise 4: the count of consultations is wrong.")
         return True

@@ -1,0 +1,64 @@
+import re
+
+import generated
+import httpx2
+import pytest
+
+import advisor_fsm
+from advisor_fsm import Conversation, models, sdk, testing
+from advisor_fsm.testing import FakeAPI, Reply
+
+STALE = "Run `python tests/generated.py`."
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def helpful(request):
+    last = request["messages"][-1]
+    prompted = last["role"] == "user" and "tool_result" not in str(last["content"])
+    return Reply("think", "consult", "say", "call") if prompted else Reply("say")
+
+
+@pytest.mark.parametrize("page", filter(examples, generated.pages()), ids=lambda page: page.name)
+def test_every_example_runs(page, monkeypatch):
+    """A page's examples run in order, with each client's HTTP sent to the simulator."""
+    api = FakeAPI(helpful)
+    transport = api.transport()
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "simulated")
+    monkeypatch.setattr(models, "MODELS", dict(models.MODELS))
+    monkeypatch.setattr(
+        httpx2.HTTPTransport, "handle_request", lambda _, r: transport.handle_request(r)
+    )
+    monkeypatch.setattr(
+        httpx2.AsyncHTTPTransport,
+        "handle_async_request",
+        lambda _, r: transport.handle_async_request(r),
+    )
+    namespace = {"__name__": "example"}
+    for example in examples(page):
+        exec(compile(example, page.name, "exec"), namespace)
+    assert api.refusals == []
+
+
+def test_nothing_generated_is_stale():
+    assert [
+        path.name for path, text in generated.texts() if path.read_text("utf-8") != text
+    ] == [], STALE
+    for machine in generated.MACHINES:
+        svg = (generated.ROOT / "diagrams" / f"{machine}.svg").read_text("utf-8")
+        assert svg.endswith(generated.stamp(machine)), STALE
+
+
+def test_the_reference_has_every_public_name():
+    reference = (generated.ROOT / "docs" / "reference.md").read_text("utf-8")
+    members = [name for name in dir(Conversation) if not name.startswith("_")]
+    names = [*advisor_fsm.__all__, *sdk.__all__, *testing.__all__, *members]
+    assert [name for name in names if not re.search(rf"`(\w+\.)?{name}\b", reference)] == []
+
+
+def test_every_link_between_pages_leads_somewhere():
+    for page in generated.pages():
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), (page.name, target)
