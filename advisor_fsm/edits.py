@@ -341,9 +341,9 @@ def _place_system_messages(messages: list[Message]) -> list[Message]:
                     open_calls.add(block["id"])
                 elif is_server_result(block):
                     open_calls.discard(block["tool_use_id"])
-    if last_place is None:
-        return [*system_as_user_text(waiting), *result]
-    return [*result[:last_place], *waiting, *result[last_place:]]
+    if last_place is None and waiting:
+        return [user_message(prompts.CONTINUE), *waiting, *result]
+    return [*result[:last_place], *waiting, *result[last_place:]] if waiting else result
 
 
 def tools_in_effect(tools: Sequence[Block], messages: Messages) -> list[Block]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from attrs import frozen
 
-from . import blocks, cures, edits
+from . import blocks, cures, edits, prompts
 from .blocks import Block, Request, all_blocks, without
 from .edits import Messages
 from .errors import InvalidInput, RepairError
@@ -80,6 +80,8 @@ def mend(request: Any, error: Any, platform: str | None, *, bound: bool) -> Repa
             messages = edits.leave_out_thinking(messages)
         if changes:
             messages = edits.finish(before, messages, bound=bound, merged=True)
+        if not messages and any(each["role"] != "user" for each in before):
+            messages = [blocks.user_message(prompts.CONTINUE)]
         draft["messages"] = before = messages
         if not was_prefill and is_prefill(messages):
             draft = add_user_message(draft)

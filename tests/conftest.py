@@ -9,7 +9,7 @@ SHARED = Path(__file__).parents[2] / "shared"
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=200, derandomize=True, **_COMMON)
-settings.register_profile("long", max_examples=1000, derandomize=False, **_COMMON)
+settings.register_profile("long", max_examples=2000, derandomize=False, **_COMMON)
 settings.load_profile("quick")
 
 

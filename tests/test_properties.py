@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import ClassVar
 
-from hypothesis import settings
+from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -13,8 +13,9 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from advisor_fsm import Advisor, ConfigError, State, states
-from advisor_fsm.testing import strategies
+from advisor_fsm import Advisor, ConfigError, Conversation, State, states
+from advisor_fsm.sdk import run
+from advisor_fsm.testing import FakeAPI, Reply, strategies
 from advisor_fsm.testing.referee import Referee, Setup, tool
 
 EXECUTORS = strategies.executors() | st.just("claude-not-yet-released")
@@ -29,6 +30,19 @@ PARAMS = st.fixed_dictionaries(
     },
 )
 REPLIES = strategies.replies(outages=True)
+OPENINGS = st.lists(
+    st.sampled_from(
+        [
+            Reply("call"),
+            Reply("consult", "call"),
+            Reply("consult:open"),
+            Reply("search:open"),
+            Reply(stop="refusal"),
+        ]
+    ),
+    max_size=3,
+)
+"""A few answers that take a conversation quickly to the states that are otherwise rare."""
 ANY_ADVISOR = st.builds(Advisor, strategies.executors(), st.sampled_from([1, 2, None]))
 
 
@@ -62,6 +76,15 @@ CHANGE = st.one_of(
 )
 
 
+PROBES = [
+    [("interrupt",)],
+    [("rewind",)],
+    [("fail",)],
+    [("queue_user",), ("interrupt",)],
+    [("queue_user",), ("answer", Reply("say"))],
+]
+
+
 @st.composite
 def setups(draw):
     model = draw(EXECUTORS)
@@ -79,11 +102,17 @@ class Conversations(RuleBasedStateMachine):
     edges: ClassVar = set()
     counts: ClassVar = Counter()
 
-    @initialize(setup=setups())
-    def start(self, setup):
+    @initialize(setup=setups(), opening=OPENINGS)
+    def start(self, setup, opening):
         self.referee = Referee.start(setup)
         self.referee.edges = self.edges
-        self.counts[setup.model] += 1
+        for reply in opening:
+            while not self.referee.chat.can_send:
+                self.play(
+                    ("add_tool_result",) if self.referee.chat.pending_tool_calls else ("add_user",)
+                )
+            self.play(("next_request",))
+            self.play(("answer", reply))
 
     def play(self, move):
         accepted = self.referee.play(move)
@@ -99,9 +128,9 @@ class Conversations(RuleBasedStateMachine):
 
     @invariant()
     def any_upset_would_be_safe_here(self):
-        for move in [("interrupt",), ("rewind",), ("queue_user",), ("fail",)]:
+        for moves in PROBES:
             fork = self.referee.fork()
-            if fork.play(move) and fork.chat.can_send:
+            if all(map(fork.play, moves)) and fork.chat.can_send:
                 fork.play(("next_request",))
 
     @rule(move=UPSET)
@@ -117,13 +146,33 @@ class Conversations(RuleBasedStateMachine):
         self.play(move)
 
 
-def test_the_promises_hold_on_every_edge(record_property):
-    examples = 2 * settings.default.max_examples
-    run_state_machine_as_test(Conversations, settings=settings(max_examples=examples))
-
+def test_the_promises_hold_on_every_edge():
     edges, counts = Conversations.edges, Conversations.counts
+    every_edge = {*states.CONVERSATION.edges, *states.ADVISOR.edges}
+    run_state_machine_as_test(Conversations)
+    # What one seed reaches varies with Hypothesis's version, so further ones may be needed.
+    for number in range(10):
+        if edges == every_edge:
+            break
+        run_state_machine_as_test(seed(number)(Conversations), settings=settings(max_examples=100))
+
     print(f"{counts['steps']:,} steps")
     assert {edge.dest for edge in edges} >= set(State)
-    assert {*states.CONVERSATION.edges, *states.ADVISOR.edges} - edges == set()
+    assert every_edge - edges == set()
     assert all(counts[move, True] for move in states.CHANGES)
     assert all(counts[move, False] for move in ("add_user", "next_request", "answer", "fail"))
+
+
+@given(strategies.histories(), strategies.budgets(), st.booleans())
+def test_an_adopted_history_goes_on_under_any_budget(valid, budget, rewound):
+    assume(not budget.keep_history)
+    chat = Conversation.from_request(valid, budget)
+    if rewound and "rewind" in chat.allowed:
+        chat.rewind()
+    api = FakeAPI([Reply("think", *["consult"] * 3, "say")] * 2)
+    earlier = chat.usage.advisor_calls
+    for _ in range(2):
+        chat.queue_user("More.")
+        run(chat, api.client())
+    assert api.refusals == []
+    assert budget.max_calls is None or api.advisor_calls <= max(0, budget.max_calls - earlier)
