@@ -82,7 +82,7 @@ def as_data(value: Any) -> Any:
     if not hasattr(value, "model_dump"):
         return value.to_dict()
     data = value.to_dict(mode="json", warnings=False)
-    for name in getattr(value, "__api_exclude__", ()):
+    for name in getattr(type(value), "__api_exclude__", ()):
         data.pop(name, None)
     return data
 

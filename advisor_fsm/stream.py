@@ -102,7 +102,10 @@ class Stream:
         if kind == "citations_delta" and "citation" in delta:
             self.open[index].citations.append(delta["citation"])
         elif kind in ("signature_delta", "compaction_delta"):
-            self.content[index] = {**block, **delta}
+            names = (
+                ("signature",) if kind == "signature_delta" else ("content", "encrypted_content")
+            )
+            self.content[index] = block | {name: delta[name] for name in names if name in delta}
         elif not isinstance(kind, str) or (
             block["type"] in _PIECES and any(kind == known for known, _ in _PIECES.values())
         ):

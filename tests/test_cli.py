@@ -47,6 +47,7 @@ def test_a_file_reads_the_same_however_it_was_saved(cli, encoding, indent, newli
         BROKEN["messages"],
         lines(*BROKEN["messages"]),
         lines(CLEAN, BROKEN),
+        [CLEAN, {"custom_id": "job", "params": BROKEN}],
         lines({"custom_id": "job", "params": BROKEN}),
         {"requests": [{"custom_id": "job", "params": BROKEN}], "betas": []},
     ],

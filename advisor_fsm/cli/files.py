@@ -27,11 +27,16 @@ class Document:
     value: Any
     is_line: bool = False
 
+    def items(self) -> list["Document"]:
+        return [Document(f"{self.source} ({i})", each) for i, each in enumerate(self.value)]
+
     @property
     def kind(self) -> str:
         value = self.value
         if isinstance(value, list):
-            return "messages"
+            first = value[0] if value else None
+            is_request = field(first, "messages") or field(first, "params")
+            return "list of requests" if is_request else "messages"
         keys = value.keys() if isinstance(value, dict) else ()
         if "format" in keys and "transcript" in keys:
             return "snapshot"

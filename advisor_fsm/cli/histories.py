@@ -24,6 +24,9 @@ def _requests(document: Document) -> Iterator[tuple[str, Any]]:
     kind, value, source = document.kind, document.value, document.source
     if kind in ("request", "messages"):
         yield source, value
+    elif kind == "list of requests":
+        for item in document.items():
+            yield from _requests(item)
     elif kind == "batch entry":
         yield f"{source} ({value['custom_id']})", value.get("params")
     elif kind == "batch":
@@ -110,6 +113,9 @@ def _repaired(document: Document, args: Namespace) -> tuple[Any, list[Any]]:
         if args.error or args.platform:
             raise Unreadable("A snapshot is cured by fail(error), not by this command.")
         return chat.to_dict(), []
+    if kind == "list of requests":
+        items = [_repaired(item, args) for item in document.items()]
+        return [item for item, _ in items], [change for _, own in items for change in own]
     done = [repair(each, args.error, platform=args.platform) for _, each in _requests(document)]
     changes = [change for each in done for change in each.changes]
     if kind == "batch entry":

@@ -12,7 +12,7 @@ from .catalog import Findings, Path
 _LIST = (list, tuple)
 _SHAPES: dict[str, tuple[Any, str]] = {
     "model": (str, "a model id"),
-    "max_tokens": (int, "a whole number"),
+    "max_tokens": ((int, float), "a number"),
     "tools": (_LIST, "a list of tools"),
     "betas": (_LIST, "a list of strings"),
     "system": ((str, *_LIST), "a string or a list of text blocks"),

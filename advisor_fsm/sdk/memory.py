@@ -102,7 +102,7 @@ class Memories:
                 memory.needs_wording &= not shows_advisor
                 return memory
         if not newest or shows_advisor:
-            return Memory()
+            return Memory(needs_wording=not shows_advisor)
         start = _turn_start(messages, newest[0])
         wording = (
             request,
