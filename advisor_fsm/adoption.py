@@ -4,14 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import edits, trimming
-from .blocks import (
-    Message,
-    all_blocks,
-    error_result,
-    is_directive,
-    user_message,
-    without,
-)
+from .blocks import Message, all_blocks, error_result, is_directive, user_message, without
 from .budget import Budget
 from .consultations import finished_in
 from .errors import InvalidInput

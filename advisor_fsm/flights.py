@@ -4,15 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import cures, edits, turns
-from .blocks import (
-    ADVISOR,
-    ADVISOR_RESULT,
-    THINKING,
-    Block,
-    Message,
-    is_advisor_call,
-    is_blank,
-)
+from .blocks import ADVISOR, ADVISOR_RESULT, THINKING, Block, Message, is_advisor_call, is_blank
 from .consultations import Consultation, finished_in, follow
 from .errors import ProtocolError
 from .facts import Facts, Flight, Head

@@ -34,8 +34,6 @@ class Repair:
 
 
 _EDITED = ("messages", "tools", "system", "tool_choice", "thinking", "cache_control")
-
-
 _ROUNDS = 8
 """One mend can uncover another fault, such as two messages that now merge."""
 
@@ -60,7 +58,7 @@ def mend(request: Any, error: Any, platform: str | None, *, bound: bool) -> Repa
     refuse_unmendable(problems)
     if not problems and not failure.text:
         return Repair({k: list(v) if k == "messages" else v for k, v in request.items()}, [])
-    draft = plain_request(request)
+    draft = _plain_request(request)
     before = draft["messages"] = edits.as_the_server_kept_it(draft["messages"])
     tools, changes = draft.get("tools"), list[Change]()
     if cure := cures.cure_for(failure):
@@ -102,7 +100,7 @@ def _rule_behind(failure: cures.Failure, messages: Messages) -> str | None:
     return "prefill" if failure.says(cures.REFUSED_PREFILL) and is_prefill(messages) else None
 
 
-def plain_request(request: Mapping[str, Any]) -> Request:
+def _plain_request(request: Mapping[str, Any]) -> Request:
     """An editable copy, with SDK objects as data."""
     draft = given(request)
     if isinstance(extra := draft.get("extra_body"), dict):
@@ -127,7 +125,7 @@ def refuse_unmendable(problems: list[Problem]) -> None:
         if problem.rule == "advisor-pair" and failover:
             continue
         if problem.rule not in _MENDABLE:
-            raise RepairError(f"This needs a decision that is yours to make. {problem}")
+            raise RepairError(f"This cannot be mended for you. {problem}")
 
 
 def _apply_steps(draft: Request, problems: list[Problem], changes: list[Change]) -> Request:

@@ -5,14 +5,7 @@ from typing import Any
 from attrs import evolve
 
 from . import edits, prompts, trimming
-from .blocks import (
-    Block,
-    Message,
-    blocks_of,
-    error_result,
-    starts_turn,
-    user_message,
-)
+from .blocks import Block, Message, blocks_of, error_result, starts_turn, user_message
 from .facts import Facts
 from .frozen import FrozenDict, FrozenList, freeze, thaw
 from .history import Note

@@ -79,7 +79,7 @@ def test_json_output_and_a_bad_line_among_good_ones(cli):
     [
         (b"", "empty"),
         (b"\xff\xff\xff", "decode"),
-        (b'{\n"a": 1,\n}', "a:3:1: not JSON"),
+        (b'{\n"a":\n}', "a:3:1: not JSON"),
         (b"[" * 100_000, "nested too deeply"),
         (b"5", "found: other value"),
         ({"format": 9, "transcript": []}, "Upgrade"),

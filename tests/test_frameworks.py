@@ -142,13 +142,14 @@ def play(host, api, middleware, model, *, declare, broken):
 
 @pytest.mark.parametrize("broken", [False, True])
 @pytest.mark.parametrize("declare", [False, True])
-def test_the_middleware_holds_the_ceiling_and_the_cost(host, model, declare, broken):
+def test_the_middleware_holds_the_ceiling_and_the_cost(host, model, declare, broken, caplog):
     api = FakeAPI(story())
     middleware = AdvisorMiddleware(None if declare else ADVISOR, Budget(max_calls=3))
 
     play(host, api, [middleware], model, declare=declare, broken=broken)
 
     assert api.refusals == []
+    assert caplog.text.count("Use a Scope") == (host.startswith("pydantic-ai") and not declare)
     assert 2 <= api.advisor_calls <= 3
     assert middleware.usage.advisor_calls == api.advisor_calls
     assert middleware.usage.cost == list_price(api.responses)

@@ -10,13 +10,7 @@ from ..frozen import given
 from ..models import PLATFORMS, executors_of, platform_of
 from .catalog import RULES, Findings, Problem, printable
 from .messages import WRONG_SHAPE, Scan
-from .params import (
-    check_advisor,
-    check_breakpoints,
-    check_choice,
-    check_params,
-    well_formed_params,
-)
+from .params import check_advisor, check_breakpoints, check_choice, check_params, well_formed_params
 from .shape import well_formed
 
 __all__ = ["RULES", "Problem", "check", "check_settings", "errors_in", "printable", "survey"]

@@ -2,12 +2,7 @@
 
 from .. import blocks, budget, remedies
 from ..advisor import Advisor
-from ..blocks import (
-    ADVISOR,
-    Request,
-    field,
-    is_advisor_tool,
-)
+from ..blocks import ADVISOR, Request, field, is_advisor_tool
 from ..budget import OFF, Budget
 from ..consultations import log
 from ..errors import BudgetError

@@ -2,13 +2,7 @@
 
 from .. import blocks, trimming
 from ..advisor import Advisor
-from ..blocks import (
-    Block,
-    Request,
-    field,
-    is_advisor_tool,
-    user_message,
-)
+from ..blocks import Block, Request, field, is_advisor_tool, user_message
 from ..errors import RepairError
 from ..history import Cursor
 from ..rules import Problem, errors_in

@@ -1,13 +1,7 @@
 """Repairs and cures that must recur on every request of a conversation."""
 
 from .. import blocks, cures, edits, prompts, remedies, repairs
-from ..blocks import (
-    Request,
-    all_blocks,
-    field,
-    mark_of,
-    user_message,
-)
+from ..blocks import Request, all_blocks, field, mark_of, user_message
 from ..consultations import log
 from ..errors import ConfigError
 from ..history import Cursor

@@ -18,7 +18,7 @@ from anthropic import (
 )
 
 from ..advisor import Advisor
-from ..blocks import Request, split_betas, without
+from ..blocks import Request, is_advisor_tool, split_betas, without
 from ..budget import Budget
 from ..consultations import Listener, log
 from ..errors import BudgetError, ConfigError
@@ -29,7 +29,7 @@ from .governor import govern
 from .memory import Memories, Memory
 from .mending import learn
 from .outgoing import Policy, ReplayNeeded
-from .scope import LOCK
+from .scope import ENTERED, LOCK
 
 _BETA_HEADER = "anthropic-beta"
 
@@ -56,6 +56,7 @@ class AdvisorMiddleware(Middleware):
         platform_of({}, platform)
         self._policy = Policy(advisor, budget or Budget(), repair, platform)
         self._listener, self._memories, self._total = listener, Memories(memory), Ledger()
+        self._has_warned = False
 
     @property
     def usage(self) -> Usage:
@@ -99,8 +100,20 @@ class AdvisorMiddleware(Middleware):
             if self._policy.limited:
                 raise BudgetError("The budget cannot be held on a body that cannot be read.")
             return None
+        self._warn_if_forgetful(request, body)
         headers = (v for k, v in request.headers.items() if k.lower() == _BETA_HEADER)
         return {**body, "betas": split_betas(",".join(v for v in headers if isinstance(v, str)))}
+
+    def _warn_if_forgetful(self, request: APIRequest, body: Request) -> None:
+        if self._has_warned or ENTERED.get() or not (self._policy.advisor and self._policy.limited):
+            return
+        agent = next((v for k, v in request.headers.items() if k.lower() == "user-agent"), "")
+        if "pydantic-ai" in str(agent) and not any(map(is_advisor_tool, body.get("tools") or ())):
+            self._has_warned = True
+            log.warning(
+                "pydantic-ai drops the blocks of an advisor that it did not declare, so this budget "
+                "holds only within this process. Use a Scope, or declare its AdvisorTool."
+            )
 
     def _attempts(self, request: APIRequest, body: Request) -> Iterator[tuple[APIRequest, Attempt]]:
         """The governed request, and then once more if the API's answer has a known cure."""

@@ -4,11 +4,7 @@ from attrs import Factory, define, frozen
 
 from .. import blocks
 from ..advisor import Advisor
-from ..blocks import (
-    Block,
-    Request,
-    field,
-)
+from ..blocks import Block, Request, field
 from ..budget import Budget
 from ..history import Cursor
 from .memory import Memory
