@@ -21,7 +21,7 @@ def helpful(request):
     return Reply("think", "consult", "say", "call") if prompted else Reply("say")
 
 
-@pytest.mark.parametrize("page", filter(examples, generated.pages()), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(examples, generated.pages())], ids=lambda page: page.name)
 def test_every_example_runs(page, monkeypatch):
     """A page's examples run in order, with each client's HTTP sent to the simulator."""
     api = FakeAPI(helpful)

@@ -111,8 +111,8 @@ class AdvisorMiddleware(Middleware):
         if "pydantic-ai" in str(agent) and not any(map(is_advisor_tool, body.get("tools") or ())):
             self._has_warned = True
             log.warning(
-                "pydantic-ai drops the blocks of an advisor that it did not declare, so this budget "
-                "holds only within this process. Use a Scope, or declare its AdvisorTool."
+                "pydantic-ai drops the blocks of an advisor that it did not declare, so this "
+                "budget holds only within this process. Use a Scope, or declare its AdvisorTool."
             )
 
     def _attempts(self, request: APIRequest, body: Request) -> Iterator[tuple[APIRequest, Attempt]]:
