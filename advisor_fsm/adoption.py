@@ -4,7 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import edits, trimming
-from .blocks import Message, all_blocks, error_result, is_directive, user_message, without
+from .blocks import (
+    Message,
+    all_blocks,
+    as_message,
+    error_result,
+    is_directive,
+    user_message,
+    without,
+)
 from .budget import Budget
 from .consultations import finished_in
 from .errors import InvalidInput
@@ -28,7 +36,7 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> Facts:
     declared = frozen_tools(request.get("tools"))
     if request["messages"]:
         _refuse([p for p in check(request["messages"]) if p.rule in ("shape", "too-large")])
-    messages = [frozen_message(_as_message(each)) for each in request["messages"]]
+    messages = [frozen_message(as_message(freeze(each))) for each in request["messages"]]
     if messages and messages[-1]["role"] == "assistant" and not messages[-1]["content"]:
         messages.pop()
 
@@ -52,12 +60,6 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> Facts:
         facts.ledger.add_earlier(calls, tool, size)
     _derive_turn(facts)
     return facts
-
-
-def _as_message(message: Any) -> Message:
-    frozen: Message = freeze(message)
-    whole_response = frozen.get("type") == "message"
-    return {"role": frozen["role"], "content": frozen["content"]} if whole_response else frozen
 
 
 def history_faults(
@@ -90,7 +92,7 @@ def _derive_turn(facts: Facts) -> None:
             facts.results = {block["tool_use_id"]: block for block in all_blocks(later)}
             history.replace([*history.messages[:start], *filter(is_directive, later)])
         facts.turn, facts.stop_reason = "open", "tool_use"
-    elif cursor.role == "assistant" and cursor.resumes:
+    elif cursor.ends_in_pause:
         facts.turn = "paused"
     elif cursor.role == "assistant":
         # On a model without prefill, a final assistant message can only be a finished turn.

@@ -67,6 +67,19 @@ def runs(messages: Iterable[Message]) -> Iterator[tuple[str, list[Message]]]:
     return ((role, list(run)) for role, run in groupby(messages, lambda each: each["role"]))
 
 
+def reply_start(messages: Sequence[Message], end: int) -> int:
+    """Where the assistant messages that lead up to `end` begin."""
+    while end and messages[end - 1]["role"] == "assistant":
+        end -= 1
+    return end
+
+
+def as_message(message: Message) -> Message:
+    """A whole response may stand in for its message."""
+    whole_response = message.get("type") == "message"
+    return {"role": message["role"], "content": message["content"]} if whole_response else message
+
+
 def field(value: Any, *path: str) -> Any:
     """The value at a path of keys, or None where the data has another shape."""
     for key in path:
@@ -100,6 +113,10 @@ def mark_of(block: Block) -> str | None:
 def is_advisor_tool(tool: Any) -> bool:
     kind = field(tool, "type")
     return isinstance(kind, str) and kind.startswith("advisor_")
+
+
+def advisor_in(tools: Iterable[Any] | None) -> Block | None:
+    return next(filter(is_advisor_tool, tools or ()), None)
 
 
 def is_wait_tool(tool: Block) -> bool:

@@ -7,7 +7,7 @@ import attrs
 from attrs import Factory, define, evolve, frozen
 
 from . import edits, prompts
-from .blocks import Block, Message, is_advisor_tool, user_message
+from .blocks import Block, Message, advisor_in, user_message
 from .budget import OFF
 from .consultations import Consultation, Event, log
 from .frozen import FrozenDict, freeze
@@ -28,7 +28,7 @@ class Head:
 
     @advisor.default
     def _declared_advisor(self) -> Block | None:
-        return next(filter(is_advisor_tool, self.tools), None)
+        return advisor_in(self.tools)
 
 
 @define

@@ -31,8 +31,7 @@ def take_off(facts: Facts, *, forced: bool) -> None:
     facts.failed = False
 
 
-def feed(facts: Facts, event: Block) -> bool:
-    """Take one stream event, and say whether it completed the response."""
+def feed(facts: Facts, event: Block) -> None:
     flight, _ = _in_flight(facts)
     stream = flight.stream or Stream()
     before = len(stream.content)
@@ -42,13 +41,12 @@ def feed(facts: Facts, event: Block) -> bool:
     stream.add(event)
     if event["type"] == "message_stop":
         land(facts, stream.response(), streamed=True)
-        return True
+        return
     flight.stream = stream
     if last and len(stream.content) < before and last.get("id") in flight.open_calls:
         flight.open_calls.remove(last["id"])
         facts.events.append(Consultation(last["id"], "abandoned"))
     facts.events += follow(stream.content[before:], flight.open_calls)
-    return False
 
 
 def _check_start(facts: Facts, flight: Flight, stream: Stream, event: Block) -> None:

@@ -21,6 +21,7 @@ from .blocks import (
     is_directive,
     is_server_result,
     references,
+    reply_start,
     tool_changes_in,
 )
 from .frozen import MAX_DEPTH, FrozenDict, freeze
@@ -144,6 +145,10 @@ class Cursor:
         return [call_id for call_id, call in self.open_calls.items() if is_advisor_call(call)]
 
     @property
+    def ends_in_pause(self) -> bool:
+        return self.role == "assistant" and self.resumes
+
+    @property
     def advisor_removed(self) -> bool:
         return self.offered.get(ADVISOR) is False
 
@@ -202,10 +207,7 @@ class History:
 
     def last_run(self) -> Sequence[Message]:
         """The assistant messages at the end, which the next response will merge with."""
-        start = len(self.messages)
-        while start and self.messages[start - 1]["role"] == "assistant":
-            start -= 1
-        return self.messages[start:]
+        return self.messages[reply_start(self.messages, len(self.messages)) :]
 
     def fit_breakpoints(self, request: Mapping[str, Any]) -> None:
         if not self._marked:

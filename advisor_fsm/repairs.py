@@ -111,11 +111,7 @@ def _plain_request(request: Mapping[str, Any]) -> Request:
         draft |= {name: thaw(freeze(draft[name])) for name in ("tools", "system") if name in draft}
     except InvalidInput as error:
         raise RepairError(str(error)) from None
-    # A whole response may stand in for its message.
-    draft["messages"] = [
-        {"role": m["role"], "content": m["content"]} if m.get("type") == "message" else m
-        for m in messages
-    ]
+    draft["messages"] = list(map(blocks.as_message, messages))
     return draft
 
 

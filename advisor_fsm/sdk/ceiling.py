@@ -27,7 +27,7 @@ def _left(out: Outgoing, limits: Budget) -> tuple[int | None, int | None]:
 
 
 def _is_mid_turn(cursor: Cursor) -> bool:
-    return bool(cursor.open_calls) or (cursor.role == "assistant" and cursor.resumes)
+    return bool(cursor.open_calls) or cursor.ends_in_pause
 
 
 def offer(out: Outgoing, policy: Policy, max_uses: int | None, *, may_lower: bool) -> int | None:
@@ -37,7 +37,7 @@ def offer(out: Outgoing, policy: Policy, max_uses: int | None, *, may_lower: boo
     if _is_mid_turn(cursor) and budget.fits(declared, cursor.used, calls_left):
         return declared
     waits = budget.may_wait(policy.budget, declared, cursor.used, appends=executor.system_messages)
-    pinned = cursor.role == "assistant" and cursor.resumes and memory.declared_uses is not None
+    pinned = cursor.ends_in_pause and memory.declared_uses is not None
     may_lower = may_lower and not executor.binds and not pinned
     return budget.offer(max_uses, cursor.used, left, may_lower=may_lower, may_wait=waits)
 

@@ -2,7 +2,7 @@
 
 from .. import blocks, trimming
 from ..advisor import Advisor
-from ..blocks import Block, Request, field, is_advisor_tool, user_message
+from ..blocks import Request, advisor_in, field, is_advisor_tool, user_message
 from ..errors import RepairError
 from ..history import Cursor
 from ..rules import Problem, errors_in
@@ -15,7 +15,9 @@ from .outgoing import Outgoing, Policy, ReplayNeeded, with_betas
 def govern(request: Request, policy: Policy, memories: Memories, memory: Memory | None) -> Outgoing:
     if field(request, "thread", "type") == "continue":
         return _continue_thread(request, policy, memories)
-    declares = isinstance(request.get("tools"), list) and _advisor_of(request) is not None
+    declares = (
+        isinstance(request.get("tools"), list) and advisor_in(request.get("tools")) is not None
+    )
     request = _with_advisor(request, policy.advisor)
     problems, cursor = examine(request, policy)
     advice = cursor.advice_ids
@@ -23,13 +25,12 @@ def govern(request: Request, policy: Policy, memories: Memories, memory: Memory 
     if memory.hidden and not cursor.has_advisor_blocks:
         request = {**request, "messages": memory.hidden.restore(request["messages"])}
         problems, cursor = examine(request, policy)
-    if problems and not policy.repair:
-        raise RepairError(f"The API would refuse this request. {problems[0]}")
+    _refuse_unless_repairing(problems, policy)
     original = request
     if policy.repair and (problems or memory.left_out or memory.text_first):
         request = mend(with_cures(request, memory), original, policy, memory)
         cursor = Cursor.after(request["messages"])
-    out = Outgoing(request, memory, cursor, _advisor_of(request))
+    out = Outgoing(request, memory, cursor, advisor_in(request.get("tools")))
     out.unedited = original["messages"] if policy.advisor and not declares else None
     for spend in out.charged:
         if unseen := set(advice) - spend.advice_ids:
@@ -44,8 +45,9 @@ def govern(request: Request, policy: Policy, memories: Memories, memory: Memory 
     return out
 
 
-def _advisor_of(request: Request) -> Block | None:
-    return next(filter(is_advisor_tool, request.get("tools") or ()), None)
+def _refuse_unless_repairing(problems: list[Problem], policy: Policy) -> None:
+    if problems and not policy.repair:
+        raise RepairError(f"The API would refuse this request. {problems[0]}")
 
 
 def _with_advisor(request: Request, advisor: Advisor | None) -> Request:
@@ -53,7 +55,7 @@ def _with_advisor(request: Request, advisor: Advisor | None) -> Request:
     if advisor and isinstance(tools, list):
         others = [tool for tool in tools if not is_advisor_tool(tool)]
         request = {**request, "tools": [*others, advisor.to_tool()]}
-    declared = isinstance(tools, list) and _advisor_of(request)
+    declared = isinstance(tools, list) and advisor_in(request.get("tools"))
     return with_betas(request, blocks.ADVISOR_BETA) if declared else request
 
 
@@ -69,8 +71,7 @@ def _continue_thread(request: Request, policy: Policy, memories: Memories) -> Ou
     else:
         problems = _problems_after(thread.cursor, request, policy)
     if problems := [problem for problem in problems if problem.rule != "missing-beta"]:
-        if not policy.repair:
-            raise RepairError(f"The API would refuse this request. {problems[0]}")
+        _refuse_unless_repairing(problems, policy)
         raise ReplayNeeded(f"the history needs a repair ({problems[0]})")
     cursor = thread.cursor.copy()
     for message in request["messages"]:

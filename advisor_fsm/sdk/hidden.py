@@ -8,7 +8,16 @@ from collections.abc import Sequence
 
 from attrs import Factory, define
 
-from ..blocks import Block, Message, all_blocks, is_advisor_block, is_blank, mark_of, runs
+from ..blocks import (
+    Block,
+    Message,
+    all_blocks,
+    is_advisor_block,
+    is_blank,
+    mark_of,
+    reply_start,
+    runs,
+)
 
 
 def _key(before: Sequence[Block], visible: Sequence[Block]) -> int:
@@ -27,9 +36,7 @@ class Hidden:
         return Hidden(dict(self._by_message))
 
     def keep(self, messages: Sequence[Message], content: Sequence[Block]) -> None:
-        start = len(messages)
-        while start and messages[start - 1]["role"] == "assistant":
-            start -= 1
+        start = reply_start(messages, len(messages))
         whole = [b for b in (*all_blocks(messages[start:]), *content) if not is_blank(b)]
         if missing := [(at, block) for at, block in enumerate(whole) if is_advisor_block(block)]:
             visible = [block for block in whole if not is_advisor_block(block)]

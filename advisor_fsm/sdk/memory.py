@@ -13,7 +13,7 @@ from itertools import islice
 
 from attrs import Factory, define, evolve, frozen
 
-from ..blocks import Block, Message, Request, all_blocks, mark_of
+from ..blocks import Block, Message, Request, all_blocks, mark_of, reply_start
 from ..history import Cursor
 from .hidden import Hidden
 from .scope import Spend
@@ -60,12 +60,6 @@ def _text(blocks: Sequence[Block]) -> str:
     return "".join(block["text"] for block in blocks if block["type"] == "text")
 
 
-def _turn_start(messages: Sequence[Message], end: int) -> int:
-    while end and messages[end - 1]["role"] == "assistant":
-        end -= 1
-    return end
-
-
 def _ending_key(request: Request, asked: Sequence[Message], answer: str) -> Hashable:
     """A key that outlives trimming, and so says too little to be trusted with any content."""
     question = _text(list(all_blocks(asked[-1:]))) + str(request.get("system"))
@@ -103,7 +97,7 @@ class Memories:
                 return memory
         if not newest or shows_advisor:
             return Memory(needs_wording=not shows_advisor)
-        start = _turn_start(messages, newest[0])
+        start = reply_start(messages, newest[0])
         wording = (
             request,
             messages[:start],
@@ -121,7 +115,7 @@ class Memories:
             keys[memory.thread.response_id] = memory
         elif memory.needs_wording and (memory.hidden or memory.spend.advice_ids):
             messages = request["messages"]
-            start = _turn_start(messages, len(messages))
+            start = reply_start(messages, len(messages))
             wording = request, messages[:start], _text([*all_blocks(messages[start:]), *answer])
             memory.wording_keys = _ending_key(*wording), _whole_key(*wording)
             keys |= dict.fromkeys(memory.wording_keys, memory.copy())

@@ -18,7 +18,7 @@ from anthropic import (
 )
 
 from ..advisor import Advisor
-from ..blocks import Request, is_advisor_tool, split_betas, without
+from ..blocks import Request, advisor_in, split_betas, without
 from ..budget import Budget
 from ..consultations import Listener, log
 from ..errors import BudgetError, ConfigError
@@ -108,7 +108,7 @@ class AdvisorMiddleware(Middleware):
         if self._has_warned or ENTERED.get() or not (self._policy.advisor and self._policy.limited):
             return
         agent = next((v for k, v in request.headers.items() if k.lower() == "user-agent"), "")
-        if "pydantic-ai" in str(agent) and not any(map(is_advisor_tool, body.get("tools") or ())):
+        if "pydantic-ai" in str(agent) and not advisor_in(body.get("tools")):
             self._has_warned = True
             log.warning(
                 "pydantic-ai drops the blocks of an advisor that it did not declare, so this "

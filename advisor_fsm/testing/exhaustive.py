@@ -116,7 +116,7 @@ def abstract(referee: Referee, looks_back: bool) -> Hashable:
         bool(facts.cut.summary) if facts.cut else None,
         frozenset(call["name"] for call in cursor.open_calls.values()),
         tuple(map(is_programmatic, cursor.owed.values())),
-        (cursor.role == "assistant" and cursor.resumes, frozenset(cursor.offered.items())),
+        (cursor.ends_in_pause, frozenset(cursor.offered.items())),
         (cursor.has_advisor_blocks, cursor.has_system, bool(cursor.instructions)),
         any(block["type"] in THINKING for block in all_blocks(messages)),
         tuple(map(_shape, messages[-1:])),

@@ -14,6 +14,7 @@ from ..blocks import (
     changed_tool,
     drops_invalid_thinking,
     references,
+    reply_start,
 )
 from ..rules import RULES
 
@@ -82,8 +83,7 @@ class Signer:
         """Read the request's messages, and give the API's words for each bad signature."""
         messages = self._request["messages"]
         latest = max((i for i, m in enumerate(messages) if m["role"] == "assistant"), default=0)
-        while latest and messages[latest - 1]["role"] == "assistant":
-            latest -= 1
+        latest = reply_start(messages, latest)
         for i, message in enumerate(messages):
             for j, block in enumerate(blocks_of(message)):
                 fault = self._fault(block, enforced=enforced, latest=i >= latest)
