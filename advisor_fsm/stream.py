@@ -25,7 +25,7 @@ EVENTS = frozenset(
 
 
 @define
-class _OpenBlock:
+class OpenBlock:
     delta_type: str | None
     delta_field: str
     pieces: list[str] = Factory(list)
@@ -38,7 +38,7 @@ class Stream:
 
     message: Block | None = None
     content: list[Block] = Factory(list)
-    open: dict[int, _OpenBlock] = Factory(dict)
+    open: dict[int, OpenBlock] = Factory(dict)
     unparsed: list[int] = Factory(list)
     """The calls whose input was cut in the middle of its JSON."""
 
@@ -86,7 +86,7 @@ class Stream:
             block = {"input": {}, **block}
         check_block(block, index)
         self.content.append(block)
-        self.open[index] = _OpenBlock(*_PIECES.get(block["type"], (None, "")))
+        self.open[index] = OpenBlock(*_PIECES.get(block["type"], (None, "")))
 
     def _open_index(self, event: Block) -> int:
         index = event.get("index")
@@ -112,7 +112,7 @@ class Stream:
             raise ProtocolError(f"Block {index}, of type {block['type']}, got a malformed {kind}.")
         elif kind == "input_json_delta" and isinstance(delta.get("partial_json"), str):
             # A kind of call that this release does not know.
-            self.open[index] = _OpenBlock(kind, "partial_json", [delta["partial_json"]])
+            self.open[index] = OpenBlock(kind, "partial_json", [delta["partial_json"]])
 
     def _content_block_stop(self, event: Block) -> None:
         index = self._open_index(event)

@@ -69,6 +69,12 @@ class Ledger:
     """The most that the unpriced calls can have cost, for `max_cost` to go by."""
     context_tokens: int = 0
 
+    @classmethod
+    def from_stored(cls, stored: Block) -> "Ledger":
+        roles = ("executors", "advisors")
+        rows: Block = {role: {m: _Row(**row) for m, row in stored[role].items()} for role in roles}
+        return cls(**stored | rows)
+
     def record(self, response: Response, tool: Block | None = None) -> None:
         """Add one response. `tool` is the advisor's definition in its request."""
         entries, usage, content = response.entries, response.usage, response.content

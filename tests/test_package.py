@@ -11,7 +11,7 @@ import advisor_fsm
 
 PACKAGE = Path(advisor_fsm.__file__).parent
 FLOORS = [
-    "advisor blocks errors frozen models prompts",
+    "advisor blocks errors formats frozen models prompts",
     """budget caching consultations cures edits history pairing pricing responses rules states
     stream trimming usage""",
     """adoption changes conversation core declaring facts flights inputs planner repairs settings

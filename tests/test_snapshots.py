@@ -1,6 +1,7 @@
 """tests/snapshots holds one file of format 1 per state. Every release must open them all."""
 
 import json
+import pickle
 import subprocess
 import sys
 from contextlib import suppress
@@ -8,10 +9,19 @@ from copy import deepcopy
 from decimal import Decimal
 from pathlib import Path
 
+import attrs
 import pytest
 from helpers import assistant, conversation, holds, places, send, step, use, user
 
-from advisor_fsm import AdvisorError, ConfigError, Conversation, SnapshotError, State
+from advisor_fsm import (
+    AdvisorError,
+    ConfigError,
+    Conversation,
+    SnapshotError,
+    State,
+    formats,
+    snapshot,
+)
 from advisor_fsm.sdk import Scope
 
 FOLDER = Path(__file__).parent / "snapshots" / "format-1"
@@ -40,6 +50,33 @@ def test_a_stored_snapshot_opens_whole(state):
     chat = Conversation.from_dict(saved)
     assert (chat.state, chat.to_dict()) == (state, saved)
     assert holds(chat.messages, "Build a worker pool")
+
+
+@pytest.mark.parametrize("state", State)
+def test_a_stored_pickle_opens_whole(state):
+    chats = pickle.loads((FOLDER / "conversations.pickle").read_bytes())
+    assert chats[str(state)].to_dict() == Conversation.from_dict(stored(state.lower())).to_dict()
+
+
+def test_a_new_field_in_a_live_class_changes_nothing_that_is_stored(monkeypatch):
+    before = Conversation.from_dict(stored("idle")).to_dict()
+    for name in ("Facts", "Ledger"):
+        grown = attrs.make_class(
+            name, {"novel": attrs.field(default=1)}, (getattr(snapshot, name),)
+        )
+        monkeypatch.setattr(snapshot, name, grown)
+    assert Conversation.from_dict(stored("idle")).to_dict() == before
+
+
+def test_a_migration_runs_on_older_data_only(monkeypatch):
+    def count_one_more(data):
+        return data | {"requests": data["requests"] + 1}
+
+    first = Conversation.from_dict(stored("idle")).to_dict()
+    monkeypatch.setattr(formats, "MIGRATIONS", [*formats.MIGRATIONS, count_one_more])
+    second = Conversation.from_dict(first).to_dict()
+    assert second == count_one_more(first) | {"format": first["format"] + 1}
+    assert Conversation.from_dict(second).to_dict() == second
 
 
 def test_a_stored_spend_is_kept():

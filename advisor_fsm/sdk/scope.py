@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from attrs import Factory, define, field
 
-from .. import snapshot
+from .. import formats
 from ..usage import Ledger, Usage
 
 LOCK = RLock()
@@ -45,12 +45,15 @@ class Scope:
 
     def to_dict(self) -> dict[str, Any]:
         with LOCK:
-            return snapshot.save_record(self._spend)
+            return formats.write(
+                formats.Scope, self._spend, advice_ids=sorted(self._spend.advice_ids)
+            )
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         scope = cls()
-        scope._spend = snapshot.load_record(data, Spend)
+        with formats.reading(formats.Scope, data) as stored:
+            scope._spend = Spend(Ledger.from_stored(stored["ledger"]), set(stored["advice_ids"]))
         return scope
 
     def __enter__(self) -> Self:
