@@ -63,6 +63,11 @@ class Model:
     priced_as: str | None = None
     known: bool = True
 
+    @staticmethod
+    def named(name: str) -> "Model":
+        """The traits of a model id. One that is not in the table gets the defaults."""
+        return lookup(name)
+
     @property
     def binds(self) -> bool:
         return self.binds_thinking != "no"

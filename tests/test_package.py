@@ -1,5 +1,6 @@
 import ast
 import gc
+import re
 import subprocess
 import sys
 import weakref
@@ -40,9 +41,23 @@ def test_imports_point_down():
     for path in PACKAGE.rglob("*.py"):
         parts = path.relative_to(PACKAGE).with_suffix("").parts
         for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
+            if (
+                isinstance(node, ast.ImportFrom)
+                and node.level == len(parts)
+                and parts[0] != "testing"
+            ):
                 for name in [node.module] if node.module else [alias.name for alias in node.names]:
                     assert floor[name.split(".")[0]] <= floor[parts[0]], (parts, name)
+
+
+def test_the_judges_see_the_library_through_public_names_only():
+    for path in (PACKAGE / "testing").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.level == 2:
+                assert node.module is None, path.name
+                assert {alias.name for alias in node.names} <= {*advisor_fsm.__all__}, path.name
+            elif isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+                assert ast.unparse(node.value) == "self", (path.name, node.attr)
 
 
 def test_a_dropped_conversation_is_freed_without_the_collector():

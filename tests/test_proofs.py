@@ -1,6 +1,7 @@
 """The exhaustive check closes, and it catches each fault that is planted in the library."""
 
 import json
+import sys
 
 import pytest
 
@@ -9,7 +10,7 @@ from advisor_fsm.cli import main
 from advisor_fsm.facts import Facts
 from advisor_fsm.history import History
 from advisor_fsm.testing.exhaustive import scenarios, verify
-from advisor_fsm.testing.referee import BrokenPromise
+from advisor_fsm.testing.judge import BrokenPromise
 
 
 def test_the_exhaustive_check_closes_having_taken_every_edge(capsys):
@@ -78,6 +79,17 @@ def ignore_the_budget(patch):
     patch.setattr(budget.Budget, "calls_left", lambda *_: 5)
 
 
+def overlook_encrypted_advice(patch):
+    honest = blocks.is_advice
+
+    def is_advice(block):
+        return honest(block) and "encrypted_content" not in block["content"]
+
+    for module in list(sys.modules.values()):
+        if vars(module).get("is_advice") is honest:
+            patch.setattr(module, "is_advice", is_advice)
+
+
 def forget_held_text(patch):
     patch.setattr(flights, "_abandon", lambda facts, _: facts.held.clear())
 
@@ -101,6 +113,7 @@ PLAIN, BINDING = "turns on claude-sonnet-4-6", "turns on claude-sonnet-5-6"
         (resend_a_cut_call, PLAIN, "Promise 1.*was cut off"),
         (change_before_refusing, PLAIN, "Promise 2"),
         (forget_held_text, PLAIN, "Promise 3"),
+        (overlook_encrypted_advice, BINDING, "Promise 4"),
         (ignore_the_budget, PLAIN, "Promise 4"),
     ],
 )

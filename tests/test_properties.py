@@ -16,7 +16,8 @@ from hypothesis.stateful import (
 from advisor_fsm import Advisor, ConfigError, Conversation, State, states
 from advisor_fsm.sdk import run
 from advisor_fsm.testing import FakeAPI, Reply, strategies
-from advisor_fsm.testing.referee import Referee, Setup, tool
+from advisor_fsm.testing.judge import Setup, tool
+from advisor_fsm.testing.referee import Referee, start
 
 EXECUTORS = strategies.executors() | st.just("claude-not-yet-released")
 PARAMS = st.fixed_dictionaries(
@@ -92,7 +93,7 @@ def setups(draw):
     rest = draw(strategies.budgets()), draw(strategies.readings()), draw(PARAMS)
     try:
         setup = Setup(model, draw(st.sampled_from([advisor, Advisor(advisor.model)])), *rest)
-        setup.start()
+        start(setup)
     except ConfigError:
         return Setup(model, advisor, *rest)
     return setup
@@ -104,7 +105,7 @@ class Conversations(RuleBasedStateMachine):
 
     @initialize(setup=setups(), opening=OPENINGS)
     def start(self, setup, opening):
-        self.referee = Referee.start(setup)
+        self.referee = Referee(setup)
         self.referee.edges = self.edges
         for reply in opening:
             while not self.referee.chat.can_send:

@@ -28,7 +28,7 @@ def _demo(args: Namespace) -> int:
 
 def _verify(args: Namespace) -> int:
     from ..testing.exhaustive import verify
-    from ..testing.referee import BrokenPromise
+    from ..testing.judge import BrokenPromise
 
     started = time.perf_counter()
     try:

@@ -8,10 +8,9 @@ from typing import Any
 
 from attrs import frozen
 
-from ..blocks import Request, blocks_of, is_advice
-from ..rules import printable
 from .fake_api import FakeAPI
 from .script import Reading, Reply
+from .server_view import Json, count_advice, every_block
 
 Agent = Callable[[FakeAPI, list[str]], Any]
 _MAX_REQUESTS = 60
@@ -25,16 +24,16 @@ class CounterExample:
     script: list[Reply]
     rule: str
     error: str
-    request: Request
+    request: Json
 
     def __str__(self) -> str:
         tools = ", ".join(str(tool.get("name")) for tool in self.request.get("tools", ()))
         lines = [f"{self.rule}: {self.error}", f"prompts = {self.prompts}"]
         lines += [f"script = {self.script}", f"last request, with tools [{tools}]:"]
         for index, message in enumerate(self.request.get("messages", ())):
-            kinds = ", ".join(str(block.get("type")) for block in blocks_of(message))
+            kinds = ", ".join(str(block.get("type")) for block in every_block([message]))
             lines.append(f"  {index}. {message.get('role')}: {kinds}")
-        return "\n".join(map(printable, lines))
+        return "\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines)
 
 
 class _Endless(BaseException):
@@ -82,7 +81,7 @@ def _attempt(
 ) -> CounterExample | None:
     used: list[Reply] = []
 
-    def answer(_: Request) -> Reply:
+    def answer(_: Json) -> Reply:
         used.append(script[len(used)] if len(used) < len(script) else Reply("say"))
         if len(used) > _MAX_REQUESTS:
             raise _Endless
@@ -111,8 +110,7 @@ def _certain_calls(api: FakeAPI, used: list[Reply]) -> int:
     """The advice that the agent was shown: a response that broke off may never have arrived."""
     answered = (reply for reply in used if reply.status == 200)
     return sum(
-        is_advice(block)
+        count_advice(response["content"])
         for reply, response in zip(answered, api.responses, strict=False)
         if reply.break_after is None and "compact" not in reply.parts
-        for block in response["content"]
     )

@@ -1,82 +1,35 @@
-"""Writing one simulated response. It reads the history for itself, not through the library."""
+"""Writing one simulated response."""
 
 import json
 from collections.abc import Callable
 from typing import Any
 
-from ..blocks import (
-    ADVISOR,
-    ADVISOR_RESULT,
-    SERVER_CALLS,
-    TOOL_CHANGES,
-    Block,
-    Request,
-    blocks_of,
-    changed_tool,
-    field,
-    is_advice,
-    is_advisor_call,
-    is_advisor_tool,
-    is_server_result,
-    starts_turn,
-    text_block,
-)
-from ..models import executors_of, lookup
+from .. import Model
 from .script import Reading, Reply
+from .server_view import Json, ServerView, dig, is_advisor
 from .signing import Signer
 
 _EXAMPLES = {"string": "example", "integer": 1, "number": 1, "boolean": True, "array": []}
 
 
-class Composer:
+class Composer(ServerView):
     def __init__(
-        self, request: Request, reading: Reading, account: str, serial: Callable[[], str]
+        self, request: Json, reading: Reading, account: str, serial: Callable[[], str]
     ) -> None:
-        self.request, self.reading, self.account, self.serial = request, reading, account, serial
+        super().__init__(request, reading)
+        self.request, self.account, self.serial = request, account, serial
         self.model: str = request["model"]
-        self.tools = {tool.get("name"): tool for tool in request.get("tools") or ()}
-        self.switched: dict[str, bool] = {}
-        self.open_calls: dict[str, Block] = {}
-        self.used = 0
-        for message in request["messages"]:
-            if message["role"] == "system" or starts_turn(message):
-                self.used = 0
-            for block in blocks_of(message):
-                self.read(block)
         if reading.max_uses_per == "request":
             self.used = 0
-        self.content: list[Block] = []
-        self.iterations: list[Block] = []
+        self.content: list[Json] = []
+        self.iterations: list[Json] = []
         self.context = len(json.dumps(request["messages"])) // 4
         self.output = 0
-        self.container: Block | None = None
+        self.container: Json | None = None
         self.input: Any = None
         self.abandoned = False
 
-    def read(self, block: Block) -> None:
-        kind = block["type"]
-        if kind in SERVER_CALLS:
-            self.open_calls[block["id"]] = block
-        elif is_server_result(block):
-            self.open_calls.pop(block["tool_use_id"], None)
-            self.used += is_advice(block)
-        elif kind in TOOL_CHANGES:
-            name, definition = changed_tool(block)
-            if definition:
-                self.tools[name] = definition
-            if name and (name != ADVISOR or self.reading.advisor_removal != "ignored"):
-                self.switched[name] = kind == "tool_addition"
-        elif kind == "compaction" and self.reading.compaction_resets:
-            self.used, self.switched = 0, {}
-
-    def offered(self) -> dict[Any, Block]:
-        return {
-            name: tool
-            for name, tool in self.tools.items()
-            if self.switched.get(name or "", not tool.get("defer_loading"))
-        }
-
-    def compose(self, reply: Reply, signer: Signer) -> Block:
+    def compose(self, reply: Reply, signer: Signer) -> Json:
         self.signer, self.input = signer, reply.input
         if self.request.get("compaction"):
             return self._compact_on_demand()
@@ -95,10 +48,10 @@ class Composer:
         return self._response(reply.stop or self._natural_stop())
 
     def _obeying_tool_choice(self, parts: list[str]) -> list[str]:
-        kind, name = (field(self.request, "tool_choice", key) for key in ("type", "name"))
+        kind, name = (dig(self.request, "tool_choice", key) for key in ("type", "name"))
         if kind == "none":
             return [part for part in parts if part.startswith(("say", "think", "empty"))]
-        needed = "consult" if is_advisor_tool(self.tools.get(name)) else "call"
+        needed = "consult" if is_advisor(self.tools.get(name)) else "call"
         if kind in ("tool", "any") and not any(part.startswith(needed) for part in parts):
             return ["consult", *parts] if needed == "consult" else [*parts, f"call:{name or ''}"]
         return parts
@@ -112,7 +65,7 @@ class Composer:
             return "pause_turn"
         return "compaction" if kinds[-1:] == ["compaction"] else "end_turn"
 
-    def _add(self, block: Block, *, stays_open: bool = False) -> None:
+    def _add(self, block: Json, *, stays_open: bool = False) -> None:
         self.content.append(block)
         self.output += len(json.dumps(block)) // 4
         self.read(block)
@@ -120,28 +73,28 @@ class Composer:
             self.signer.add("assistant", block)
 
     def _say(self, text: str) -> None:
-        self._add(text_block(text or f"Simulated text {self.serial()}."))
+        self._add({"type": "text", "text": text or f"Simulated text {self.serial()}."})
 
     def _empty(self, _: str) -> None:
-        self._add(text_block(""))
+        self._add({"type": "text", "text": ""})
 
     def _think(self, text: str) -> None:
-        signature = self.signer.sign(self.serial(), binds=lookup(self.model).binds)
+        signature = self.signer.sign(self.serial(), binds=Model.named(self.model).binds)
         self._add({"type": "thinking", "thinking": text or "Thinking.", "signature": signature})
 
-    def _call(self, name: str, caller: Block | None = None) -> None:
+    def _call(self, name: str, caller: Json | None = None) -> None:
         if tool := self._client_tool(name):
-            call: Block = {"type": "tool_use", "id": f"toolu_{self.serial()}", "name": tool["name"]}
+            call: Json = {"type": "tool_use", "id": f"toolu_{self.serial()}", "name": tool["name"]}
             call["input"] = _example(tool["input_schema"]) if self.input is None else self.input
             self._add(call | {"caller": caller or {"type": "direct"}})
 
-    def _client_tool(self, name: str) -> Block | None:
+    def _client_tool(self, name: str) -> Json | None:
         tools = (tool for tool in self.offered().values() if "input_schema" in tool)
         return next((tool for tool in tools if name in ("", tool["name"])), None)
 
-    def _server_call(self, name: str, detail: str) -> Block:
-        call: Block = {"type": "server_tool_use", "id": f"srvtoolu_{self.serial()}", "name": name}
-        call["input"] = {} if name == ADVISOR else {"query": "example"}
+    def _server_call(self, name: str, detail: str) -> Json:
+        call: Json = {"type": "server_tool_use", "id": f"srvtoolu_{self.serial()}", "name": name}
+        call["input"] = {} if name == "advisor" else {"query": "example"}
         self._add(call, stays_open=detail == "open")
         if detail != "open":
             self._answer(call, detail)
@@ -150,8 +103,8 @@ class Composer:
         return call
 
     def _consult(self, detail: str) -> None:
-        if is_advisor_tool(self.offered().get(ADVISOR)):
-            self._server_call(ADVISOR, detail)
+        if is_advisor(self.offered().get("advisor")):
+            self._server_call("advisor", detail)
 
     def _search(self, detail: str) -> None:
         self._server_call("web_search", detail)
@@ -165,20 +118,20 @@ class Composer:
             }
             self._call(name, {"type": "code_execution_20260120", "tool_id": code["id"]})
 
-    def _answer(self, call: Block, detail: str) -> None:
+    def _answer(self, call: Json, detail: str) -> None:
         content: Any = []
         kind = (
             "mcp_tool_result" if call["type"] == "mcp_tool_use" else f"{call['name']}_tool_result"
         )
-        if is_advisor_call(call):
-            kind, content = ADVISOR_RESULT, self._advice(detail)
+        if call["type"] == "server_tool_use" and call["name"] == "advisor":
+            kind, content = "advisor_tool_result", self._advice(detail)
         elif call["name"] == "code_execution":
             content = {"type": "code_execution_result", "stdout": "", "stderr": ""}
             content |= {"return_code": 0, "content": []}
         self._add({"type": kind, "tool_use_id": call["id"], "content": content})
 
-    def _advice(self, detail: str) -> Block:
-        tool = self.tools[ADVISOR]
+    def _advice(self, detail: str) -> Json:
+        tool = self.tools["advisor"]
         if tool.get("max_uses") is not None and self.used >= tool["max_uses"]:
             detail = "max_uses_exceeded"
         if detail not in ("", "cut"):
@@ -186,7 +139,7 @@ class Composer:
         self._bill_executor("message")
         self._bill("advisor_message", self.context + 1400, 1600, tool["model"])
         stop = {"stop_reason": "max_tokens" if detail else "end_turn"}
-        if lookup(tool["model"]).encrypts_advice:
+        if Model.named(tool["model"]).encrypts_advice:
             blob = f"fake.{self.account}.{self.serial()}"
             return {"type": "advisor_redacted_result", "encrypted_content": blob, **stop}
         return {"type": "advisor_result", "text": f"Simulated advice {self.serial()}.", **stop}
@@ -195,14 +148,15 @@ class Composer:
         self._bill("compaction", self.context, 100)
         self._add({"type": "compaction", "content": f"Simulated summary {self.serial()}."})
 
-    def _compact_on_demand(self) -> Block:
+    def _compact_on_demand(self) -> Json:
         self._compact("")
         self.content[-1]["signature"] = f"summary_{self.serial()}"
         return self._response("compaction")
 
     def _fallback(self, _: str) -> None:
         self._bill_executor("message")
-        earlier, self.model = self.model, executors_of(self.request)[-1].id
+        named = [dig(each, "model") for each in self.request.get("fallbacks") or ()]
+        earlier, self.model = self.model, [self.request["model"], *filter(None, named)][-1]
         self._add({"type": "fallback", "from": {"model": earlier}, "to": {"model": self.model}})
 
     def _bill(self, kind: str, tokens_in: int, tokens_out: int, model: str | None = None) -> None:
@@ -214,7 +168,7 @@ class Composer:
         self._bill(kind, self.context, self.output, self.model)
         self.context, self.output = self.context + self.output, 0
 
-    def _response(self, stop: str) -> Block:
+    def _response(self, stop: str) -> Json:
         fell_back = any(block["type"] == "fallback" for block in self.content)
         self._bill_executor("fallback_message" if fell_back else "message")
         own = [
@@ -236,6 +190,6 @@ class Composer:
         }
 
 
-def _example(schema: Block) -> Block:
-    kinds = {name: field(schema, "properties", name, "type") for name in schema.get("required", ())}
+def _example(schema: Json) -> Json:
+    kinds = {name: dig(schema, "properties", name, "type") for name in schema.get("required", ())}
     return {name: _EXAMPLES.get(str(kind), "example") for name, kind in kinds.items()}

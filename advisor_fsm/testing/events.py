@@ -3,22 +3,18 @@
 import json
 from collections.abc import Iterator
 
-from ..blocks import SERVER_CALLS, Block, is_advisor_call, without
+from .server_view import SERVER_CALLS, Json
 
 _PIECE = 16
 _AT_THE_END = ("stop_reason", "stop_sequence", "container")
 
 
-def events_of(response: Block) -> Iterator[Block]:
+def events_of(response: Json) -> Iterator[Json]:
     usage = response["usage"]
     first = (usage.get("iterations") or [usage])[0]
     opening = {"input_tokens": first["input_tokens"], "output_tokens": 1}
-    start: Block = {
-        **without(response, "container"),
-        "content": [],
-        "stop_reason": None,
-        "usage": opening,
-    }
+    start: Json = {**response, "content": [], "stop_reason": None, "usage": opening}
+    start.pop("container", None)
     yield {"type": "message_start", "message": start}
     for index, block in enumerate(response["content"]):
         empty, deltas = _in_pieces(block)
@@ -26,15 +22,15 @@ def events_of(response: Block) -> Iterator[Block]:
         for delta in deltas:
             yield {"type": "content_block_delta", "index": index, "delta": delta}
         yield {"type": "content_block_stop", "index": index}
-        if is_advisor_call(block):
+        if block["type"] == "server_tool_use" and block["name"] == "advisor":
             yield {"type": "ping"}
     ending = {name: response.get(name) for name in _AT_THE_END}
     yield {"type": "message_delta", "delta": ending, "usage": usage}
     yield {"type": "message_stop"}
 
 
-def _in_pieces(block: Block) -> tuple[Block, list[Block]]:
-    def deltas(kind: str, name: str, text: str) -> list[Block]:
+def _in_pieces(block: Json) -> tuple[Json, list[Json]]:
+    def deltas(kind: str, name: str, text: str) -> list[Json]:
         starts = range(0, len(text) or 1, _PIECE)
         return [{"type": kind, name: text[start : start + _PIECE]} for start in starts]
 

@@ -4,17 +4,13 @@ docs/proof.md says what the abstraction keeps, and what closing it does and does
 """
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from attrs import Factory, define, frozen
 
-from ..advisor import Advisor
-from ..blocks import THINKING, Message, all_blocks, blocks_of, is_programmatic
-from ..budget import Budget
-from ..settings import Settings
-from ..states import Transition
-from ..turns import last_input
-from .referee import Move, Referee, Setup, tool
+from .. import Advisor, Budget, Transition
+from .judge import Move, Setup, tool
+from .referee import Referee
 from .script import Reading, Reply
 
 PLAIN, STRONG = "claude-opus-4-8", "claude-fable-5-2"
@@ -94,45 +90,6 @@ def scenarios() -> Iterator[Scenario]:
             yield Scenario(f"{name} on {model}", setup, (*_BASICS, *moves))
 
 
-def _shape(message: Message) -> Hashable:
-    return message["role"], type(message), frozenset(block["type"] for block in blocks_of(message))
-
-
-def abstract(referee: Referee, looks_back: bool) -> Hashable:
-    chat = referee.chat
-    facts = chat._facts
-    cursor, messages, head, flight = (
-        facts.history.cursor,
-        facts.history.messages,
-        facts.head,
-        facts.flight,
-    )
-    left = facts.settings.budget.calls_left(facts.ledger) or 0
-    return (
-        (chat.state, chat.advisor_state, facts.turn, "rewind" in chat.allowed),
-        (max(left, -1), min(cursor.used, 3), facts.declared_uses),
-        (flight.forced, referee.events is not None) if flight else None,
-        (bool(facts.held), len(facts.results), facts.force, facts.bound, facts.distrust),
-        bool(facts.cut.summary) if facts.cut else None,
-        frozenset(call["name"] for call in cursor.open_calls.values()),
-        tuple(map(is_programmatic, cursor.owed.values())),
-        (cursor.ends_in_pause, frozenset(cursor.offered.items())),
-        (cursor.has_advisor_blocks, cursor.has_system, bool(cursor.instructions)),
-        any(block["type"] in THINKING for block in all_blocks(messages)),
-        tuple(map(_shape, messages[-1:])),
-        tuple(map(_shape, messages[: last_input(facts) or 0][-1:])) if looks_back else None,
-        _wishes(facts.settings),
-        (_wishes(head.settings), len(head.tools)) if head else None,
-    )
-
-
-def _wishes(settings: Settings) -> Hashable:
-    return (
-        (settings.executor.id, settings.advisor, settings.budget, settings.enabled),
-        (len(settings.tools), settings.instructions),
-    )
-
-
 @define
 class Report:
     scenarios: int = 0
@@ -150,29 +107,20 @@ def verify(
     report = Report()
     for scenario in scenarios() if chosen is None else chosen:
         progress(scenario.name)
-        first = Referee.start(scenario.setup)
-        seen, frontier = {abstract(first, scenario.looks_back)}, deque([first])
+        first = Referee(scenario.setup)
+        seen, frontier = {first.abstract(scenario.looks_back)}, deque([first])
         while frontier:
             referee = frontier.popleft()
-            for move in _distinct(scenario.alphabet, referee):
+            for move in referee.distinct(scenario.alphabet):
                 after = referee.fork()
                 accepted = after.play(move)
                 report.moves += 1
                 report.refused_moves += not accepted
                 report.requests += after.judged
-                if accepted and (state := abstract(after, scenario.looks_back)) not in seen:
+                if accepted and (state := after.abstract(scenario.looks_back)) not in seen:
                     seen.add(state)
                     frontier.append(after)
         report.scenarios += 1
         report.states += len(seen)
         report.edges |= first.edges
     return report
-
-
-def _distinct(alphabet: tuple[Move, ...], referee: Referee) -> Iterable[Move]:
-    """Where no new response can be asked for, all answers are the same move."""
-    if referee.chat.request_token and referee.events is None:
-        return alphabet
-    return {
-        move[0] if move[0] in ("answer", "stream") else id(move): move for move in alphabet
-    }.values()

@@ -8,34 +8,26 @@ from threading import RLock
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
-from ..blocks import (
-    ADVISOR,
-    Block,
-    Request,
-    all_blocks,
-    as_blocks,
-    changed_tool,
-    field,
-    is_advice,
-    resumes,
-    without,
-)
-from ..errors import InvalidInput
-from ..frozen import freeze, given, thaw
-from ..models import lookup
-from ..responses import CUT_OFF
-from ..rules import Problem, check
-from ..settings import TRANSPORT
+from .. import Model, Problem, check
 from .composer import Composer
 from .events import events_of
 from .script import Reading, Reply, random_reply
+from .server_view import (
+    SERVER_CALLS,
+    Json,
+    blocks_in,
+    count_advice,
+    dig,
+    every_block,
+    switched_tool,
+)
 from .signing import Signer, canonical
 
 if TYPE_CHECKING:
     import anthropic
     import httpx2
 
-Script = Iterable[Reply] | Callable[[Request], Reply]
+Script = Iterable[Reply] | Callable[[Json], Reply]
 _ERROR_TYPES = {
     400: "invalid_request_error",
     404: "not_found_error",
@@ -51,7 +43,7 @@ class FakeAPIError(Exception):
     def __init__(self, status_code: int, message: str, rule: str = "", **details: Any) -> None:
         super().__init__(message)
         self.status_code, self.message, self.rule = status_code, message, rule
-        self.request: Request = {}
+        self.request: Json = {}
         error = {"type": _ERROR_TYPES.get(status_code, "api_error"), "message": message}
         self.body = {"type": "error", "error": error | ({"details": details} if details else {})}
 
@@ -72,36 +64,36 @@ class FakeAPI:
         account: str = "main",
     ) -> None:
         self.reading, self.account = reading or Reading(), account
-        self.requests: list[Request] = []
-        self.responses: list[Block] = []
+        self.requests: list[Json] = []
+        self.responses: list[Json] = []
         self.refusals: list[FakeAPIError] = []
         self._random = None if seed is None else Random(seed)
         self._script = script if callable(script) else iter(script)
         self._stem = uuid4().hex[:6] if seed is None else f"s{abs(seed)}x"
         self._counter = count(1)
         self._lock = RLock()
-        self._threads: dict[str, Request] = {}
+        self._threads: dict[str, Json] = {}
         self._paused: dict[bytes, list[bytes]] = {}
         self._cut_calls: set[str] = set()
 
     @property
     def advisor_calls(self) -> int:
         """The consultations that gave advice."""
-        return sum(is_advice(block) for each in self.responses for block in each["content"])
+        return count_advice(every_block(self.responses))
 
-    def create(self, **request: Any) -> Block:
+    def create(self, **request: Any) -> Json:
         """The response as a dict. Raises `FakeAPIError`, or `ConnectionError` if it breaks off."""
         reply, response = self.respond(request)
         if reply.break_after is not None:
             raise ConnectionError("The simulated connection broke off.")
         return response
 
-    def stream(self, **request: Any) -> Iterator[Block]:
+    def stream(self, **request: Any) -> Iterator[Json]:
         """The response as stream events. An error status is raised at once."""
         return self.events(*self.respond(request))
 
     @staticmethod
-    def events(reply: Reply, response: Block) -> Iterator[Block]:
+    def events(reply: Reply, response: Json) -> Iterator[Json]:
         events = list(events_of(response))
         if reply.break_after is None:
             yield from events
@@ -111,16 +103,16 @@ class FakeAPI:
             raise ConnectionError("The simulated stream broke off.")
         yield FakeAPIError(529, "Overloaded").body
 
-    def count_tokens(self, **request: Any) -> Block:
+    def count_tokens(self, **request: Any) -> Json:
         request = _plain(request)
         self.judge(request)
         return {"input_tokens": len(json.dumps(request["messages"])) // 4}
 
-    def respond(self, request: Request, reply: Reply | None = None) -> tuple[Reply, Block]:
+    def respond(self, request: Json, reply: Reply | None = None) -> tuple[Reply, Json]:
         """Answer one request, as `reply` says or else as the script does."""
         with self._lock:
             try:
-                self.requests.append(request := _plain(request))
+                self.requests.append(request := self._sharing_messages(_plain(request)))
                 whole = self._with_thread(request)
                 for name in ("model", "max_tokens"):
                     if name not in whole:
@@ -137,28 +129,28 @@ class FakeAPI:
                 reply, signer
             )
             self._remember(whole, response)
-            return reply, thaw(response)
+            return reply, _copy(response)
 
-    def judge(self, request: Request) -> Signer:
+    def judge(self, request: Json) -> Signer:
         """Raise the error that the API would answer this request with, if any."""
         for problem in check({"betas": [], **request}, strict=True):
             if self._is_enforced(problem, request):
                 status = 413 if problem.rule == "too-large" else 400
                 raise FakeAPIError(status, f"{problem.path}: {problem.api_words}", problem.rule)
-        for block in all_blocks(request["messages"]):
+        for block in every_block(request["messages"]):
             if fault := self._hidden_fault(block):
                 raise FakeAPIError(400, *fault)
         tools = self._paused.get(_ending(request))
         if self.reading.same_tools_on_resume and tools not in (None, _tools(request)):
             raise FakeAPIError(400, "A paused turn must be resumed with the same tools.", "resume")
-        signer, binding = Signer(request), lookup(request.get("model", "")).binds_thinking
-        asked = field(request, "thinking", "block_binding", "prefix_mismatch_behavior")
+        signer, binding = Signer(request), Model.named(request.get("model", "")).binds_thinking
+        asked = dig(request, "thinking", "block_binding", "prefix_mismatch_behavior")
         doubted = binding == "maybe" and not (self.reading.always_binds or asked)
         for words in signer.read(enforced=binding != "no" and not doubted):
             raise FakeAPIError(400, words, "bound-thinking")
         return signer
 
-    def _is_enforced(self, problem: Problem, request: Request) -> bool:
+    def _is_enforced(self, problem: Problem, request: Json) -> bool:
         reading = self.reading
         switches = {
             "sticky-history": reading.sticky_history,
@@ -169,34 +161,43 @@ class FakeAPI:
         }
         return problem.severity == "error" and switches.get(problem.rule, True)
 
-    def _hidden_fault(self, block: Block) -> tuple[str, str] | None:
+    def _hidden_fault(self, block: Json) -> tuple[str, str] | None:
         """The faults that `check` cannot see, because they depend on the server's memory."""
         kind = block["type"]
         if kind == "tool_use" and block["id"] in self._cut_calls:
             return f"The `tool_use` {block['id']} was cut off and cannot be sent back.", "cut-call"
         if kind == "advisor_tool_result":
-            blob = str(field(block, "content", "encrypted_content"))
+            blob = str(dig(block, "content", "encrypted_content"))
             if blob.startswith("fake.") and not blob.startswith(f"fake.{self.account}."):
                 return "Advisor tool result content could not be processed.", "foreign-advice"
-        refused = self.reading.advisor_removal == "refused" and changed_tool(block)[0] == ADVISOR
-        if refused and kind in ("tool_removal", "tool_addition"):
-            return f"`{kind}` is not supported for the tool '{ADVISOR}'.", "removal-refused"
+        refused = self.reading.advisor_removal == "refused" and switched_tool(block) == "advisor"
+        if refused:
+            return f"`{kind}` is not supported for the tool 'advisor'.", "removal-refused"
         return None
+
+    def _sharing_messages(self, request: Json) -> Json:
+        """Keep one copy of a history that is sent again and again."""
+        last, messages = (
+            dig(each, "messages") for each in ([None, *self.requests[-1:]][-1], request)
+        )
+        if isinstance(last, list) and isinstance(messages, list) and messages[: len(last)] == last:
+            messages[: len(last)] = last
+        return request
 
     def _serial(self) -> str:
         return f"{self._stem}{next(self._counter)}"
 
-    def _next_reply(self, request: Request) -> Reply:
+    def _next_reply(self, request: Json) -> Reply:
         if callable(self._script):
             return self._script(request)
         if reply := next(self._script, None):
             return reply
         return random_reply(self._random) if self._random else Reply("say")
 
-    def _with_thread(self, request: Request) -> Request:
-        if field(request, "thread", "type") != "continue":
+    def _with_thread(self, request: Json) -> Json:
+        if dig(request, "thread", "type") != "continue":
             return request
-        held = self._threads.get(str(field(request, "thread", "previous_message_id")))
+        held = self._threads.get(str(dig(request, "thread", "previous_message_id")))
         if held is None:
             raise FakeAPIError(404, "Thread not found.", error_code="thread_not_found")
         if "tools" in request or "system" in request:
@@ -204,16 +205,16 @@ class FakeAPI:
         messages = [*held["messages"], *request.get("messages", ())]
         return {**request, **held, "messages": messages, "thread": {"type": "create"}}
 
-    def _remember(self, request: Request, response: Block) -> None:
+    def _remember(self, request: Json, response: Json) -> None:
         self.responses.append(response)
         content, stop = response["content"], response["stop_reason"]
         after = [*request["messages"], *[{"role": "assistant", "content": content}][: len(content)]]
         if stop == "pause_turn" and content:
             self._paused[_ending({"messages": after})] = _tools(request)
-        if stop in CUT_OFF:
+        if stop in ("max_tokens", "model_context_window_exceeded"):
             self._cut_calls |= {block["id"] for block in content if block["type"] == "tool_use"}
         if "thread" in request:
-            kept: Request = {name: request[name] for name in ("tools", "system") if name in request}
+            kept: Json = {name: request[name] for name in ("tools", "system") if name in request}
             self._threads[response["id"]] = {**kept, "messages": after}
 
     def transport(self) -> "httpx2.MockTransport":
@@ -241,23 +242,38 @@ class FakeAPI:
 _CLIENT: dict[str, Any] = {"api_key": "simulated", "max_retries": 0}
 
 
-def _plain(request: Request) -> Request:
-    params = given(without(request, *TRANSPORT, "extra_body")) | dict(
-        request.get("extra_body") or {}
-    )
+def _plain(request: Json) -> Json:
+    """The body that a client would send for these keywords."""
+    unsent = ("extra_headers", "extra_query", "timeout", "extra_body")
+    unset = ("NoneType", "Omit", "NotGiven")
+    params = {k: v for k, v in request.items() if k not in unsent and type(v).__name__ not in unset}
     try:
-        return dict(freeze(params, 200))
-    except InvalidInput as error:
-        raise FakeAPIError(400, str(error), "shape") from None
+        return _copy(params | dict(request.get("extra_body") or {}))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise FakeAPIError(400, f"The request is not JSON: {error}", "shape") from None
 
 
-def _tools(request: Request) -> list[bytes]:
+def _copy(data: Json) -> Json:
+    return dict(json.loads(json.dumps(data, default=_sdk_data, allow_nan=False)))
+
+
+def _sdk_data(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        excluded = getattr(value, "__api_exclude__", None)
+        return value.model_dump(
+            mode="json", by_alias=True, exclude_unset=True, exclude=excluded, warnings=False
+        )
+    return value.to_dict() if hasattr(value, "to_dict") else {**value}
+
+
+def _tools(request: Json) -> list[bytes]:
     return [canonical(tool) for tool in request.get("tools") or ()]
 
 
-def _ending(request: Request) -> bytes:
+def _ending(request: Json) -> bytes:
     """What identifies a paused response: its last server block, or else its text."""
     last = request["messages"][-1]
-    blocks = as_blocks(last.get("content")) if last["role"] == "assistant" else []
-    marks = [block for block in blocks if resumes(block)] or [b for b in blocks if b.get("text")]
+    blocks = blocks_in(last.get("content")) if last["role"] == "assistant" else []
+    marks = [b for b in blocks if b["type"].endswith((*SERVER_CALLS, "_tool_result", "compaction"))]
+    marks = marks or [block for block in blocks if block.get("text")]
     return canonical(marks[-1]) if marks else b"none" + last["role"].encode()

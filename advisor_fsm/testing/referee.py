@@ -1,85 +1,42 @@
 """Plays moves on a real `Conversation` against the simulator, and holds it to its promises.
 
-The property tests and the exhaustive check differ only in how they choose the moves.
+The property tests and the exhaustive check differ only in how they choose the moves. The referee
+sees what a user sees: the conversation's public members, and its snapshot.
 """
 
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from copy import copy
 from typing import Any, Self
 
-from attrs import Factory, define, evolve, frozen
+from attrs import Factory, define, evolve
 
-from .. import prompts
-from ..advisor import Advisor
-from ..blocks import Block, Request, all_blocks, field, is_advice, is_advisor_tool
-from ..budget import Budget
-from ..conversation import Conversation
-from ..errors import AdvisorError, ConfigError, InvalidTransition
-from ..responses import DISCARDED
-from ..states import Transition
-from .composer import Composer
+from .. import AdvisorError, ConfigError, Conversation, InvalidTransition, State, Transition
 from .fake_api import FakeAPI, FakeAPIError
-from .script import Reading, Reply
-
-Move = tuple[Any, ...]
-"""The name of a `Referee` method or of a change, and its arguments."""
-
-
-_UNLIMITED = 1000
+from .judge import Judge, Move, Setup
+from .script import Reply
+from .server_view import Json, ServerView, dig, every_block
 
 
-def tool(name: str) -> Block:
-    return {"name": name, "description": "A tool.", "input_schema": {"type": "object"}}
-
-
-class BrokenPromise(AssertionError):
-    """A conversation did what the library promises that it never does."""
-
-
-@frozen
-class Setup:
-    model: str
-    advisor: Advisor | None
-    budget: Budget
-    reading: Reading = Factory(Reading)
-    params: dict[str, Any] = Factory(lambda: {"tools": [tool("read")]})
-
-    def start(self) -> Conversation:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return Conversation(
-                self.model, 1024, advisor=self.advisor, budget=self.budget, **self.params
-            )
+def start(setup: Setup) -> Conversation:
+    with warnings.catch_warnings(action="ignore"):
+        return Conversation(
+            setup.model, 1024, advisor=setup.advisor, budget=setup.budget, **setup.params
+        )
 
 
 @define
-class Referee:
-    setup: Setup
-    chat: Conversation
-    api: FakeAPI
-    moves: tuple[Move, ...] = ()
+class Referee(Judge):
+    chat: Conversation = Factory(lambda self: start(self.setup), True)
+    saved: Json = Factory(lambda self: self.chat.to_dict(), True)
+    """The snapshot after the last move."""
     edges: set[Transition] = Factory(set)
     """Every edge taken, by this referee and its forks."""
-    request: Request = Factory(dict)
-    refusal: FakeAPIError | None = None
-    events: tuple[Block, ...] | None = None
+    events: tuple[Json, ...] | None = None
     """The rest of the stream, once the request in flight has been answered."""
-    response: Block = Factory(dict)
     undelivered: frozenset[str] = frozenset()
     must_stay: frozenset[str] = frozenset()
-    returned: tuple[Block, ...] = ()
-    advice_shown: int = 0
-    ceiling: int | None = None
-    removal_failed: bool = False
-    judged: bool = False
-
-    @classmethod
-    def start(cls, setup: Setup) -> Self:
-        referee = cls(setup, setup.start(), FakeAPI(seed=0, reading=setup.reading))
-        referee.chat.listener = referee._listen
-        return referee
 
     def _listen(self, event: Any) -> None:
         if isinstance(event, Transition):
@@ -91,40 +48,30 @@ class Referee:
     def play(self, move: Move) -> bool:
         """Make the move, legal or not, and say whether it was accepted."""
         name, *arguments = move
-        self.moves, self.judged = (*self.moves, move), False
-        chat = self.chat
-        before = copy(chat)
-        method = {"stream": "feed", "answer": "receive"}.get(name, name)
-        legal = method in chat.allowed or name == "reload"
+        self.moves, self.judged, chat = (*self.moves, move), 0, self.chat
+        chat.listener = self._listen
+        legal = {"stream": "feed", "answer": "receive"}.get(name, name) in (*chat.allowed, "reload")
         action: Callable[..., Any] = getattr(self, name, None) or getattr(chat, name)
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with warnings.catch_warnings(action="ignore"):
                 action(*arguments)
         except AdvisorError as error:
-            impossible = isinstance(error, ConfigError | InvalidTransition) and not hasattr(
-                self, name
-            )
-            self._require(not legal or impossible, f"A legal move was refused: {error}")
-            same = (before._facts, before._position) == (chat._facts, chat._position)
-            self._require(same, "Promise 2: a refused move changed the conversation.")
+            is_change = not hasattr(self, name)
+            impossible = is_change and isinstance(error, ConfigError | InvalidTransition)
+            self.require(not legal or impossible, f"A legal move was refused: {error}")
+            self.require(chat.to_dict() == self.saved, "Promise 2: a refused move had an effect.")
             named = all(word in str(error) for word in (chat.state, *chat.allowed))
-            self._require(named, f"Promise 2: the error names too little: {error}")
+            self.require(named, f"Promise 2: the error names too little: {error}")
             return False
-        self._require(legal, "An illegal move was accepted.")
+        self.require(legal, "An illegal move was accepted.")
         if name in ("trim", "replace_history"):
             self.must_stay = self.undelivered
-        facts = self.chat._facts
-        kept = repr((facts.held, facts.results, facts.history.messages)) if self.undelivered else ""
-        self._require(all(mark in kept for mark in self.undelivered), "Promise 3: input is gone.")
+        saved = self.saved = self.chat.to_dict()
+        kept = repr((saved["held"], saved["results"], _history(saved))) if self.undelivered else ""
+        self.require(all(mark in kept for mark in self.undelivered), "Promise 3: input is gone.")
         counted = self.chat.request_token or self.chat.usage.advisor_calls == self.advice_shown
-        self._require(counted, "Promise 4: the count of consultations is wrong.")
+        self.require(counted, "Promise 4: the count of consultations is wrong.")
         return True
-
-    def _require(self, held: object, fault: str) -> None:
-        if not held:
-            story = "".join(f"\n  {name}{tuple(rest)!r}" for name, *rest in self.moves)
-            raise BrokenPromise(f"{fault}\n{self.setup}{story}")
 
     def _give(self, move: Callable[[Any], None], kind: str, cached: bool = False) -> None:
         mark = f"<{kind} {len(self.moves)}>"
@@ -149,123 +96,63 @@ class Referee:
             encoded = chat.next_request_bytes()
             betas = encoded.headers.get("anthropic-beta", "").split(",")
             request = json.loads(encoded.body) | {"betas": list(filter(None, betas))}
-        elif form == "compact" and not chat._facts.mid_turn:
+        elif form == "compact" and chat.state is State.READY and not self._now().open_calls:
             request = chat.next_request(compaction={"type": "summarize"})
         else:
             preview = chat.messages if form == "previewed" and chat.can_send else None
             request = chat.next_request()
-            self._require(
-                preview in (None, request["messages"]), "`messages` was not what was sent."
-            )
-        self.request, self.events, self.refusal, self.judged = request, None, None, True
-        self._judge(request)
-        self._require_nothing_lost(request)
-        limit = chat.budget.max_calls
-        self.ceiling = None if limit is None else max(limit, self.advice_shown)
-        if limit is not None and self.advice_shown <= limit:
-            self.ceiling = limit + self._max_uses() * (self.setup.reading.max_uses_per == "request")
-
-    def _judge(self, request: Request) -> None:
-        try:
-            self.api.judge(request)
-        except FakeAPIError as error:
-            opted_out = error.rule == "sticky-history" and self.chat.budget.keep_history
-            expected = opted_out or error.rule == "removal-refused"
-            self._require(expected and not self.removal_failed, f"Promise 1: a 400: {error}")
-            self.refusal = error
-
-    def _require_nothing_lost(self, request: Request) -> None:
-        messages = request["messages"]
-        sent = json.dumps(messages)
+            self.require(preview in (None, request["messages"]), "`messages` is not what was sent.")
+        self.events = None
+        self.judge(request, chat.budget)
+        sent = json.dumps(request["messages"])
         missing = {mark for mark in self.must_stay if mark not in sent}
-        if missing and (messages[-1]["role"] == "assistant" or self._server().open_calls):
-            missing = {m for m in missing if m not in self.undelivered or not m.startswith("<user")}
-        self._require(not missing, f"Promise 3: {sorted(missing)} did not reach the model.")
-        for block in all_blocks(message for message in messages if message["role"] == "assistant"):
-            verbatim = block in self.returned or block.get("text", "").startswith(
-                prompts.ADVICE_LABEL
-            )
-            as_direct = block["type"] == "tool_use" and "caller" not in block
-            cut_short = any(
-                each["type"] == "text" and each["text"].startswith(block.get("text", "\0"))
-                for each in (() if verbatim or as_direct else self.returned)
-            )
-            self._require(verbatim or as_direct or cut_short, f"Promise 3: {block} was altered.")
+        if missing and (request["messages"][-1]["role"] == "assistant" or self.view().open_calls):
+            missing -= {mark for mark in self.undelivered if mark.startswith("<user")}
+        self.require(not missing, f"Promise 3: {sorted(missing)} did not reach the model.")
 
-    def _server(self) -> Composer:
-        return Composer(self.request, self.setup.reading, "", str)
-
-    def _max_uses(self) -> int:
-        tools = filter(is_advisor_tool, self.request.get("tools", ()))
-        return sum(each.get("max_uses") or _UNLIMITED for each in tools)
-
-    def _ask(self, reply: Reply) -> bool:
+    def _send(self, reply: Reply) -> bool:
         """Send the request in flight, unless it has been sent. False if it failed."""
         if self.events is not None or not self.chat.request_token:
             return True
-        if self.refusal:
-            self._require(self.chat.fail(self.refusal), f"No cure for: {self.refusal}")
-            self.removal_failed = True
+        if error := self.ask(reply):
+            cured = self.chat.fail(error)
+            self.require(cured == (error is self.refusal), f"fail gave {cured} for: {error}")
             return False
-        try:
-            reply, self.response = self.api.respond(self.request, reply)
-        except FakeAPIError as error:
-            self._require(not self.chat.fail(error), "An outage was reported as cured.")
-            return False
-        finally:
-            self.api.requests.clear()
-            self.api.responses.clear()
         self.events = tuple(FakeAPI.events(Reply(), self.response))
-        self.returned += tuple(self.response["content"])
         sent = json.dumps(self.request["messages"])
         self.undelivered = frozenset(mark for mark in self.undelivered if mark not in sent)
-        self._allow_for_the_server()
         return True
-
-    def _allow_for_the_server(self) -> None:
-        """Promise 4 holds where the server counts and removes as documented, and only there."""
-        reading, kinds = self.setup.reading, [block["type"] for block in self.response["content"]]
-        resets = kinds[:-1].count("compaction") if reading.compaction_resets else 0
-        removed = "tool_removal" in json.dumps(self.request["messages"])
-        ignored = removed and reading.advisor_removal == "ignored" and not self.removal_failed
-        if self.ceiling is not None:
-            self.ceiling += self._max_uses() * (resets + ignored)
-
-    def _show(self, blocks: list[Block]) -> None:
-        self.advice_shown += sum(map(is_advice, blocks))
-        within = self.ceiling is None or self.advice_shown <= self.ceiling
-        self._require(within, f"Promise 4: {self.advice_shown} consultations.")
 
     def answer(self, reply: Reply) -> None:
         if self.events is not None and self.chat.request_token:
             self.stream(reply, len(self.events))
-        elif self._ask(reply):
+        elif self._send(reply):
             self.chat.receive(self.response)
-            self._show(self.response["content"])
+            self.show(self.response["content"])
             self._landed()
 
     def stream(self, reply: Reply, events: int) -> None:
-        if not self._ask(reply):
+        if not self._send(reply):
             return
         if not self.chat.request_token:
             self.chat.feed({"type": "message_stop"})
         now, self.events = (self.events or ())[:events], (self.events or ())[events:]
         for event in now:
             self.chat.feed(event)
-            self._show([event["content_block"]] if "content_block" in event else [])
+            self.show([event["content_block"]] if "content_block" in event else [])
         if not self.events:
             self._landed()
 
     def _landed(self) -> None:
         content, transcript = self.response["content"], self.chat.transcript
         at = max(i for i, entry in enumerate(transcript) if entry.get("id") == self.response["id"])
-        self._require(transcript[at]["content"] == content, "Promise 3: the transcript differs.")
-        kept = list(all_blocks(self.chat._facts.history.messages))
-        logged = any(entry["role"] == "log" for entry in transcript[at:])
-        self._require(logged or all(b in kept for b in content), "Promise 3: a silent omission.")
-        if field(self.request, "compaction"):
+        self.require(transcript[at]["content"] == content, "Promise 3: the transcript differs.")
+        if not any(entry["role"] == "log" for entry in transcript[at:]):
+            kept = every_block(_history(self.chat.to_dict()))
+            self.require(all(block in kept for block in content), "Promise 3: a silent omission.")
+        if self.request.get("compaction"):
             self.must_stay = self.undelivered
-        elif self.response["stop_reason"] not in DISCARDED:
+        elif self.response["stop_reason"] not in ("refusal", "schema_enforcement_failed"):
             self.must_stay |= {block["text"] for block in content if block.get("text")}
 
     def fail(self, status: int | None = None) -> None:
@@ -277,16 +164,54 @@ class Referee:
 
     def rewind(self) -> None:
         taken = json.dumps(self.chat.rewind())
-        self._require("<" in taken, "rewind returned something that the host never gave.")
-        left = json.dumps(self.chat._facts.history.messages)
+        self.require("<" in taken, "rewind returned something that the host never gave.")
+        left = json.dumps(_history(self.chat.to_dict()))
         self.undelivered = frozenset(mark for mark in self.undelivered if mark not in taken)
-        gone = {m for m in self.must_stay if m in taken or (m[0] != "<" and m not in left)}
-        self.must_stay -= gone
+        self.must_stay -= {
+            m for m in self.must_stay if m in taken or not (m[0] == "<" or m in left)
+        }
 
     def reload(self) -> None:
-        saved = self.chat.to_dict()
-        self.chat = Conversation.from_dict(json.loads(json.dumps(saved)), listener=self._listen)
-        self._require(self.chat.to_dict() == saved, "A snapshot changed on its round trip.")
+        self.chat = Conversation.from_dict(json.loads(json.dumps(self.saved)))
+        self.require(self.chat.to_dict() == self.saved, "A snapshot changed on its round trip.")
 
     def trim(self, size: int) -> None:
         self.chat.trim(max_messages=size)
+
+    def _now(self) -> ServerView:
+        return ServerView({"messages": _history(self.saved)}, self.setup.reading)
+
+    def distinct(self, moves: tuple[Move, ...]) -> tuple[Move, ...]:
+        """Where no new response can be asked for, all answers are the same move."""
+        if self.chat.request_token and self.events is None:
+            return moves
+        return (*{m[0] if m[0] in ("answer", "stream") else id(m): m for m in moves}.values(),)
+
+    def abstract(self, looks_back: bool) -> Hashable:
+        """All that decides what the conversation does next. docs/proof.md lists it."""
+        saved, chat, view, messages = self.saved, self.chat, self._now(), _history(self.saved)
+        kinds = {block["type"] for block in every_block(messages)}
+        shapes = [
+            (each["role"], i in saved["notes"], *sorted({b["type"] for b in every_block([each])}))
+            for i, each in enumerate(messages)
+        ]
+        inputs = [i for i, shape in enumerate(shapes) if shape[:2] == ("user", False)]
+        spent = saved["ledger"]["advisor_calls"] + saved["ledger"]["unconfirmed_calls"]
+        waiting = [saved[name] for name in ("turn", "force", "bound", "distrust")]
+        return (
+            (chat.state, chat.advisor_state, "rewind" in chat.allowed, *waiting),
+            (max((chat.budget.max_calls or 0) - spent, -1), min(view.used, 3)),
+            saved["flight"] and (saved["flight"]["forced"], self.events is not None),
+            (bool(saved["held"]), len(saved["results"])),
+            saved["cut"] and bool(saved["cut"]["summary"]),
+            frozenset(call["name"] for call in view.open_calls.values()),
+            (len(chat.pending_tool_calls), frozenset(view.switched.items())),
+            frozenset(kinds & {"advisor_tool_result", "thinking", "tool_removal"}),
+            frozenset(shape for shape in shapes if shape[0] == "system" and "text" in shape),
+            (*shapes[-1:], *(shapes[: inputs[-1]][-1:] if looks_back and inputs else ())),
+            repr((saved["settings"], dig(saved, "head", "settings"), dig(saved, "head", "tools"))),
+        )
+
+
+def _history(saved: Json) -> list[Json]:
+    return [saved["transcript"][each] if type(each) is int else each for each in saved["messages"]]

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import attrs
 
-from ..errors import ConfigError
+from .. import ConfigError
 
 PARTS = ("say", "think", "empty", "call", "consult", "search", "program", "compact", "fallback")
 

@@ -5,31 +5,22 @@ from collections.abc import Iterator
 from hashlib import blake2b
 from typing import Any
 
-from ..blocks import (
-    THINKING,
-    Block,
-    Request,
-    as_blocks,
-    blocks_of,
-    changed_tool,
-    drops_invalid_thinking,
-    references,
-    reply_start,
-)
-from ..rules import RULES
+from .server_view import Json, blocks_in, dig, switched_tool
 
 _MARK = "fake"
+_THINKING = ("thinking", "redacted_thinking")
+BOUND = "Invalid `signature` in `thinking` block. The block is bound to a different conversation."
 _encode = json.JSONEncoder(sort_keys=True).encode
 MODIFIED = (
     "`thinking` or `redacted_thinking` blocks in the latest assistant message cannot be modified."
 )
 
 
-def canonical(block: Block) -> bytes:
+def canonical(block: Json) -> bytes:
     """A block or a tool, without what does not count as an edit."""
     kept = {k: v for k, v in block.items() if v is not None and k != "cache_control"}
     if block.get("type") == "tool_result":
-        kept["content"] = [canonical(part).decode() for part in as_blocks(block.get("content"))]
+        kept["content"] = [canonical(part).decode() for part in blocks_in(block.get("content"))]
         kept["is_error"] = bool(block.get("is_error"))
     if kept.get("caller") == {"type": "direct"}:
         del kept["caller"]
@@ -43,7 +34,7 @@ def _short(data: bytes) -> str:
 class Signer:
     """Reads a request block by block, and can then sign whatever thinking comes next."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Json) -> None:
         self._request = request
         self._deferred = {}
         self._prefix = blake2b(digest_size=6)
@@ -52,20 +43,22 @@ class Signer:
                 self._deferred[tool.get("name")] = tool
             else:
                 self._prefix.update(canonical(tool))
-        for block in as_blocks(request.get("system")):
+        for block in blocks_in(request.get("system")):
             self._prefix.update(canonical(block))
         self._predecessor = ""
         self._since_thinking: list[bytes] | None = None
 
-    def add(self, role: str, block: Block) -> None:
-        if block["type"] in THINKING:
+    def add(self, role: str, block: Json) -> None:
+        if block["type"] in _THINKING:
             self._predecessor = _short(str(block.get("signature")).encode())
             self._since_thinking = []
             return
         data = role.encode() + canonical(block)
         self._prefix.update(data)
-        for name in (*references(block), changed_tool(block)[0]):
-            if name in self._deferred:
+        loaded = dig(block, "content", "tool_references") or block.get("content")
+        names = [dig(part, "tool_name") for part in loaded] if isinstance(loaded, list) else []
+        for name in (*names, switched_tool(block)):
+            if name and name in self._deferred:
                 self._prefix.update(canonical(self._deferred.pop(name)))
         if role != "assistant":
             self._since_thinking = None
@@ -83,22 +76,24 @@ class Signer:
         """Read the request's messages, and give the API's words for each bad signature."""
         messages = self._request["messages"]
         latest = max((i for i, m in enumerate(messages) if m["role"] == "assistant"), default=0)
-        latest = reply_start(messages, latest)
+        while latest and messages[latest - 1]["role"] == "assistant":
+            latest -= 1
+        behavior = dig(self._request, "thinking", "block_binding", "prefix_mismatch_behavior")
         for i, message in enumerate(messages):
-            for j, block in enumerate(blocks_of(message)):
+            for j, block in enumerate(blocks_in(message.get("content"))):
                 fault = self._fault(block, enforced=enforced, latest=i >= latest)
-                if fault and fault != MODIFIED and drops_invalid_thinking(self._request):
+                if fault == BOUND and behavior == "drop_block":
                     continue
                 if fault:
                     yield f"messages.{i}.content.{j}: {fault}"
                 self.add(message["role"], block)
 
     def _fault(self, block: Any, *, enforced: bool, latest: bool) -> str | None:
-        signed = str(block.get("signature")).split(".") if block["type"] in THINKING else []
+        signed = str(block.get("signature")).split(".") if block["type"] in _THINKING else []
         if len(signed) != 6 or signed[0] != _MARK:
             return None
         prefix, predecessor, gap = self._parts()
         broken_chain = predecessor and predecessor != signed[4]
         if enforced and signed[2] == "bound" and (prefix != signed[3] or broken_chain):
-            return RULES["bound-thinking"].api_words
+            return BOUND
         return MODIFIED if latest and gap and gap != signed[5] else None

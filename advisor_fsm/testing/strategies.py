@@ -6,18 +6,17 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from ..advisor import Advisor
-from ..blocks import Block, Message, Request, as_blocks, text_block, user_message
-from ..budget import Budget
-from ..models import MODELS, advisors_for
+from .. import Advisor, Budget, advisors_for
 from .events import events_of
 from .fake_api import FakeAPI
-from .referee import Referee, Setup, tool
+from .judge import Setup, tool
+from .referee import Referee, start
 from .script import COMMON_PARTS, ODD_STOPS, RARE_PARTS, Reading, Reply
+from .server_view import Json, blocks_in
 
 
 def executors() -> st.SearchStrategy[str]:
-    return st.sampled_from(list(MODELS))
+    return st.sampled_from(["claude-haiku-4-5", *advisors_for("claude-haiku-4-5")])
 
 
 def advisors(executor: str) -> st.SearchStrategy[Advisor]:
@@ -76,29 +75,28 @@ def _well_behaved(parts: list[str]) -> Reply:
 
 
 @st.composite
-def responses(draw: st.DrawFn, request: Request | None = None) -> Block:
+def responses(draw: st.DrawFn, request: Json | None = None) -> Json:
     """Responses to this request, by default to a first one that offers a tool and the advisor."""
     if request is None:
-        chat = Setup("claude-sonnet-5", Advisor("claude-opus-4-8"), Budget()).start()
+        chat = start(Setup("claude-sonnet-5", Advisor("claude-opus-4-8"), Budget()))
         chat.add_user("Hello.")
         request = chat.next_request()
     return FakeAPI([draw(replies())]).create(**request)
 
 
-def event_streams(request: Request | None = None) -> st.SearchStrategy[list[Block]]:
+def event_streams(request: Json | None = None) -> st.SearchStrategy[list[Json]]:
     return responses(request).map(lambda response: list(events_of(response)))
 
 
 @st.composite
-def histories(draw: st.DrawFn) -> Request:
+def histories(draw: st.DrawFn) -> Json:
     """Requests that the API accepts under the strictest reading."""
     model = draw(executors())
     budget = Budget(draw(st.sampled_from([None, 1, 3])))
-    referee = Referee.start(Setup(model, draw(advisors(model)), budget))
+    referee = Referee(Setup(model, draw(advisors(model)), budget))
     for reply in (*draw(st.lists(replies(), min_size=1, max_size=6)), None):
         while referee.chat.pending_tool_calls:
-            referee.add_tool_result()
-            referee.moves += (("result",),)
+            referee.play(("add_tool_result",))
         if not referee.chat.can_send:
             referee.play(("add_user",))
         referee.play(("next_request",))
@@ -108,25 +106,25 @@ def histories(draw: st.DrawFn) -> Request:
 
 
 @st.composite
-def broken_histories(draw: st.DrawFn) -> Request:
+def broken_histories(draw: st.DrawFn) -> Json:
     """Valid requests after one to four deletions, duplications, splices, reorderings or trims.
 
     Some damage happens to be harmless. Filter with `check` if you need only faults.
     """
     request = draw(histories())
-    messages: list[Message] = request["messages"]
+    messages: list[Json] = request["messages"]
     for number in range(draw(st.integers(1, 4))):
         target: list[Any] = messages
-        spliced: Any = user_message(f"<spliced {number}>")
+        spliced: Any = {"role": "user", "content": f"<spliced {number}>"}
         if draw(st.booleans()):
             message = messages[draw(st.integers(0, len(messages) - 1))]
-            target = message["content"] = list(as_blocks(message["content"]))
-            spliced = text_block(spliced["content"])
+            target = message["content"] = list(blocks_in(message["content"]))
+            spliced = blocks_in(spliced["content"])[0]
         if target:
             at, to = (draw(st.integers(0, len(target) - 1)) for _ in range(2))
             draw(st.sampled_from(_DAMAGE))(target, at, to, spliced)
         if not any(message["content"] for message in messages):
-            messages.append(user_message("<last>"))
+            messages.append({"role": "user", "content": "<last>"})
     return request
 
 

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 import httpx2
 
-from ..blocks import Block, split_betas
 from .fake_api import FakeAPIError
+from .server_view import Json
 
 if TYPE_CHECKING:
     from .fake_api import FakeAPI
 
 
 class _EventStream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
-    def __init__(self, events: Iterator[Block]) -> None:
+    def __init__(self, events: Iterator[Json]) -> None:
         self._events = events
 
     def __iter__(self) -> Iterator[bytes]:
@@ -38,7 +38,7 @@ def transport_for(api: "FakeAPI") -> httpx2.MockTransport:
             request = {**json.loads(http_request.content)}
         except (ValueError, TypeError, RecursionError):
             raise FakeAPIError(400, "The request body is not a JSON object.") from None
-        request["betas"] = split_betas(http_request.headers.get("anthropic-beta", ""))
+        request["betas"] = http_request.headers.get("anthropic-beta", "").replace(",", " ").split()
         if path.endswith("count_tokens"):
             return httpx2.Response(200, json=api.count_tokens(**request))
         if not request.get("stream"):

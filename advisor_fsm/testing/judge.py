@@ -1,0 +1,118 @@
+"""What is required of either driver, judged by the requests that reach the simulator."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from attrs import Factory, define, frozen
+
+from .. import Advisor, Budget, prompts
+from .fake_api import FakeAPI, FakeAPIError
+from .script import Reading, Reply
+from .server_view import Json, ServerView, count_advice, every_block, is_advisor
+
+Move = tuple[Any, ...]
+"""The name of a referee's method or of a change, and its arguments."""
+
+_UNLIMITED = 1000
+
+
+def tool(name: str) -> Json:
+    return {"name": name, "description": "A tool.", "input_schema": {"type": "object"}}
+
+
+class BrokenPromise(AssertionError):
+    """A driver did what the library promises that it never does."""
+
+
+@frozen
+class Setup:
+    model: str
+    advisor: Advisor | None
+    budget: Budget
+    reading: Reading = Factory(Reading)
+    params: Json = Factory(lambda: {"tools": [tool("read")]})
+
+
+@define
+class Judge:
+    """Every field but `api` is replaced rather than changed, so a shallow copy is a fork."""
+
+    setup: Setup
+    api: FakeAPI = Factory(lambda self: FakeAPI(seed=0, reading=self.setup.reading), True)
+    moves: tuple[Move, ...] = ()
+    request: Json = Factory(dict)
+    refusal: FakeAPIError | None = None
+    response: Json = Factory(dict)
+    returned: tuple[Json, ...] = ()
+    advice_shown: int = 0
+    ceiling: int | None = None
+    was_refused: bool = False
+    judged: int = 0
+    """The requests that the last move built."""
+
+    def require(self, held: object, fault: str) -> None:
+        if not held:
+            story = "".join(f"\n  {name}{tuple(rest)!r}" for name, *rest in self.moves)
+            raise BrokenPromise(f"{fault}\n{self.setup}{story}")
+
+    def view(self) -> ServerView:
+        return ServerView(self.request, self.setup.reading)
+
+    def judge(self, request: Json, budget: Budget) -> None:
+        """Promises 1 and 3 for a request, and the ceiling that its response must keep."""
+        self.request, self.refusal = request, None
+        self.judged += 1
+        try:
+            self.api.judge(request)
+        except FakeAPIError as error:
+            opted_out = error.rule == "sticky-history" and budget.keep_history
+            expected = opted_out or error.rule == "removal-refused"
+            self.require(expected and not self.was_refused, f"Promise 1: a 400: {error}")
+            self.refusal = error
+        for block in every_block(m for m in request["messages"] if m["role"] == "assistant"):
+            self.require(self._may_go_back(block), f"Promise 3: {block} was altered.")
+        limit = budget.max_calls
+        self.ceiling = None if limit is None else max(limit, self.advice_shown)
+        if limit is not None and self.advice_shown <= limit:
+            self.ceiling = limit + self._max_uses() * (self.setup.reading.max_uses_per == "request")
+
+    def _may_go_back(self, block: Json) -> bool:
+        """Verbatim, or else as advice in text, a call that lost its caller, or text cut short."""
+        if block in self.returned or (block["type"] == "tool_use" and "caller" not in block):
+            return True
+        return block["type"] == "text" and (
+            block["text"].startswith(prompts.ADVICE_LABEL)
+            or any(each.get("text", "").startswith(block["text"]) for each in self.returned)
+        )
+
+    def _max_uses(self) -> int:
+        tools = filter(is_advisor, self.request.get("tools", ()))
+        return sum(each.get("max_uses") or _UNLIMITED for each in tools)
+
+    def ask(self, reply: Reply) -> FakeAPIError | None:
+        """Send the request that was judged. The result is its error, or else in `response`."""
+        if self.refusal:
+            self.was_refused = True
+            return self.refusal
+        try:
+            self.response = self.api.respond(self.request, reply)[1]
+        except FakeAPIError as error:
+            return error
+        finally:
+            self.api.requests.clear()
+            self.api.responses.clear()
+        self.returned += tuple(self.response["content"])
+        # Promise 4 holds where the server counts and removes as documented, and only there.
+        reading, kinds = self.setup.reading, [block["type"] for block in self.response["content"]]
+        resets = kinds[:-1].count("compaction") if reading.compaction_resets else 0
+        removed = "tool_removal" in json.dumps(self.request["messages"])
+        ignored = removed and reading.advisor_removal == "ignored"
+        if self.ceiling is not None:
+            self.ceiling += self._max_uses() * (resets + ignored)
+        return None
+
+    def show(self, blocks: Iterable[Json]) -> None:
+        self.advice_shown += count_advice(blocks)
+        within = self.ceiling is None or self.advice_shown <= self.ceiling
+        self.require(within, f"Promise 4: {self.advice_shown} consultations.")

@@ -1,0 +1,83 @@
+"""A request as the server reads it.
+
+The judges must not share a fault with what they judge. So this repeats, on purpose, a little of
+what the library knows about blocks, and imports none of it.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .script import Reading
+
+Json = dict[str, Any]
+SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
+
+
+def blocks_in(content: Any) -> Sequence[Json]:
+    return (
+        [{"type": "text", "text": content}]
+        if content and isinstance(content, str)
+        else content or []
+    )
+
+
+def every_block(messages: Iterable[Json]) -> list[Json]:
+    return [block for message in messages for block in blocks_in(message.get("content"))]
+
+
+def dig(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def count_advice(blocks: Iterable[Json]) -> int:
+    kinds = (dig(block, "content", "type") for block in blocks)
+    return sum(kind in ("advisor_result", "advisor_redacted_result") for kind in kinds)
+
+
+def is_advisor(tool: Json | None) -> bool:
+    return str(dig(tool, "type")).startswith("advisor_")
+
+
+def switched_tool(block: Json) -> str | None:
+    """The name of the tool that a `tool_addition` or a `tool_removal` is about."""
+    name: str | None = dig(block, "tool", "name") or dig(block, "tool", "definition", "name")
+    return name if block["type"] in ("tool_addition", "tool_removal") else None
+
+
+class ServerView:
+    """The tools on offer, the open server calls, and the advice so far in this turn."""
+
+    def __init__(self, request: Json, reading: Reading) -> None:
+        self.reading = reading
+        self.tools = {tool.get("name"): tool for tool in request.get("tools") or ()}
+        self.switched: dict[str | None, bool] = {}
+        self.open_calls: dict[str, Json] = {}
+        self.used = 0
+        for message in request["messages"]:
+            for block in blocks_in(message.get("content")):
+                if message["role"] == "user" and block["type"] != "tool_result":
+                    self.used = 0
+                self.read(block)
+            if message["role"] == "system":
+                self.used = 0
+
+    def read(self, block: Json) -> None:
+        kind = block["type"]
+        if kind in SERVER_CALLS:
+            self.open_calls[block["id"]] = block
+        elif kind.endswith("_tool_result"):
+            self.open_calls.pop(block["tool_use_id"], None)
+            self.used += count_advice([block])
+        elif kind == "compaction" and self.reading.compaction_resets:
+            self.used, self.switched = 0, {}
+        elif name := switched_tool(block):
+            if definition := dig(block, "tool", "definition"):
+                self.tools[name] = definition
+            if name != "advisor" or self.reading.advisor_removal != "ignored":
+                self.switched[name] = kind == "tool_addition"
+
+    def offered(self) -> dict[Any, Json]:
+        tools = self.tools.items()
+        return {n: t for n, t in tools if self.switched.get(n, not t.get("defer_loading"))}
