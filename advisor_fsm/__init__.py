@@ -3,12 +3,8 @@
 import logging
 
 from . import prompts
-from .advisor import Advisor
-from .budget import Budget
-from .claude_code import advisor_from_claude_code
-from .consultations import Consultation
 from .conversation import Conversation
-from .core import ToolCall
+from .conversation.core import ToolCall
 from .diagrams import diagram
 from .errors import (
     AdvisorError,
@@ -22,12 +18,17 @@ from .errors import (
     StaleResponse,
     StepLimitError,
 )
-from .models import Model, Rates, advisors_for, register_model
-from .repairs import repair
-from .rules import Problem, check
-from .states import AdvisorState, State, Transition
-from .trimming import trim
-from .usage import Usage
+from .integrations.claude_code import advisor_from_claude_code
+from .machine.events import Consultation
+from .machine.tables import AdvisorState, State, Transition
+from .rules.catalog import Problem
+from .rules.check import check
+from .rules.repair import repair
+from .rules.trim import trim
+from .spend.budget import Budget
+from .spend.ledger import Usage
+from .wire.advisor import Advisor
+from .wire.models import Model, Rates, advisors_for, register_model
 
 __all__ = [
     "Advisor",

@@ -4,9 +4,10 @@ import re
 from hashlib import sha256
 from pathlib import Path
 
-from advisor_fsm import State, diagram, states
+from advisor_fsm import State, diagram
 from advisor_fsm.cli.costs import model_table
-from advisor_fsm.rules import RULES
+from advisor_fsm.machine import tables as states
+from advisor_fsm.rules.catalog import RULES
 
 ROOT = Path(__file__).parents[1]
 MACHINES = ("conversation", "advisor")

@@ -7,8 +7,8 @@ from itertools import count
 import genai_prices
 
 from advisor_fsm import Advisor, Budget, Conversation, check
-from advisor_fsm.blocks import all_blocks
 from advisor_fsm.testing.judge import tool
+from advisor_fsm.wire.blocks import all_blocks
 
 HAIKU, PLAIN, SYSTEM = "claude-haiku-4-5", "claude-sonnet-4-6", "claude-opus-4-8"
 BINDING, STRONG = "claude-sonnet-5-6", "claude-opus-5-6"

@@ -29,8 +29,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from advisor_fsm import AdvisorError, check, repair
-from advisor_fsm.history import Cursor
-from advisor_fsm.rules import RULES, survey
+from advisor_fsm.history.messages import Cursor
+from advisor_fsm.rules.catalog import RULES
+from advisor_fsm.rules.check import survey
 from advisor_fsm.testing import strategies
 
 GO = user("Go.")

@@ -25,9 +25,9 @@ from advisor_fsm import (
     Rates,
     advisor_from_claude_code,
     advisors_for,
-    models,
     register_model,
 )
+from advisor_fsm.wire import models
 
 
 def test_the_table_has_184_pairs():

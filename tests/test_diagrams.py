@@ -5,8 +5,9 @@ from xml.etree import ElementTree
 import pytest
 from helpers import conversation, step
 
-from advisor_fsm import AdvisorError, State, diagram, states
-from advisor_fsm.demo import run_demo
+from advisor_fsm import AdvisorError, State, diagram
+from advisor_fsm.cli.demo import run_demo
+from advisor_fsm.machine import tables as states
 
 HOSTILE = 'a"]; x -> y [label=<b> \\N &amp; `c` %%{init}%%\nclick'
 

@@ -5,8 +5,9 @@ import httpx2
 import pytest
 
 import advisor_fsm
-from advisor_fsm import Conversation, models, sdk, testing
+from advisor_fsm import Conversation, sdk, testing
 from advisor_fsm.testing import FakeAPI, Reply
+from advisor_fsm.wire import models
 
 STALE = "Run `python tests/generated.py`."
 

@@ -5,7 +5,8 @@ import anthropic
 import pytest
 from helpers import BINDING, conversation, holds, list_price, send, text
 
-from advisor_fsm import ConfigError, State, StepLimitError, demo
+from advisor_fsm import ConfigError, State, StepLimitError
+from advisor_fsm.cli import demo
 from advisor_fsm.sdk import arun, run
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reading, Reply
 

@@ -12,13 +12,16 @@ import advisor_fsm
 
 PACKAGE = Path(advisor_fsm.__file__).parent
 FLOORS = [
-    "advisor blocks errors formats frozen models prompts",
-    """budget caching consultations cures edits history pairing pricing responses rules states
-    stream trimming usage""",
-    """adoption changes conversation core declaring facts flights inputs planner repairs settings
-    offering remedies shapes snapshot turns""",
-    "__init__ __main__ claude_code cli demo diagrams sdk testing",
+    "errors prompts",
+    "wire",
+    "history spend",
+    "rules",
+    "machine",
+    "conversation governor",
+    "sdk integrations testing diagrams",
+    "cli",
 ]
+EXTRAS = {"anthropic", "anyio", "httpx2", "hypothesis"}
 
 
 def loaded_by(code):
@@ -36,18 +39,28 @@ def test_the_demo_needs_no_extra():
     assert loaded & {"anthropic", "hypothesis", "pytest"} == set()
 
 
+def imports():
+    """Each module's folder, with the top-level name of something that it imports."""
+    for path in PACKAGE.glob("*/*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom) and getattr(node, "level", 0) != 1:
+                module = getattr(node, "module", None)
+                for name in [module] if module else [alias.name for alias in node.names]:
+                    yield path.parent.name, name.split(".")[0]
+
+
+def test_the_folder_listing_is_the_architecture():
+    listed = {path.stem for path in PACKAGE.iterdir() if not path.name.startswith(("__", "py."))}
+    assert listed == set(" ".join(FLOORS).split())
+
+
 def test_imports_point_down():
     floor = {name: height for height, names in enumerate(FLOORS) for name in names.split()}
-    for path in PACKAGE.rglob("*.py"):
-        parts = path.relative_to(PACKAGE).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if (
-                isinstance(node, ast.ImportFrom)
-                and node.level == len(parts)
-                and parts[0] != "testing"
-            ):
-                for name in [node.module] if node.module else [alias.name for alias in node.names]:
-                    assert floor[name.split(".")[0]] <= floor[parts[0]], (parts, name)
+    assert [(a, b) for a, b in imports() if b in floor and floor[b] >= floor[a]] == []
+
+
+def test_only_the_top_floors_import_an_extra():
+    assert {folder for folder, name in imports() if name in EXTRAS} == {"sdk", "testing"}
 
 
 def test_the_judges_see_the_library_through_public_names_only():

@@ -5,12 +5,16 @@ import sys
 
 import pytest
 
-from advisor_fsm import blocks, budget, edits, flights, planner, states, turns
 from advisor_fsm.cli import main
-from advisor_fsm.facts import Facts
-from advisor_fsm.history import History
+from advisor_fsm.conversation import flights, planner, turns
+from advisor_fsm.conversation.facts import Facts
+from advisor_fsm.history import edits
+from advisor_fsm.history.messages import History
+from advisor_fsm.machine import tables as states
+from advisor_fsm.spend import budget
 from advisor_fsm.testing.exhaustive import scenarios, verify
 from advisor_fsm.testing.judge import BrokenPromise
+from advisor_fsm.wire import blocks
 
 
 def test_the_exhaustive_check_closes_having_taken_every_edge(capsys):

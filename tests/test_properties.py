@@ -13,7 +13,8 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from advisor_fsm import Advisor, ConfigError, Conversation, State, states
+from advisor_fsm import Advisor, ConfigError, Conversation, State
+from advisor_fsm.machine import tables as states
 from advisor_fsm.sdk import run
 from advisor_fsm.testing import FakeAPI, Reply, strategies
 from advisor_fsm.testing.judge import Setup, tool

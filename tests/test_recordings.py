@@ -12,7 +12,7 @@ import pytest
 from helpers import ADVISOR_TOOL, PLAIN, request, user
 
 from advisor_fsm import Conversation, ProtocolError, check, repair
-from advisor_fsm.blocks import all_blocks, blocks_of, runs
+from advisor_fsm.wire.blocks import all_blocks, blocks_of, runs
 
 
 def recorded(exchange):

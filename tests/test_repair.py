@@ -29,8 +29,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from advisor_fsm import Advisor, InvalidInput, RepairError, check, repair, trim
-from advisor_fsm.blocks import all_blocks, blocks_of
 from advisor_fsm.testing import FakeAPI, strategies
+from advisor_fsm.wire.blocks import all_blocks, blocks_of
 
 GO = user("Go.")
 ENCRYPTED = {"type": "advisor_redacted_result", "encrypted_content": "blob"}

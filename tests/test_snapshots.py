@@ -13,16 +13,10 @@ import attrs
 import pytest
 from helpers import assistant, conversation, holds, places, send, step, use, user
 
-from advisor_fsm import (
-    AdvisorError,
-    ConfigError,
-    Conversation,
-    SnapshotError,
-    State,
-    formats,
-    snapshot,
-)
+from advisor_fsm import AdvisorError, ConfigError, Conversation, SnapshotError, State
+from advisor_fsm.conversation import snapshot
 from advisor_fsm.sdk import Scope
+from advisor_fsm.wire import formats
 
 FOLDER = Path(__file__).parent / "snapshots" / "format-1"
 RESUME = """

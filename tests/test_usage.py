@@ -5,8 +5,9 @@ import genai_prices
 import pytest
 from helpers import PLAIN, STRONG, advice, call, conversation, pair, step
 
-from advisor_fsm.models import MODELS
-from advisor_fsm.pricing import Tokens, price
+from advisor_fsm.spend.prices import price
+from advisor_fsm.wire.models import MODELS
+from advisor_fsm.wire.responses import Tokens
 
 
 def entry(kind, tokens_in, tokens_out, **more):

@@ -9,18 +9,18 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from .. import states
 from ..conversation import Conversation
 from ..diagrams import SUFFIXES, diagram
 from ..errors import AdvisorError
-from ..models import PLATFORMS
+from ..machine import tables as states
+from ..wire.models import PLATFORMS
 from . import costs, histories
 from .files import Unreadable, read
 from .output import CLEAN, PROBLEMS, UNREADABLE, complain, say, say_json
 
 
 def _demo(args: Namespace) -> int:
-    from ..demo import run_demo
+    from .demo import run_demo
 
     run_demo()
     return CLEAN

@@ -6,11 +6,11 @@ from typing import Any
 
 from attrs import asdict, astuple
 
-from .. import snapshot
-from ..blocks import field
-from ..models import MODELS, advisors_for, lookup
-from ..responses import read_response
-from ..usage import Ledger
+from ..conversation import snapshot
+from ..spend.ledger import Ledger
+from ..wire.blocks import field
+from ..wire.models import MODELS, advisors_for, lookup
+from ..wire.responses import read_response
 from .files import Document, Unreadable, read
 from .output import CLEAN, PROBLEMS, Trouble, complain, say, say_json, say_table
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from attrs import frozen
 
-from ..blocks import MAX_MESSAGES, field
 from ..errors import AdvisorError
+from ..wire.blocks import MAX_MESSAGES, field
 
 _PROGRESS_EVERY = 200
 MAX_VALUE_CHARS = 128 * 1024 * 1024

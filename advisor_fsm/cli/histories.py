@@ -13,8 +13,9 @@ from typing import Any
 
 from ..conversation import Conversation
 from ..errors import AdvisorError, RepairError
-from ..repairs import repair
-from ..rules import Problem, check
+from ..rules.catalog import Problem
+from ..rules.check import check
+from ..rules.repair import repair
 from .files import Document, Unreadable, documents
 from .output import CLEAN, PROBLEMS, UNREADABLE, JsonList, Trouble, complain, say
 

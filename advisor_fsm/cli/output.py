@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from ..errors import AdvisorError
-from ..rules import printable
+from ..rules.catalog import printable
 
 CLEAN, PROBLEMS, UNREADABLE = 0, 1, 2
 

@@ -7,7 +7,7 @@ to the methods below it. It trusts shapes: a wrong one raises, and `check` then 
 from collections.abc import Sequence
 from typing import Any
 
-from ..blocks import (
+from ..wire.blocks import (
     ADVISOR_RESULT,
     ID_PATTERNS,
     SERVER_CALLS,
@@ -27,9 +27,9 @@ from ..blocks import (
     references,
     tool_changes_in,
 )
-from ..models import Model
+from ..wire.models import Model
+from ..wire.shape import block_fault
 from .catalog import Findings, Path
-from .shape import block_fault
 
 At = tuple[int, int]
 WRONG_SHAPE = (TypeError, KeyError, AttributeError)

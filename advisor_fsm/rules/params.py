@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..advisor import faults
-from ..blocks import ADVISOR, MAX_BREAKPOINTS, Block, field, is_advisor_tool
-from ..frozen import as_data
-from ..models import PLATFORMS, Model, accepts, advisors_for, executors_of, lookup
+from ..wire.advisor import faults
+from ..wire.blocks import ADVISOR, MAX_BREAKPOINTS, Block, field, is_advisor_tool
+from ..wire.frozen import as_data
+from ..wire.models import PLATFORMS, Model, accepts, advisors_for, executors_of, lookup
 from .catalog import Findings, Path
 
 _LIST = (list, tuple)

@@ -8,17 +8,17 @@ from typing import Any
 import httpx2
 from anthropic import APIResponse, AsyncAPIResponse
 
-from .. import blocks
-from ..blocks import is_advice
-from ..consultations import Consultation, Listener, announce, follow, log
-from ..cures import Failure
 from ..errors import ProtocolError
-from ..responses import CUT_OFF, Response, read_response
-from ..stream import Stream, is_ignored, read_event
-from ..usage import Ledger
-from .memory import Memories, Thread
-from .outgoing import Outgoing
-from .scope import LOCK
+from ..governor.memory import Memories, Thread
+from ..governor.outgoing import Outgoing
+from ..machine.events import Consultation, Listener, announce, follow, log
+from ..rules.cures import Failure
+from ..spend.ledger import Ledger
+from ..spend.scope import LOCK
+from ..wire import blocks
+from ..wire.blocks import is_advice
+from ..wire.responses import CUT_OFF, Response, read_response
+from ..wire.stream import Stream, is_ignored, read_event
 
 
 class Attempt:

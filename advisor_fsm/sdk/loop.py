@@ -18,13 +18,13 @@ from anthropic import (
 )
 from anyio import to_thread
 
-from ..blocks import Request, field
-from ..consultations import log
 from ..conversation import Conversation
-from ..core import ToolCall
+from ..conversation.core import ToolCall
 from ..errors import ConfigError, InvalidInput, InvalidTransition, ProtocolError, StepLimitError
-from ..frozen import as_data, thaw
-from ..states import State
+from ..machine.events import log
+from ..machine.tables import State
+from ..wire.blocks import Request, field
+from ..wire.frozen import as_data, thaw
 
 Tools = Mapping[str, Callable[..., Any]]
 Client = TypeVar("Client", Anthropic, AsyncAnthropic)

@@ -17,19 +17,19 @@ from anthropic import (
     NotFoundError,
 )
 
-from ..advisor import Advisor
-from ..blocks import Request, advisor_in, split_betas, without
-from ..budget import Budget
-from ..consultations import Listener, log
 from ..errors import BudgetError, ConfigError
-from ..models import platform_of
-from ..usage import Ledger, Usage
+from ..governor import govern
+from ..governor.memory import Memories, Memory
+from ..governor.mending import learn
+from ..governor.outgoing import Policy, ReplayNeeded
+from ..machine.events import Listener, log
+from ..spend.budget import Budget
+from ..spend.ledger import Ledger, Usage
+from ..spend.scope import ENTERED, LOCK
+from ..wire.advisor import Advisor
+from ..wire.blocks import Request, advisor_in, split_betas, without
+from ..wire.models import platform_of
 from .attempt import Attempt
-from .governor import govern
-from .memory import Memories, Memory
-from .mending import learn
-from .outgoing import Policy, ReplayNeeded
-from .scope import ENTERED, LOCK
 
 _BETA_HEADER = "anthropic-beta"
 

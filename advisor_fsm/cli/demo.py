@@ -1,0 +1,104 @@
+"""One conversation that meets everything awkward, on the simulator."""
+
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+
+from ..conversation import Conversation
+from ..machine.events import Consultation, Event, Listener
+from ..machine.tables import State
+from ..spend.budget import Budget
+from ..spend.prices import price
+from ..testing import FakeAPI, Reply
+from ..wire.advisor import Advisor
+from ..wire.blocks import Block, Request, blocks_of
+from ..wire.responses import Tokens
+
+PROMPTS = ("Build a worker pool with graceful shutdown.", "Add a test for it.")
+INTERJECTION = "Use asyncio, please."
+SCRIPT = (
+    Reply("think", "say:Let me get advice on the design. ", "consult:open"),
+    Reply("think", "say:I will read the code and ask once more.", "consult:open", "call:read_file"),
+    Reply("say:The pool drains its queue before it stops."),
+    Reply("consult", "say:It now runs on asyncio."),
+    Reply("consult", "say:The test is in test_pool.py."),
+)
+_READ_FILE = {
+    "name": "read_file",
+    "description": "Return the text of one file.",
+    "input_schema": {"type": "object", "properties": {"path": {"type": "string"}}},
+}
+
+
+def conversation(listener: Listener | None = None) -> Conversation:
+    return Conversation(
+        model="claude-sonnet-5-6",
+        max_tokens=4096,
+        tools=[_READ_FILE],
+        advisor=Advisor("claude-opus-5-6", max_uses=2, max_tokens=2048),
+        budget=Budget(max_calls=2),
+        listener=listener,
+    )
+
+
+def story(chat: Conversation) -> Iterator[Request]:
+    """Each request of the story. The caller sends it and gives the answer to `chat`."""
+    typed = False
+    for prompt in PROMPTS:
+        chat.add_user(prompt)
+        while chat.can_send:
+            request = chat.next_request()
+            if chat.state is State.AWAITING_ADVISOR and not typed:
+                chat.queue_user(INTERJECTION)
+                typed = True
+            yield request
+            for call in chat.pending_tool_calls:
+                chat.add_tool_result(call.id, "class Pool: ...")
+
+
+def run_demo(say: Callable[[str], object] = print) -> Conversation:
+    def narrate(event: Event) -> None:
+        if isinstance(event, Consultation):
+            say(f"  {'advisor':<16} consultation {event.status}")
+        elif event.move == "queue_user":
+            say(f"  {event.move:<16} {INTERJECTION!r} is typed mid-consultation, and held")
+        else:
+            machine = "" if isinstance(event.dest, State) else "advisor "
+            say(f"  {event.move:<16} {machine}{event.source} -> {event.dest}")
+
+    api, chat = FakeAPI(SCRIPT, seed=0), conversation(narrate)
+    say("The API is simulated in this process: no key, no network, and invented token counts.")
+    say(f"{chat.model} is advised by claude-opus-5-6, with a budget of 2 consultations.\n")
+    previous: Request = {"messages": []}
+    for number, request in enumerate(story(chat), 1):
+        for change in _changes(previous, request):
+            say(f"    request {number}: {change}")
+        previous = request
+        for event in api.stream(**request):
+            chat.feed(event)
+        say(f"    stop_reason {chat.stop_reason}: {chat.text!r}\n")
+    usage = chat.usage
+    say(f"Requests refused by the simulator: {len(api.refusals)} of {len(api.requests)}")
+    say(f"Consultations: {usage.advisor_calls}")
+    say(f"True cost:  ${usage.cost:.4f} (the advisor's share is ${usage.advisor_cost:.4f})")
+    say(f"Naive cost: ${sum(map(_naive_cost, api.responses)):.4f} (from the top-level usage alone)")
+    return chat
+
+
+def _changes(before: Request, after: Request) -> Iterator[str]:
+    for name in ("tools", "betas"):
+        if before.get(name) != after.get(name):
+            values = (each["name"] if name == "tools" else each for each in after.get(name, ()))
+            yield f"{name} = {', '.join(values)}"
+    for message in after["messages"][len(before["messages"]) :]:
+        kinds = (
+            b["type"] if message["role"] != "user" else repr(b.get("text", b["type"]))
+            for b in blocks_of(message)
+        )
+        yield f"+ {message['role']}: {', '.join(kinds)}"
+
+
+def _naive_cost(response: Block) -> Decimal:
+    usage = response["usage"]
+    return price(
+        response["model"], Tokens(usage["input_tokens"], usage["output_tokens"])
+    ) or Decimal(0)

@@ -1,0 +1,102 @@
+"""Deriving a conversation's facts from a request that someone else built."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..errors import InvalidInput
+from ..history import edits, trimming
+from ..history.messages import Cursor, frozen_message
+from ..machine.events import finished_in
+from ..rules.catalog import Problem
+from ..rules.check import check, errors_in
+from ..spend.budget import Budget
+from ..wire.blocks import (
+    Message,
+    all_blocks,
+    as_message,
+    error_result,
+    is_directive,
+    user_message,
+    without,
+)
+from ..wire.frozen import freeze
+from .facts import Facts, Head
+from .settings import Settings, frozen_tools, read_params, read_tools
+
+_MENDED_ON_THE_WAY = {
+    *("sticky-history", "open-call-without-tool", "bound-thinking", "bound-thinking-risk"),
+    *("prefill", "prefill-whitespace", "unknown-reference", "cache-limit", "cache-order"),
+    *("parsed-output", "missing-beta"),
+}
+
+
+def adopt(request: Any, budget: Budget, platform: str | None) -> Facts:
+    if not isinstance(request, Mapping) or not isinstance(request.get("messages"), list | tuple):
+        raise InvalidInput("Expected a request: a mapping with a list of messages.")
+    params = read_params(without(request, "messages", "tools", "stream"))
+    declared = frozen_tools(request.get("tools"))
+    if request["messages"]:
+        _refuse([p for p in check(request["messages"]) if p.rule in ("shape", "too-large")])
+    messages = [frozen_message(as_message(freeze(each))) for each in request["messages"]]
+    if messages and messages[-1]["role"] == "assistant" and not messages[-1]["content"]:
+        messages.pop()
+
+    tools, advisor = read_tools(edits.tools_in_effect(declared, messages))
+    removed = None if advisor else read_tools(declared)[1]
+    settings = Settings(params, tools, advisor or removed, budget, not removed, (), platform)
+    settings.checked(warn=True)
+    problems = history_faults({**params, "tools": declared}, messages, platform)
+    _refuse([problem for problem in problems if problem.rule not in _MENDED_ON_THE_WAY])
+
+    facts = Facts(settings, bound=settings.executor.binds, transcript=list(messages))
+    facts.history.replace(edits.as_the_server_kept_it(messages))
+    if messages:
+        facts.head = Head(settings, tuple(declared), params.get("system"))
+    if any(problem.rule.startswith("bound-thinking") for problem in problems):
+        facts.edit(edits.leave_out_thinking, "Left out the thinking bound to the old tools.")
+    facts.consultations = finished_in(all_blocks(messages))
+    if calls := len(facts.history.cursor.advice_ids):
+        size = sum(map(trimming.rough_tokens, messages)) if budget.max_cost is not None else 0
+        tool = settings.advisor.to_tool() if settings.advisor else None
+        facts.ledger.add_earlier(calls, tool, size)
+    _derive_turn(facts)
+    return facts
+
+
+def history_faults(
+    params: Mapping[str, Any], messages: Sequence[Message], platform: str | None = None
+) -> list[Problem]:
+    """The errors of a history whose last results may still be on their way."""
+    if not messages:
+        return []
+    problems = errors_in({**params, "messages": messages}, platform)
+    if all(problem.rule != "unanswered-call" for problem in problems) or any(
+        problem.rule == "shape" for problem in problems
+    ):
+        return problems
+    results = [error_result(call_id, "Pending.") for call_id in Cursor.after(messages).owed]
+    answered = errors_in({**params, "messages": [*messages, user_message(results)]}, platform)
+    return problems if len(answered) >= len(problems) else answered
+
+
+def _refuse(problems: list[Problem]) -> None:
+    if problems:
+        raise InvalidInput(f"The history is broken; repair() may mend it. {problems[0]}")
+
+
+def _derive_turn(facts: Facts) -> None:
+    history, executor = facts.history, facts.settings.executor
+    cursor = history.cursor
+    if cursor.owed:
+        start = max(i for i, each in enumerate(history.messages) if each["role"] == "assistant") + 1
+        if later := history.messages[start:]:
+            facts.results = {block["tool_use_id"]: block for block in all_blocks(later)}
+            history.replace([*history.messages[:start], *filter(is_directive, later)])
+        facts.turn, facts.stop_reason = "open", "tool_use"
+    elif cursor.ends_in_pause:
+        facts.turn = "paused"
+    elif cursor.role == "assistant":
+        # On a model without prefill, a final assistant message can only be a finished turn.
+        facts.turn = "open" if executor.prefill or not executor.known else "over"
+    elif cursor.role:
+        facts.turn = "open"

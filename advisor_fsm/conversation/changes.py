@@ -1,0 +1,120 @@
+"""The changes of mind. Each checks the new settings whole, and leaves the rest to the planner."""
+
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from typing import Any
+
+from attrs import evolve
+
+from ..errors import ConfigError, InvalidTransition
+from ..history import trimming
+from ..spend.budget import OFF, Budget, needs_fixed_uses
+from ..wire.advisor import Advisor
+from . import offering, turns
+from .facts import Cut, Facts
+from .settings import Settings, read_tools
+
+
+def change(facts: Facts, **fields: Any) -> None:
+    facts.settings = evolve(facts.settings, **fields).checked(warn="advisor" in fields)
+
+
+def set_executor(
+    facts: Facts, model: str, advisor: Advisor | None, params: Mapping[str, Any]
+) -> None:
+    settings = facts.settings.with_params({**params, "model": model})
+    change(facts, params=settings.params, advisor=advisor or settings.advisor)
+
+
+def set_budget(facts: Facts, budget: Budget) -> None:
+    settings = facts.settings
+    advisor = settings.advisor
+    declared = facts.head and facts.head.advisor
+    if (
+        advisor
+        and (declared or not advisor.max_uses)
+        and needs_fixed_uses(settings.executor, settings.params)
+    ):
+        # A larger budget must not raise `max_uses`, which would be an edit to the tools.
+        advisor = evolve(advisor, max_uses=settings.budget.max_uses(advisor) or advisor.max_uses)
+    facts.settings = evolve(settings, advisor=advisor, budget=budget).checked()
+
+
+def enable_advisor(facts: Facts) -> None:
+    _need_advisor(facts)
+    change(facts, enabled=True)
+
+
+def force_consultation(facts: Facts) -> None:
+    _need_advisor(facts)
+    if not facts.settings.enabled:
+        raise InvalidTransition("The advisor is switched off. Call enable_advisor first.")
+    if facts.settings.advisor and facts.settings.advisor.defer_loading:
+        raise ConfigError("An advisor with defer_loading cannot be forced, since it is not loaded.")
+    facts.force = True
+
+
+def add_instruction(facts: Facts, text: str) -> None:
+    """One that is given again moves to the end, where it overrules those in between."""
+    earlier = (each for each in facts.settings.instructions if each != text)
+    change(facts, instructions=(*earlier, text))
+
+
+def _need_advisor(facts: Facts) -> None:
+    if not facts.settings.advisor:
+        raise ConfigError("This conversation has no advisor. Call set_advisor first.")
+    if offering.offer(facts, 0) == OFF:
+        raise InvalidTransition("The budget allows no more consultations. Call set_budget first.")
+
+
+def add_tools(facts: Facts, tools: Iterable[Any]) -> None:
+    added, advisor = read_tools(tools)
+    if advisor:
+        raise ConfigError("The advisor is not added as a tool. Call set_advisor.")
+    change(facts, tools=(*facts.settings.tools, *added))
+
+
+def remove_tools(facts: Facts, names: tuple[str, ...]) -> None:
+    tools = facts.settings.tools
+    known = [tool.get("name") for tool in tools]
+    for name in names:
+        if name is None or name not in known:
+            raise ConfigError(f"There is no tool named {name!r}. The tools are {known}.")
+    change(facts, tools=tuple(tool for tool in tools if tool.get("name") not in names))
+
+
+def trim(
+    facts: Facts, max_messages: int | None, max_tokens: int | None, count: trimming.Counter
+) -> None:
+    start = trimming.first_kept(facts.history.messages, max_messages, max_tokens, count)
+    waiting = facts.cut or Cut(0)
+    if start > waiting.start:
+        _cut(facts, Cut(start, waiting.summary))
+
+
+def replace_history(facts: Facts, summary: str) -> None:
+    messages = facts.history.messages
+    last_exchange = max(trimming.cut_points(messages), default=0)
+    _cut(facts, Cut(len(messages) if facts.turn == "over" else last_exchange, summary))
+
+
+def _cut(facts: Facts, cut: Cut) -> None:
+    facts.cut = cut
+    if not (facts.flight or facts.mid_turn):
+        turns.apply_cut(facts)
+
+
+def inherited(facts: Facts, advisor: Advisor | bool | None) -> dict[str, Any]:
+    """What a subagent starts with: the advisor if it is on, and what is left of the budget."""
+    settings: Settings = facts.settings
+    limits, ledger = settings.budget, facts.ledger
+    own = settings.advisor if settings.enabled else None
+    calls, cost = limits.calls_left(ledger), limits.cost_left(ledger)
+    return {
+        "max_tokens": settings.params.get("max_tokens"),
+        "platform": settings.platform,
+        "advisor": (own if advisor is True else advisor) or None,
+        "budget": Budget(
+            calls and max(calls, 0), cost and max(cost, Decimal(0)), limits.keep_history
+        ),
+    }

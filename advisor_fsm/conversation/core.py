@@ -1,0 +1,236 @@
+"""What a conversation is, apart from its moves: its state, its views, and how a move is run."""
+
+import logging
+from collections.abc import Callable, Mapping
+from functools import wraps
+from threading import RLock
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+
+from attrs import evolve, frozen
+
+from ..errors import AdvisorError, InvalidTransition, SnapshotError, StaleResponse
+from ..machine import tables as states
+from ..machine.events import Consultation, Listener, announce, log
+from ..machine.tables import AdvisorState, Position, State, Transition
+from ..spend.budget import Budget
+from ..spend.ledger import Usage
+from ..wire.advisor import Advisor
+from ..wire.blocks import Message, Request
+from . import offering, planner, snapshot, turns
+from .facts import Facts
+
+P = ParamSpec("P")
+R = TypeVar("R")
+C = TypeVar("C", bound="Core")
+
+
+@frozen
+class ToolCall:
+    id: str
+    name: str
+    input: Mapping[str, Any]
+
+
+def move(
+    name: str,
+) -> Callable[[Callable[Concatenate[C, P], R]], Callable[Concatenate[C, P], R]]:
+    """Run a method as a move: refuse it where the table does, and follow the table afterwards."""
+    sources = frozenset(state for state in State if name in states.ALLOWED[state])
+    row = "change" if name in states.CHANGES else name
+
+    def decorate(method: Callable[Concatenate[C, P], R]) -> Callable[Concatenate[C, P], R]:
+        @wraps(method)
+        def run(self: C, /, *args: P.args, **kwargs: P.kwargs) -> R:
+            with self._lock:
+                try:
+                    if self._position.state not in sources:
+                        raise self._refusal(name, kwargs.get("token"))
+                    result = method(self, *args, **kwargs)
+                except AdvisorError as error:
+                    error.state, error.allowed = self.state, self.allowed
+                    raise
+                facts = self._facts
+                self._settle("receive" if row == "feed" and not facts.flight else row)
+                events, facts.events = facts.events, []
+            if events:
+                announce(events, self.listener)
+            return result
+
+        return run
+
+    return decorate
+
+
+def state_of(facts: Facts) -> State:
+    if facts.flight:
+        return State.AWAITING_ADVISOR if facts.flight.open_calls else State.AWAITING_RESPONSE
+    if facts.history.cursor.owed:
+        return State.TOOL_USE_PENDING
+    if facts.turn == "paused":
+        return State.PAUSED
+    if facts.turn == "open" or facts.held:
+        return State.READY
+    return State.BUDGET_EXHAUSTED if offering.exhausted(facts) else State.IDLE
+
+
+_KEEP_THE_ADVISOR = frozenset({"add_tool_result", "feed"})
+
+
+class Core:
+    __slots__ = ("__weakref__", "_facts", "_lock", "_path", "_position", "listener")
+
+    def _start(
+        self,
+        facts: Facts,
+        listener: Listener | None,
+        position: Position | None = None,
+        path: list[Transition] | None = None,
+    ) -> Self:
+        self._facts, self._path, self._lock = facts, path or [], RLock()
+        self._position = position or Position(state_of(facts), offering.advisor_state(facts))
+        self.listener = listener
+        return self
+
+    def _settle(self, row: str) -> None:
+        facts, position = self._facts, self._position
+        dest = state_of(facts)
+        if row == "feed" and dest is position.state:
+            return
+        edges = [position.move(row, dest)]
+        self._path += edges
+        if row not in _KEEP_THE_ADVISOR:
+            advisor = offering.advisor_state(facts)
+            if advisor is not position.advisor and (edge := position.move_advisor(advisor)):
+                edges.append(edge)
+        if self.listener or log.isEnabledFor(logging.DEBUG):
+            facts.events += edges
+
+    def _refusal(self, name: str, token: Any) -> AdvisorError:
+        if token is not None:
+            return StaleResponse(f"Request {token!r} is no longer in flight.")
+        return InvalidTransition(f"{name} is not allowed while {states.MEANINGS[self.state]}.")
+
+    def _preview(self) -> Request:
+        with self._lock:
+            return planner.preview(self._facts, {})
+
+    @property
+    def state(self) -> State:
+        return self._position.state
+
+    @property
+    def advisor_state(self) -> AdvisorState:
+        return self._position.advisor
+
+    @property
+    def allowed(self) -> tuple[str, ...]:
+        """The names of the moves that are legal now."""
+        moves = states.ALLOWED[self.state]
+        if turns.can_rewind(self._facts):
+            return moves
+        return tuple(name for name in moves if name != "rewind")
+
+    @property
+    def can_send(self) -> bool:
+        return self._position.state in states.SENDABLE
+
+    @property
+    def request_token(self) -> int | None:
+        """Names the request in flight. Pass it to `receive`, `feed` and `fail` as `token`."""
+        return self._facts.requests if self._facts.flight else None
+
+    @property
+    def pending_tool_calls(self) -> list[ToolCall]:
+        facts = self._facts
+        return [
+            ToolCall(call_id, call["name"], call["input"])
+            for call_id, call in facts.history.cursor.owed.items()
+            if call_id not in facts.results
+        ]
+
+    @property
+    def text(self) -> str:
+        """The assistant's text since the last user text or tool result, across pauses."""
+        return turns.text_of(self._facts)
+
+    @property
+    def stop_reason(self) -> str | None:
+        return self._facts.stop_reason
+
+    @property
+    def messages(self) -> list[Message]:
+        """What would be sent."""
+        facts = self._facts
+        if facts.flight or facts.history.cursor.owed or not (facts.held or facts.history.messages):
+            return list(facts.history.messages)
+        return cast(list[Message], self._preview()["messages"])
+
+    @property
+    def transcript(self) -> list[Message]:
+        """All that happened, with an entry of role "log" for whatever was left out."""
+        return list(self._facts.transcript)
+
+    @property
+    def path(self) -> list[Transition]:
+        """The transitions that led here."""
+        return list(self._path)
+
+    @property
+    def usage(self) -> Usage:
+        return self._facts.ledger.summary()
+
+    @property
+    def consultations(self) -> list[Consultation]:
+        """Each consultation that has ended, in advice or in an error."""
+        return list(self._facts.consultations)
+
+    @property
+    def model(self) -> str:
+        return cast(str, self._facts.settings.params["model"])
+
+    @property
+    def advisor(self) -> Advisor | None:
+        return self._facts.settings.advisor
+
+    @property
+    def budget(self) -> Budget:
+        return self._facts.settings.budget
+
+    def to_dict(self) -> dict[str, Any]:
+        """A JSON snapshot, in any state. It holds no MCP tokens and no extra headers."""
+        with self._lock:
+            return snapshot.save(self._facts, self._position, self._path)
+
+    @classmethod
+    def from_dict(
+        cls, data: Mapping[str, Any], *, listener: Listener | None = None, **params: Any
+    ) -> Self:
+        """Resume from a snapshot. `params` brings the credentials back, or replaces parameters."""
+        facts, position, path = snapshot.load(data)
+        if position.state is not state_of(facts):
+            if not {position.state, state_of(facts)} <= set(states.USERS_MOVE):
+                raise SnapshotError(f"The snapshot is corrupt: it cannot be in {position.state}.")
+            position = Position(state_of(facts), offering.advisor_state(facts))
+        if params:
+            facts.settings = facts.settings.overridden(params).checked()
+            if facts.head:
+                settings = facts.head.settings.overridden(params).checked()
+                facts.head = evolve(facts.head, settings=settings)
+        return cls.__new__(cls)._start(facts, listener, position, path)
+
+    def __copy__(self) -> Self:
+        """An independent conversation in the same state, with the same listener."""
+        with self._lock:
+            position, path = evolve(self._position), list(self._path)
+            twin = type(self).__new__(type(self))
+            return twin._start(self._facts.copy(), self.listener, position, path)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_dict, (self.to_dict(),)
+
+    def __repr__(self) -> str:
+        count = len(self._facts.history.messages)
+        return f"<{type(self).__name__} {self.model!r} {self.state}, {count} messages>"

@@ -1,0 +1,87 @@
+"""The one mechanism behind every change: make what the model sees match what the host wants.
+
+Where the executor takes system messages, the declared tools stay and the difference is appended.
+Otherwise the head of the request is edited, and the history is made to fit it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..history import edits
+from ..history.messages import Cursor
+from ..spend.budget import OFF
+from ..wire.blocks import Block, as_blocks, is_advisor_tool, text_block, tool_change, without
+from ..wire.frozen import freeze, given
+from ..wire.models import accepts, executors_of, lookup
+from .facts import Head
+from .settings import Settings
+
+
+def wanted_tools(settings: Settings, max_uses: int | None) -> list[Block]:
+    if not settings.advisor or max_uses == OFF:
+        return list(settings.tools)
+    return [*settings.tools, freeze(given(settings.advisor.to_tool() | {"max_uses": max_uses}))]
+
+
+def _key(tool: Block) -> str:
+    return tool.get("name") or f"{tool['type']} {tool.get('mcp_server_name')}"
+
+
+def _same(declared: Block, wanted: Block) -> bool:
+    return given(without(declared, "defer_loading")) == given(without(wanted, "defer_loading"))
+
+
+def by_appending(
+    settings: Settings, wanted: Sequence[Block], head: Head, cursor: Cursor
+) -> tuple[Head, list[Block]] | None:
+    """The head and the tool changes to append, or None if only an edit can make the change."""
+    wanted_by_key = {_key(tool): tool for tool in wanted}
+    known = {_key(tool): tool for tool in head.tools} | cursor.inline_tools
+    tools, changes = list(head.tools), []
+    for key, tool in wanted_by_key.items():
+        declared = known.get(key)
+        if declared is None and "name" in tool:
+            # A deferred tool that nothing has referred to is no edit.
+            declared = freeze(without(tool, "cache_control") | {"defer_loading": True})
+            tools.append(declared)
+        elif declared is None or not _same(declared, tool):
+            return None
+        by_default = not declared.get("defer_loading") or bool(tool.get("defer_loading"))
+        if not cursor.offered.get(key, by_default):
+            changes.append(tool_change("tool_addition", key))
+    for key, tool in known.items():
+        if key in wanted_by_key:
+            continue
+        if "name" not in tool or not _pairs_with(settings, tool):
+            return None
+        if cursor.offered.get(key) is not False:
+            changes.append(tool_change("tool_removal", key))
+    if edits.loadable(tools) != tools:
+        return None
+    return Head(settings, tuple(tools), settings.params.get("system")), changes
+
+
+def _pairs_with(settings: Settings, tool: Block) -> bool:
+    """A removed advisor is still declared, so the API still checks the pair."""
+    return not is_advisor_tool(tool) or all(
+        accepts(executor, lookup(tool["model"])) for executor in executors_of(settings.params)
+    )
+
+
+def by_editing(settings: Settings, wanted: Sequence[Block], head: Head | None, system: Any) -> Head:
+    """The head with exactly the wanted tools, in their old order and spelling where possible."""
+    declared = {_key(tool): tool for tool in head.tools} if head else {}
+    if declared.keys() == set(map(_key, wanted)):
+        by_key = {_key(tool): tool for tool in wanted}
+        wanted = [
+            old if given(old) == given(by_key[k]) else by_key[k] for k, old in declared.items()
+        ]
+    return Head(settings, tuple(map(freeze, edits.loadable(wanted))), system)
+
+
+def system_with_instructions(settings: Settings) -> Any:
+    """For a model that takes no system messages, instructions join the system prompt."""
+    system = settings.params.get("system")
+    if not settings.instructions:
+        return system
+    return freeze([*as_blocks(system), *map(text_block, settings.instructions)])

@@ -1,0 +1,167 @@
+"""What the host has asked for, checked as a whole so that no request can fail because of it."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+
+from ..errors import ConfigError, InvalidInput
+from ..rules.check import check_settings
+from ..spend.budget import Budget, check_budget
+from ..wire import blocks
+from ..wire.advisor import Advisor
+from ..wire.blocks import ADVISOR, Block, field, is_advisor_tool
+from ..wire.frozen import freeze, given
+from ..wire.models import Model, traits_of
+
+TRANSPORT = ("extra_headers", "extra_query", "timeout")
+_OWNED = ("messages", "model", "system", "tools", "fallbacks")
+_CHANGE_THE_RULES = {
+    "thread": "server-held threads",
+    "message-threads": "server-held threads",
+    "resumption": "resumption tokens",
+    "server_timeout_minutes": "resumption tokens",
+}
+
+
+@attrs.frozen
+class Settings:
+    params: Block
+    """The request's parameters, without `messages` and `tools`."""
+    tools: tuple[Block, ...] = ()
+    advisor: Advisor | None = None
+    budget: Budget = Budget()  # noqa: RUF009 (it is frozen)
+    enabled: bool = True
+    instructions: tuple[str, ...] = ()
+    platform: str | None = None
+    executor: Model = attrs.field(init=False, eq=False, repr=False)
+
+    @executor.default
+    def _traits(self) -> Model:
+        return traits_of(self.params)
+
+    def request(self) -> Block:
+        """The parameters with every tool that may be offered."""
+        advisor = [self.advisor.to_tool()] if self.advisor else []
+        return {**self.params, "tools": [*self.tools, *advisor]}
+
+    def checked(self, *, warn: bool = False) -> "Settings":
+        if not isinstance(self.advisor, Advisor | None) or not isinstance(self.budget, Budget):
+            raise ConfigError("Pass the advisor as Advisor(model) and the budget as Budget(...).")
+        if not isinstance(self.params.get("model"), str) or not self.params["model"].strip():
+            raise ConfigError("model must be a model id, such as 'claude-sonnet-5-6'.")
+        if type(tokens := self.params.get("max_tokens", 0)) is not int or tokens < 0:
+            raise ConfigError("max_tokens must be a whole number.")
+        _refuse_opt_ins(self.params, self.tools)
+        if self.advisor:
+            refuse_name_clash(self.tools)
+        for problem in check_settings(self.request(), self.platform):
+            if problem.severity == "error":
+                raise ConfigError(f"{problem.path}: {problem.message}")
+            if warn:
+                warnings.warn(problem.message, stacklevel=4)
+        if self.advisor:
+            check_budget(self.budget, self.advisor, self.executor, self.params)
+        return self
+
+    def with_params(self, params: Mapping[str, Any]) -> "Settings":
+        """These settings with some parameters replaced, or removed where they are None."""
+        betas = [*self.params.get("betas", ()), *_betas(params.get("betas"))]
+        merged = read_params({**self.params, **params, "betas": betas})
+        if blocks.drops_invalid_thinking(self.params) > blocks.drops_invalid_thinking(merged):
+            raise ConfigError("Once drop_block has been sent, every later request must have it.")
+        return attrs.evolve(self, params=merged)
+
+    def overridden(self, params: Mapping[str, Any]) -> "Settings":
+        """`with_params`, for the parameters that can change without an edit to the history."""
+        for name in _OWNED:
+            if name in params:
+                raise ConfigError(f"{name} cannot be overridden. Use a move, such as set_executor.")
+        return self.with_params(params)
+
+
+def refuse_name_clash(tools: Iterable[Block]) -> None:
+    if any(tool.get("name") == ADVISOR for tool in tools):
+        raise ConfigError(f"The name {ADVISOR!r} is the advisor's. Rename the other tool.")
+
+
+def _refuse_opt_ins(params: Block, tools: Iterable[Block]) -> None:
+    asked = [*params, *(beta.rsplit("-", 3)[0] for beta in params.get("betas", ()))]
+    if field(params, "resumption", "type") == "disabled":
+        asked.remove("resumption")
+    features = [_CHANGE_THE_RULES[name] for name in asked if name in _CHANGE_THE_RULES]
+    features += ["async tools" for tool in tools if blocks.is_wait_tool(tool)]
+    if features:
+        raise ConfigError(
+            f"A Conversation does not support {features[0]}, which change the history's rules. "
+            "Leave that beta out, or use AdvisorMiddleware."
+        )
+
+
+def _betas(betas: Any) -> list[str]:
+    if not isinstance(betas, list | tuple | None) or not all(
+        isinstance(b, str) for b in betas or ()
+    ):
+        raise ConfigError("betas must be a list of strings.")
+    return blocks.split_betas(",".join(betas or ()))
+
+
+def read_params(raw: Mapping[str, Any]) -> Block:
+    """A private copy of request parameters, with each one in the place where it is looked for."""
+    params = given(raw)
+    for name in ("messages", "tools"):
+        if name in params:
+            raise ConfigError(f"{name} cannot be set here. See from_request and add_tools.")
+    for name in ("extra_headers", "extra_query", "extra_body"):
+        value = params.get(name, {})
+        if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+            raise ConfigError(f"{name} must be a mapping with string keys.")
+    servers = _frozen("mcp_servers", params.get("mcp_servers", ()))
+    if not isinstance(servers, list) or not all(isinstance(each, dict) for each in servers):
+        raise ConfigError("mcp_servers must be a list of server definitions.")
+    for name in params.get("extra_body", ()):
+        if name in _OWNED or name in ("thinking", "tool_choice", "cache_control", "mcp_servers"):
+            raise ConfigError(f"{name} in extra_body would go unchecked. Pass it as a parameter.")
+        if name in _CHANGE_THE_RULES:
+            _refuse_opt_ins({name: None}, ())
+    betas = _betas(params.pop("betas", None))
+    transport = {name: params.pop(name) for name in TRANSPORT if name in params}
+    if "extra_query" in transport:
+        transport["extra_query"] = _frozen("extra_query", given(transport["extra_query"]))
+    if headers := transport.pop("extra_headers", None):
+        # The SDK lets this header replace `betas`, which would drop the advisor's.
+        named = [name for name in headers if name.lower() == "anthropic-beta"]
+        betas += _betas([headers[name] for name in named if isinstance(headers[name], str)])
+        transport["extra_headers"] = blocks.without(headers, *named)
+    if field(params, "thinking", "block_binding"):
+        betas.append(blocks.BINDING_BETA)
+    if betas:
+        params["betas"] = list(dict.fromkeys(betas))
+    return {name: _frozen(name, value) for name, value in params.items()} | transport
+
+
+def frozen_tools(tools: Any) -> list[Block]:
+    tools = given({"tools": tools}).get("tools", ())
+    if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
+        raise ConfigError("tools must be a list of tool definitions.")
+    frozen: list[Block] = _frozen("tools", list(tools))
+    if not all(isinstance(field(t, "name") or field(t, "type"), str) for t in frozen):
+        raise ConfigError("Each tool must be a definition with a name.")
+    return frozen
+
+
+def read_tools(tools: Any) -> tuple[tuple[Block, ...], Advisor | None]:
+    """The tools other than the advisor, and the advisor if it is among them."""
+    frozen = frozen_tools(tools)
+    advisors = [Advisor.from_tool(tool) for tool in frozen if is_advisor_tool(tool)]
+    if len(advisors) > 1:
+        raise ConfigError("tools holds two advisors. Keep one.")
+    return tuple(t for t in frozen if not is_advisor_tool(t)), next(iter(advisors), None)
+
+
+def _frozen(name: str, value: Any) -> Any:
+    try:
+        return freeze(value)
+    except InvalidInput as error:
+        raise ConfigError(f"{name}: {error}") from None

@@ -1,0 +1,56 @@
+"""The next request in the shapes that other endpoints and raw HTTP clients take."""
+
+from collections.abc import Mapping, Sequence
+
+from attrs import frozen
+
+from ..history.messages import encode
+from ..wire.blocks import Request, without
+from .settings import TRANSPORT
+
+_HEADERS = {
+    "user_profile_id": "anthropic-user-profile-id",
+    "workspace_id": "anthropic-workspace-id",
+}
+_OUTSIDE_THE_BODY = ("betas", "extra_body", *_HEADERS, *TRANSPORT)
+_COUNTED = (
+    *("messages", "model", "system", "tools", "tool_choice", "thinking", "output_config", "speed"),
+    *("cache_control", "compaction", "context_management", "mcp_servers", "billing_policy"),
+    *without(dict.fromkeys(_OUTSIDE_THE_BODY), "extra_body"),
+)
+
+
+@frozen
+class EncodedRequest:
+    """A body and headers for `POST /v1/messages`. The caller adds authentication."""
+
+    body: bytes
+    headers: Mapping[str, str]
+
+
+def for_count_tokens(request: Request) -> Request:
+    return {name: value for name, value in request.items() if name in _COUNTED}
+
+
+def _body(request: Request) -> Request:
+    return {**without(request, *_OUTSIDE_THE_BODY), **request.get("extra_body", {})}
+
+
+def for_batch(request: Request, custom_id: str) -> Request:
+    outside = {name: request[name] for name in _OUTSIDE_THE_BODY if name in request}
+    entry = {"custom_id": custom_id, "params": without(_body(request), "stream")}
+    return {"requests": [entry], **without(outside, "extra_body")}
+
+
+def as_bytes(params: Request, messages: Sequence[bytes]) -> EncodedRequest:
+    headers = {"content-type": "application/json", "anthropic-version": "2023-06-01"}
+    if "betas" in params:
+        headers["anthropic-beta"] = ",".join(params["betas"])
+    headers |= {header: params[name] for name, header in _HEADERS.items() if name in params}
+    extra = params.get("extra_headers", {})
+    headers |= {name.lower(): value for name, value in extra.items() if isinstance(value, str)}
+    # The brackets go on the first and last pieces, so that the history is copied only once.
+    pieces = list(messages)
+    pieces[0] = encode(_body(params))[:-1].encode() + b',"messages":[' + pieces[0]
+    pieces[-1] += b"]}"
+    return EncodedRequest(b",".join(pieces), headers)

@@ -1,0 +1,160 @@
+"""A conversation to and from the stored schema, without its credentials."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ..history.messages import Note
+from ..machine import tables as states
+from ..machine.events import Consultation
+from ..machine.tables import AdvisorState, Position, State, Transition
+from ..rules.check import check_settings
+from ..spend.budget import Budget
+from ..spend.ledger import Ledger
+from ..wire import formats
+from ..wire.advisor import Advisor
+from ..wire.blocks import Block, Message, without
+from ..wire.frozen import FrozenDict, given
+from ..wire.shape import block_fault
+from ..wire.stream import OpenBlock, Stream
+from .adoption import history_faults
+from .facts import Cut, Facts, Flight, Head
+from .settings import TRANSPORT, Settings, read_params, read_tools
+
+_MENDED_LATER = "prefill-whitespace cache-limit cache-order unknown-reference too-large"
+_SECRET_IN_URL = re.compile(
+    r"(?<=//)[^/@]*@|(?<=[?&])[^=&]*(token|key|secret|auth|sig|pass)[^=&]*=[^&#]*&?", re.IGNORECASE
+)
+_EDGES = {f"{edge.source} {edge.move} {edge.dest}": edge for edge in states.CONVERSATION.edges}
+
+
+def save(facts: Facts, position: Position, path: list[Transition]) -> dict[str, Any]:
+    head, messages = facts.head, facts.history.messages
+    # A message that stands in the transcript unchanged is stored as its index there.
+    indexes = {id(entry.get("content")): index for index, entry in enumerate(facts.transcript)}
+
+    def stored(message: Message) -> Any:
+        index = indexes.get(id(message.get("content")))
+        same = index is not None and facts.transcript[index]["role"] == message["role"]
+        return index if same and len(message) == 2 and "content" in message else message
+
+    return formats.write(
+        formats.Snapshot,
+        facts,
+        state=position.state.value,
+        advisor_state=position.advisor.value,
+        settings=_save_settings(facts.settings),
+        head=head and formats.fields(formats.Head, head, settings=_save_settings(head.settings)),
+        flight=facts.flight and _save_flight(facts.flight),
+        messages=map(stored, messages),
+        notes=[index for index, message in enumerate(messages) if isinstance(message, Note)],
+        path=[f"{edge.source} {edge.move} {edge.dest}" for edge in path],
+    )
+
+
+def _save_settings(settings: Settings) -> Block:
+    params = without(settings.params, *TRANSPORT)
+    if isinstance(timeout := settings.params.get("timeout"), int | float):
+        params["timeout"] = timeout
+    if "mcp_servers" in params:
+        params["mcp_servers"] = [
+            without(server, "authorization_token", "headers")
+            | ({"url": _SECRET_IN_URL.sub("", str(server["url"]))} if "url" in server else {})
+            for server in params["mcp_servers"]
+        ]
+    advisor = settings.advisor and settings.advisor.to_tool()
+    return formats.fields(formats.Settings, settings, params=params, advisor=advisor)
+
+
+def _save_flight(flight: Flight) -> Block:
+    stream = None
+    if flight.stream:
+        still_open = {str(index): block for index, block in flight.stream.open.items()}
+        stream = formats.fields(formats.Stream, flight.stream, open=still_open)
+    return formats.fields(formats.Flight, flight, stream=stream)
+
+
+def load(data: Mapping[str, Any]) -> tuple[Facts, Position, list[Transition]]:
+    with formats.reading(formats.Snapshot, data) as stored:
+        plain = "turn requests held results stop_reason container failed force bound distrust"
+        facts = Facts(
+            _load_settings(stored["settings"]),
+            head=stored["head"] and _load_head(stored["head"]),
+            flight=stored["flight"] and _load_flight(stored["flight"]),
+            cut=stored["cut"] and Cut(**stored["cut"]),
+            ledger=Ledger.from_stored(stored["ledger"]),
+            consultations=[Consultation(**each) for each in stored["consultations"]],
+            transcript=stored["transcript"],
+            **{name: stored[name] for name in plain.split()},
+        )
+        _load_history(facts, stored["messages"], stored["notes"])
+        _check_loose_ends(facts)
+        position = Position(State(stored["state"]), AdvisorState(stored["advisor_state"]))
+        return facts, position, [_EDGES[step] for step in stored["path"]]
+
+
+def _load_settings(stored: Block) -> Settings:
+    return Settings(
+        read_params(stored["params"]),
+        tuple(stored["tools"]),
+        None if stored["advisor"] is None else Advisor.from_tool(stored["advisor"]),
+        Budget(**stored["budget"]),
+        stored["enabled"],
+        tuple(stored["instructions"]),
+        stored["platform"],
+    ).checked()
+
+
+def _load_head(stored: Block) -> Head:
+    read_tools(stored["tools"])
+    for problem in check_settings(given(without(stored, "settings")), None):
+        if problem.severity == "error":
+            raise ValueError(problem)
+    return Head(_load_settings(stored["settings"]), tuple(stored["tools"]), stored["system"])
+
+
+def _load_flight(stored: Block) -> Flight:
+    if stream := stored["stream"]:
+        still_open = {int(index): OpenBlock(**block) for index, block in stream["open"].items()}
+        stream = Stream(**stream | {"open": still_open})
+    return Flight(**stored | {"stream": stream})
+
+
+def _load_history(facts: Facts, messages: list[Any], notes: list[int]) -> None:
+    for index, message in enumerate(messages):
+        if type(message) is int and message >= 0:
+            entry = facts.transcript[message]
+            whole = len(entry) == 2
+            messages[index] = (
+                entry if whole else FrozenDict(role=entry["role"], content=entry["content"])
+            )
+    for index in notes:
+        messages[index] = Note(messages[index])
+    for problem in (*history_faults({}, messages), *history_faults({}, facts.held)):
+        if problem.rule not in _MENDED_LATER.split():
+            raise ValueError(problem)
+    facts.history.replace(messages)
+    facts.responses = {
+        entry["id"]: entry["content"]
+        for entry in facts.transcript
+        if entry["role"] == "assistant" and entry.get("id") and entry.get("stop_reason")
+    }
+
+
+def _check_loose_ends(facts: Facts) -> None:
+    cursor, flight = facts.history.cursor, facts.flight
+    stream = flight.stream if flight else None
+    streamed = stream.content if stream else []
+    faults = {
+        "a block is malformed": any(map(block_fault, [*facts.results.values(), *streamed])),
+        "an open block is missing": stream and any(i >= len(streamed) for i in stream.open),
+        "results are owed in flight": flight and cursor.owed,
+        "a result answers no call": facts.results and not facts.results.keys() < cursor.owed.keys(),
+        "its turn has no request": (flight or facts.mid_turn) and not facts.head,
+        "its turn has no messages": facts.turn != "over" and not cursor.role,
+        "a call is open after the turn": facts.turn == "over" and cursor.open_calls,
+        "a cut is out of range": facts.cut and facts.cut.start > len(facts.history.messages),
+    }
+    for fault, present in faults.items():
+        if present:
+            raise ValueError(fault)

@@ -1,0 +1,1 @@
+"""A list of messages: what follows from it, and how it may be edited."""

@@ -1,0 +1,367 @@
+"""The few edits that a history may undergo, shared by the conversation, repair and middleware.
+
+An edit takes a list of messages and returns a new one that shares all that it left alone. Every
+edit is followed by `finish`, which clears up after it.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import accumulate, zip_longest
+
+from .. import prompts
+from ..wire.blocks import (
+    ADVISOR_RESULT,
+    SERVER_CALLS,
+    THINKING,
+    TOOL_CHANGES,
+    Block,
+    Message,
+    all_blocks,
+    blocks_of,
+    changed_tool,
+    field,
+    is_advisor_call,
+    is_blank,
+    is_directive,
+    is_server_result,
+    references,
+    runs,
+    starts_turn,
+    text_block,
+    tool_changes_in,
+    user_message,
+    without,
+)
+
+Messages = Sequence[Message]
+Edit = Callable[[Messages], list[Message]]
+At = tuple[int, int]
+Change = Callable[[Block, At], Block | None]
+
+
+def located(messages: Messages) -> Iterator[tuple[At, Block]]:
+    for i, message in enumerate(messages):
+        for j, block in enumerate(blocks_of(message)):
+            yield (i, j), block
+
+
+def answered_in(messages: Messages) -> list[int]:
+    """For each message, the index of the last one that holds a result of its server calls.
+
+    A call that may still be answered counts as answered after the end.
+    """
+    called: dict[str, int] = {}
+    last_text, answered = -1, [-1] * len(messages)
+    for (i, _), block in located(messages):
+        if block["type"] in SERVER_CALLS:
+            called[block["id"]] = i
+        elif is_server_result(block) and block["tool_use_id"] in called:
+            answered[called.pop(block["tool_use_id"])] = i
+        elif messages[i]["role"] == "user" and block["type"] != "tool_result":
+            last_text = i
+    for i in called.values():
+        if i > last_text:
+            answered[i] = len(messages)
+    return answered
+
+
+def map_blocks(messages: Messages, change: Change) -> list[Message]:
+    """Replace each block by `change(block, at)`, or leave it out where that is None."""
+    result = []
+    for i, message in enumerate(messages):
+        old = blocks_of(message)
+        new = [change(block, (i, j)) for j, block in enumerate(old)]
+        if all(a is b for a, b in zip(old, new, strict=True)):
+            result.append(message)
+        else:
+            result.append({**message, "content": [block for block in new if block is not None]})
+    return result
+
+
+def edit_blocks(messages: Messages, change: Change) -> list[Message]:
+    """`map_blocks` for real edits: on any model, a turn's thinking must stay as it stood."""
+    turns = list(accumulate(int(starts_turn(message)) for message in messages))
+    edited: set[int] = set()
+    disturbed: set[int] = set()
+
+    def watch(block: Block, at: At) -> Block | None:
+        new, turn = change(block, at), turns[at[0]]
+        if new is not block and messages[at[0]]["role"] == "assistant":
+            edited.add(turn)
+        elif block["type"] in THINKING and turn in edited:
+            disturbed.add(turn)
+        return new
+
+    result = map_blocks(messages, watch)
+    return _drop_thinking(result, lambda at: turns[at[0]] in disturbed) if disturbed else result
+
+
+def _drop_thinking(messages: Messages, where: Callable[[At], bool]) -> list[Message]:
+    return map_blocks(messages, lambda b, at: None if b["type"] in THINKING and where(at) else b)
+
+
+def leave_out_thinking(messages: Messages, start: At = (0, 0)) -> list[Message]:
+    return _drop_thinking(messages, lambda at: at >= start)
+
+
+def leave_out_last_thinking(messages: Messages) -> list[Message]:
+    """Leave out the thinking of the last turn that the assistant spoke in."""
+    spoke = max((i for i, each in enumerate(messages) if each["role"] == "assistant"), default=0)
+    start = max((i for i in range(spoke) if starts_turn(messages[i])), default=0)
+    return leave_out_thinking(messages, (start, 0))
+
+
+def leave_out_open_calls(messages: Messages, *, keep_last: bool = False) -> list[Message]:
+    """Leave out each server call that has no result, and each result that has no call.
+
+    `keep_last` spares the calls that may still be answered, since no user content follows them.
+    """
+    waiting: dict[str, At] = {}
+    unpaired: set[At] = set()
+    for (i, j), block in located(messages):
+        if block["type"] in SERVER_CALLS:
+            if block["id"] in waiting:
+                unpaired.add(waiting[block["id"]])
+            waiting[block["id"]] = i, j
+        elif messages[i]["role"] == "assistant":
+            if is_server_result(block) and waiting.pop(block["tool_use_id"], None) is None:
+                unpaired.add((i, j))
+        elif messages[i]["role"] == "user" and block["type"] != "tool_result":
+            unpaired.update(waiting.values())
+            waiting.clear()
+    if not keep_last:
+        unpaired.update(waiting.values())
+    gone: set[str] = set()
+
+    def change(block: Block, at: At) -> Block | None:
+        if at in unpaired:
+            if block["type"] in SERVER_CALLS:
+                gone.add(block["id"])
+            return _advice_as_text(block)
+        caller = field(block, "caller", "tool_id")
+        # A call made by code that is gone stands as a direct one, so that its result is kept.
+        return without(block, "caller") if isinstance(caller, str) and caller in gone else block
+
+    return edit_blocks(messages, change) if unpaired else list(messages)
+
+
+def leave_out_advisor(messages: Messages, ids: Collection[str] | None = None) -> list[Message]:
+    """Leave out the advisor's pairs, or those with these ids. Readable advice stays as text."""
+
+    def change(block: Block, _: At) -> Block | None:
+        if is_advisor_call(block) and (ids is None or block["id"] in ids):
+            return None
+        if block["type"] == ADVISOR_RESULT and (ids is None or block["tool_use_id"] in ids):
+            return _advice_as_text(block)
+        return block
+
+    return text_before_calls(edit_blocks(messages, change), prompts.ADVICE_LABEL)
+
+
+def _advice_as_text(block: Block) -> Block | None:
+    advice = field(block, "content", "text") if block["type"] == ADVISOR_RESULT else None
+    return text_block(f"{prompts.ADVICE_LABEL}{advice}") if advice else None
+
+
+def leave_out_client_calls(messages: Messages) -> list[Message]:
+    return edit_blocks(messages, lambda block, _: None if block["type"] == "tool_use" else block)
+
+
+def leave_out_empty_text(messages: Messages) -> list[Message]:
+    return edit_blocks(messages, lambda block, _: without_empty_text(block))
+
+
+def without_empty_text(block: Block) -> Block | None:
+    if block["type"] == "text":
+        return block if block["text"] else None
+    if block["type"] == "tool_result":
+        parts = blocks_of(block)
+        kept = [part for part in parts if part["type"] != "text" or part["text"]]
+        if len(kept) < len(parts):
+            return {**block, "content": kept or ""}
+    return block
+
+
+def as_the_server_kept_it(messages: Messages) -> list[Message]:
+    """Remove what thinking was never signed over: SDK fields, and attempts before a fallback."""
+    paired = {block["tool_use_id"] for block in all_blocks(messages) if is_server_result(block)}
+    last_fallback: dict[int, At] = {}
+    start = 0
+    for _, run in runs(messages):
+        marks = [(start + i, j) for (i, j), block in located(run) if block["type"] == "fallback"]
+        if marks:
+            last_fallback |= dict.fromkeys(range(start, start + len(run)), marks[-1])
+        start += len(run)
+
+    def change(block: Block, at: At) -> Block | None:
+        kind = block["type"]
+        if at < last_fallback.get(at[0], at) and (
+            kind in THINKING
+            or kind in ("connector_text", "tool_use")
+            or (kind in SERVER_CALLS and block["id"] not in paired)
+        ):
+            return None
+        return without(block, "parsed_output") if "parsed_output" in block else block
+
+    return map_blocks(messages, change)
+
+
+def leave_out_references(messages: Messages, declared: Collection[str]) -> list[Message]:
+    """Leave out what points at a tool that is not declared."""
+
+    def is_stale(part: Block) -> bool:
+        return any(name not in declared for name in references({"content": [part]}))
+
+    def change(block: Block, at: At) -> Block | None:
+        if block["type"] in TOOL_CHANGES:
+            name = changed_tool(block)[0]
+            return block if name is None or name in declared else None
+        if any(change(each, at) is None for each in tool_changes_in(block)):
+            # A signed summary cannot be edited, so it goes on as text.
+            return text_block(f"{prompts.SUMMARY_LABEL}{block.get('content')}")
+        if all(name in declared for name in references(block)):
+            return block
+        content = block["content"]
+        if isinstance(content, dict):
+            kept = [part for part in content["tool_references"] if not is_stale(part)]
+            return {**block, "content": {**content, "tool_references": kept}}
+        gone = prompts.GONE_TOOL.format
+        parts = [text_block(gone(name=p["tool_name"])) if is_stale(p) else p for p in content]
+        return {**block, "content": parts}
+
+    return edit_blocks(messages, change)
+
+
+def leave_out_tool_changes(messages: Messages) -> list[Message]:
+    return map_blocks(messages, lambda block, _: None if block["type"] in TOOL_CHANGES else block)
+
+
+def system_as_user_text(messages: Messages) -> list[Message]:
+    """For a model that takes no system messages: their text stays, in place and labelled."""
+    result = []
+    for message in messages:
+        if message["role"] != "system":
+            result.append(message)
+        elif texts := [b for b in blocks_of(message) if b["type"] == "text" and not is_blank(b)]:
+            labelled = [{**block, "text": prompts.SYSTEM_LABEL + block["text"]} for block in texts]
+            result.append(user_message(labelled))
+    return result
+
+
+def text_before_calls(messages: Messages, prefix: str = "") -> list[Message]:
+    """Move the client calls to the end of each message in which text like this follows them."""
+    result = []
+    for role, run in runs(messages):
+        blocks = list(all_blocks(run)) if role == "assistant" else []
+        calls = [j for j, block in enumerate(blocks) if block["type"] == "tool_use"]
+        late = blocks[calls[-1] :] if calls else []
+        if any(block["type"] == "text" and block["text"].startswith(prefix) for block in late):
+            if any(block["type"] in THINKING for block in blocks[calls[0] :]):
+                blocks = [block for block in blocks if block["type"] not in THINKING]
+            blocks.sort(key=lambda block: block["type"] == "tool_use")
+            run = [{**run[0], "content": blocks}]
+        result += run
+    return result
+
+
+def finish(
+    before: Messages, after: Messages, *, bound: bool, merged: bool = False
+) -> list[Message]:
+    """End an edit: leave out the thinking that it invalidated, and tidy what that leaves.
+
+    `merged` tidies less, by judging neighbouring messages of one role together as the API does.
+    """
+    result = _tidy(after, merged)
+    if bound and (start := _first_difference(before, result)):
+        result = _tidy(leave_out_thinking(result, start), merged)
+    return result
+
+
+def _first_difference(before: Messages, after: Messages) -> At | None:
+    for i, (old, new) in enumerate(zip(before, after, strict=False)):
+        if old is not new and old != new:
+            if old["role"] != new["role"]:
+                return i, 0
+            for j, (a, b) in enumerate(zip_longest(blocks_of(old), blocks_of(new))):
+                if a is None or b is None or _signed(a) != _signed(b):
+                    return i, j
+    return None
+
+
+def _signed(block: Block) -> Block:
+    """A block without its cache breakpoints, which signatures do not cover."""
+    if block["type"] == "tool_result":
+        block = {**block, "content": [without(part, "cache_control") for part in blocks_of(block)]}
+    return without(block, "cache_control")
+
+
+def _tidy(messages: Messages, merged: bool) -> list[Message]:
+    kept = []
+    present = [message for message in messages if blocks_of(message) or is_directive(message)]
+    for role, group in runs(present):
+        for run in [group] if merged and role != "system" else ([each] for each in group):
+            _strip_trailing_thinking(run)
+            if not all(map(is_blank, all_blocks(run))) or any(map(is_directive, run)):
+                kept += run
+    return _place_system_messages(kept)
+
+
+def _strip_trailing_thinking(run: list[Message]) -> None:
+    while run and (blocks := blocks_of(run[-1])) and blocks[-1]["type"] in THINKING:
+        message, rest = run.pop(), list(blocks)
+        while rest and rest[-1]["type"] in THINKING:
+            rest.pop()
+        run += [{**message, "content": rest}] if rest else []
+
+
+def _place_system_messages(messages: list[Message]) -> list[Message]:
+    """Move each system message to the next legal place, or else to the last one."""
+    if not any(message["role"] == "system" for message in messages):
+        return messages
+    result: list[Message] = []
+    waiting: list[Message] = []
+    open_calls: set[str] = set()
+    previous: Message | None = None
+    last_place, changes_tools = None, False
+    for message in (*messages, None):
+        if message and message["role"] == "system":
+            (result if is_directive(message) and not waiting else waiting).append(message)
+            changes_tools |= any(block["type"] in TOOL_CHANGES for block in blocks_of(message))
+            continue
+        if previous and not open_calls and (not message or message["role"] == "assistant"):
+            after_user = previous["role"] == "user"
+            if after_user or (is_server_result(blocks_of(previous)[-1]) and not changes_tools):
+                result += waiting
+                waiting, changes_tools = [], False
+            if after_user:
+                last_place = len(result)
+        if message:
+            result.append(previous := message)
+            for block in blocks_of(message):
+                if block["type"] in SERVER_CALLS:
+                    open_calls.add(block["id"])
+                elif is_server_result(block):
+                    open_calls.discard(block["tool_use_id"])
+    if last_place is None and waiting:
+        return [user_message(prompts.CONTINUE), *waiting, *result]
+    return [*result[:last_place], *waiting, *result[last_place:]] if waiting else result
+
+
+def tools_in_effect(tools: Sequence[Block], messages: Messages) -> list[Block]:
+    """The tools that are on offer after the history's tool changes, as a plain `tools` list."""
+    declared = {tool["name"]: tool for tool in tools if tool.get("name")}
+    changed: dict[str, Block | None] = {}
+    for block in (change for each in all_blocks(messages) for change in tool_changes_in(each)):
+        name, definition = changed_tool(block)
+        if name and (tool := definition or declared.get(name)):
+            declared[name] = tool
+            added = block["type"] == "tool_addition"
+            changed[name] = without(tool, "defer_loading") if added else None
+    result = [changed.pop(tool.get("name", ""), tool) for tool in tools]
+    return [tool for tool in (*result, *changed.values()) if tool]
+
+
+def loadable(tools: Sequence[Block]) -> list[Block]:
+    """The tools, all loaded at once if none would be: the API refuses a list of deferred ones."""
+    if all(tool.get("defer_loading") for tool in tools):
+        return [without(tool, "defer_loading") for tool in tools]
+    return list(tools)

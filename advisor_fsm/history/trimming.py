@@ -1,0 +1,83 @@
+"""Cutting a history down without separating a call from its result."""
+
+import json
+from collections.abc import Callable
+from itertools import accumulate
+
+from ..errors import InvalidInput
+from ..wire.blocks import Message, blocks_of, starts_turn
+from . import edits
+from .edits import Messages
+
+Counter = Callable[[Message], int]
+
+
+def rough_tokens(message: Message) -> int:
+    """About three bytes of JSON to a token, which errs on the high side for prose."""
+    return len(json.dumps(message)) // 3
+
+
+def cut_points(messages: Messages) -> list[int]:
+    """The indexes from which the rest of the history stands on its own."""
+    points, previous, busy_until = [], "", -1
+    for i, (message, answered) in enumerate(
+        zip(messages, edits.answered_in(messages), strict=True)
+    ):
+        role = message["role"]
+        answers = any(block["type"] == "tool_result" for block in blocks_of(message))
+        if role not in (previous, "system") and not answers and i > busy_until:
+            points.append(i)
+        previous, busy_until = previous if role == "system" else role, max(busy_until, answered)
+    return points
+
+
+def first_kept(
+    messages: Messages, max_messages: int | None, max_tokens: int | None, count: Counter
+) -> int:
+    """The earliest cut point whose result fits, or else the last one."""
+    limits: list[tuple[int, Counter]] = [
+        (limit, measure)
+        for limit, measure in ((max_messages, lambda _: 1), (max_tokens, count))
+        if limit is not None
+    ]
+    if not limits or any(type(limit) is not int or limit < 1 for limit, _ in limits):
+        raise InvalidInput("Give max_messages or max_tokens, as a whole number of 1 or more.")
+    if not callable(count):
+        raise InvalidInput("count must be a function that gives the size of one message.")
+    points, prompts = cut_points(messages), _prompts(messages)
+    best = 0
+    for limit, measure in limits:
+        sizes = [measure(message) for message in messages]
+        cuttable = (0 if m["role"] == "system" else n for m, n in zip(messages, sizes, strict=True))
+        saved, total = [0, *accumulate(cuttable)], sum(sizes)
+        for point in points:
+            best = max(best, point)
+            prompt = prompts[point]
+            if total - saved[point] + saved[prompt.stop] - saved[prompt.start] <= limit:
+                break
+    return best
+
+
+def _prompts(messages: Messages) -> list[range]:
+    """For each message, the user's messages that must stay if the history is cut just before it."""
+    result, prompt = [], range(0)
+    for i, message in enumerate(messages):
+        result.append(prompt if message["role"] == "assistant" else range(0))
+        if starts_turn(message):
+            prompt = range(prompt.start if prompt.stop == i else i, i + 1)
+    return result
+
+
+def cut(messages: Messages, start: int) -> list[Message]:
+    """The messages from `start` on, behind the prompt of their turn.
+
+    System messages are carried over, since a lost `tool_removal` would switch its tool on again.
+    """
+    lead = []
+    if start < len(messages):
+        for i in _prompts(messages)[start]:
+            rest = [block for block in blocks_of(messages[i]) if block["type"] != "tool_result"]
+            whole = len(rest) == len(blocks_of(messages[i]))
+            lead.append(messages[i] if whole else {**messages[i], "content": rest})
+    carried = [message for message in messages[:start] if message["role"] == "system"]
+    return [*lead, *carried, *messages[start:]]

@@ -1,0 +1,1 @@
+"""The tables, and the decisions that both drivers share. All of it is pure."""

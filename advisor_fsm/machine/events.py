@@ -1,0 +1,99 @@
+"""What became of each consultation, for UIs and logs."""
+
+import logging
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from attrs import frozen
+
+from ..wire.blocks import ADVISOR_RESULT, Block, field, is_advice, is_advisor_call
+from .tables import Transition
+
+log = logging.getLogger("advisor_fsm")
+
+_TRANSIENT = logging.INFO, "Treat it as transient."
+_REACTIONS = {
+    "max_uses_exceeded": (logging.DEBUG, "Expected: the turn's max_uses is used up."),
+    "too_many_requests": (logging.WARNING, "The advisor's rate limit. Alert if it repeats."),
+    "overloaded": (logging.WARNING, "Retry the turn if quality matters."),
+    "prompt_too_long": (logging.WARNING, "Shrink the history, or use a larger advisor window."),
+    "execution_time_exceeded": (logging.WARNING, "Set max_tokens on the advisor."),
+    "model_not_found": (logging.ERROR, "Fix the advisor's model id."),
+}
+
+
+@frozen
+class Consultation:
+    id: str
+    status: Literal["started", "advised", "cut", "failed", "abandoned"]
+    advice: str | None = None
+    encrypted: bool = False
+    error_code: str | None = None
+
+    @property
+    def cut(self) -> bool:
+        """Whether the advice stopped at the advisor's `max_tokens`."""
+        return self.status == "cut"
+
+    @property
+    def reaction(self) -> str | None:
+        """The sensible reaction to the error, if there was one."""
+        return self.error_code and _REACTIONS.get(self.error_code, _TRANSIENT)[1]
+
+
+Event = Transition | Consultation
+Listener = Callable[[Event], object]
+
+
+def consultation_in(block: Block) -> Consultation | None:
+    if is_advisor_call(block):
+        return Consultation(block["id"], "started")
+    if block["type"] != ADVISOR_RESULT:
+        return None
+    call_id, content = block["tool_use_id"], block.get("content")
+    if not is_advice(block):
+        return Consultation(call_id, "failed", error_code=str(field(content, "error_code")))
+    text = field(content, "text")
+    return Consultation(
+        call_id,
+        "cut" if field(content, "stop_reason") == "max_tokens" else "advised",
+        advice=text if isinstance(text, str) else None,
+        encrypted=field(content, "type") == "advisor_redacted_result",
+    )
+
+
+def follow(blocks: Iterable[Block], open_calls: list[str]) -> list[Consultation]:
+    """The events in these blocks. `open_calls` is kept up to date with them."""
+    events = [event for event in map(consultation_in, blocks) if event]
+    for event in events:
+        if event.status == "started":
+            open_calls.append(event.id)
+        elif event.id in open_calls:
+            open_calls.remove(event.id)
+    return events
+
+
+def finished_in(blocks: Iterable[Block]) -> list[Consultation]:
+    results = (block for block in blocks if block["type"] == ADVISOR_RESULT)
+    return [each for each in map(consultation_in, results) if each]
+
+
+def announce(events: Iterable[Event], listener: Listener | None) -> None:
+    """Log the events, never with their content, and tell the listener."""
+    for event in events:
+        if isinstance(event, Transition):
+            log.debug("%s: %s -> %s", event.move, event.source, event.dest)
+        elif event.error_code:
+            level, reaction = _REACTIONS.get(event.error_code, _TRANSIENT)
+            log.log(
+                level, "Consultation %r failed with %r. %s", event.id, event.error_code, reaction
+            )
+        else:
+            level = logging.DEBUG if event.status in ("started", "advised") else logging.INFO
+            log.log(level, "Consultation %r: %s", event.id, event.status)
+        if listener:
+            try:
+                listener(event)
+            except Exception:
+                # The move has happened, so it must not look refused to its caller.
+                log.exception("The listener raised an exception.")

@@ -1,0 +1,195 @@
+"""`check`: the judge of any Messages request, whoever built it."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ..wire import blocks
+from ..wire.blocks import all_blocks, field, is_advisor_tool
+from ..wire.frozen import given
+from ..wire.models import PLATFORMS, executors_of, platform_of
+from .catalog import Findings, Problem
+from .malformed import well_formed
+from .messages import WRONG_SHAPE, Scan
+from .params import check_advisor, check_breakpoints, check_choice, check_params, well_formed_params
+
+_Params = Mapping[str, Any]
+_ASYNC_TOOLS_WAIVE = {"unanswered-call", "orphan-result", "duplicate-result", "results-first"}
+_RESUMPTION_WAIVES = {"prefill", "prefill-whitespace", "trailing-thinking", "unanswered-call"}
+
+
+def check(request: Any, strict: bool = False, *, platform: str | None = None) -> list[Problem]:
+    """What the API would refuse in a request or a bare list of messages, and what is risky.
+
+    `strict` turns the disputed rules into errors. Without a `betas` key, betas are not judged.
+    """
+    return _judge(request, Findings(strict), platform)[0]
+
+
+def errors_in(request: Any, platform: str | None = None) -> list[Problem]:
+    """What the API would refuse under the strictest reading."""
+    return survey(request, platform)[0]
+
+
+def survey(request: Any, platform: str | None) -> tuple[list[Problem], Scan | None]:
+    """`errors_in`, with the pass over the messages if one was made."""
+    problems, scan = _judge(request, Findings(strict=True), platform)
+    return [problem for problem in problems if problem.severity == "error"], scan
+
+
+def _judge(
+    request: Any, found: Findings, platform: str | None
+) -> tuple[list[Problem], Scan | None]:
+    if isinstance(request, list | tuple):
+        request = {"messages": request}
+    if not isinstance(request, Mapping):
+        found.add("shape", "", "a request, which is an object")
+        return found.problems, None
+    extra = request.get("extra_body")
+    params = well_formed_params(
+        given({**request, **extra} if isinstance(extra, dict) else request), found
+    )
+    platform = platform_of(params, platform)
+    check_params(params, platform, found)
+    messages, scan = params.get("messages"), None
+    partial = field(params, "thread", "type") == "continue"
+    if not isinstance(messages, list | tuple) or not (messages or partial):
+        found.add("shape", "messages", "a list of one or more messages")
+    elif len(messages) > blocks.MAX_MESSAGES:
+        found.add("too-large", "messages", f"{blocks.MAX_MESSAGES:,} messages")
+    else:
+        scan = _scan(messages, params, found, partial)
+        _check_ending(scan, found)
+        _check_against_tools(scan, params, platform, found)
+        _check_betas(scan, params, found)
+        check_breakpoints(params, scan.breakpoints, found)
+        if _is_too_large(scan, params):
+            found.add("too-large", "messages", "32 MB")
+    waived = _waived(params) if found.problems else ()
+    return [problem for problem in found.problems if problem.rule not in waived], scan
+
+
+def check_settings(request: _Params, platform: str | None) -> list[Problem]:
+    """The problems of a request that has no messages yet."""
+    found = Findings(strict=True)
+    params = well_formed_params(request, found)
+    check_params(params, platform_of(params, platform), found)
+    check_choice(params, _names(params, params["tools"]), found)
+    check_breakpoints(params, [], found)
+    return found.problems
+
+
+def _scan(messages: Any, params: _Params, found: Findings, partial: bool) -> Scan:
+    before = len(found.problems)
+    try:
+        scan = Scan(messages, executors_of(params), found, partial=partial)
+        scan.run()
+    except WRONG_SHAPE:
+        del found.problems[before:]
+        scan = Scan(well_formed(messages, found), scan.executors, found, partial=partial)
+        scan.run()
+    return scan
+
+
+def _is_too_large(scan: Scan, params: _Params) -> bool:
+    """Measuring is slow, so it is done only where the text that was seen makes it worthwhile."""
+    system = params.get("system", "")
+    prompt = (
+        len(system) if isinstance(system, str) else sum(len(str(field(b, "text"))) for b in system)
+    )
+    if scan.size + prompt <= blocks.MAX_REQUEST_BYTES // 4:
+        return False
+    try:
+        text = json.dumps(
+            [system, scan.messages], ensure_ascii=False, separators=(",", ":"), default=str
+        )
+    except (RecursionError, TypeError, ValueError):
+        return scan.size + prompt > blocks.MAX_REQUEST_BYTES
+    return len(text.encode(errors="replace")) > blocks.MAX_REQUEST_BYTES
+
+
+def _check_ending(scan: Scan, found: Findings) -> None:
+    if scan.last_role != "assistant":
+        return
+    final = list(all_blocks(scan.messages[scan.last_assistant_run :]))
+    if any(blocks.resumes(block) or block["type"] == "tool_use" for block in final):
+        return
+    at = (len(scan.messages) - 1,)
+    for model in scan.executors:
+        if model.known and not model.prefill:
+            found.add("prefill", at, model.id)
+            return
+    if final and final[-1]["type"] == "text" and final[-1]["text"][-1:].isspace():
+        found.add("prefill-whitespace", at)
+
+
+def _names(params: _Params, tools: list[blocks.Block]) -> set[str] | None:
+    return None if params.get("mcp_servers") else blocks.tool_names(tools)
+
+
+def _check_against_tools(scan: Scan, params: _Params, platform: str, found: Findings) -> None:
+    for (i, j), tool in scan.inline_tools:
+        if is_advisor_tool(tool):
+            path = f"messages.{i}.content.{j}.tool.definition"
+            check_advisor(tool, path, params, platform, found)
+    if scan.partial:
+        return
+    tools = [*params["tools"], *(tool for _, tool in scan.inline_tools)]
+    names = _names(params, tools)
+    if names is not None:
+        for at, name in scan.references:
+            if name not in names:
+                found.add("unknown-reference", at, name)
+        names -= {name for name, offered in scan.offered.items() if not offered}
+    check_choice(params, names, found)
+    # A bare list of messages says nothing about tools.
+    shows_tools = "model" in params or params["tools"] or "anthropic_version" in params
+    if scan.first_advisor_block and shows_tools and not any(map(is_advisor_tool, tools)):
+        _check_dropped_advisor(scan, scan.first_advisor_block, params, found)
+    if scan.first_advisor_block and not PLATFORMS[platform]:
+        found.add("platform", scan.first_advisor_block, platform)
+
+
+def _check_dropped_advisor(
+    scan: Scan, first: tuple[int, int], params: _Params, found: Findings
+) -> None:
+    found.add("sticky-history", first)
+    for call_id, at in scan.open_calls.items():
+        if blocks.is_advisor_call(scan.block_at(at)):
+            found.add("open-call-without-tool", at, call_id)
+    thinking = scan.first_thinking
+    if not thinking or thinking[0] > scan.last_advisor_call:
+        return
+    behavior = field(params, "thinking", "block_binding", "prefix_mismatch_behavior")
+    for model in scan.executors[:1]:
+        if model.known and model.binds and behavior != "drop_block":
+            certain = model.binds_thinking == "always" or behavior == "error"
+            found.add("bound-thinking" if certain else "bound-thinking-risk", thinking, model.id)
+
+
+def _check_betas(scan: Scan, params: _Params, found: Findings) -> None:
+    if "betas" not in params:
+        return
+    betas = blocks.split_betas(",".join(params["betas"]))
+    tools = [*params["tools"], *(tool for _, tool in scan.inline_tools)]
+    needs = {
+        (blocks.ADVISOR_BETA, blocks.ADVISOR_TYPE): scan.first_advisor_block
+        or any(map(is_advisor_tool, tools)),
+        (blocks.INLINE_TOOLS_BETA, "tool_definition"): scan.inline_tools,
+        (blocks.TOOL_CHANGES_BETA, "tool_removal"): scan.has_tool_change
+        and not (scan.inline_tools or blocks.INLINE_TOOLS_BETA in betas),
+        (blocks.BINDING_BETA, "block_binding"): field(params, "thinking", "block_binding"),
+    }
+    for (beta, feature), needed in needs.items():
+        if needed and beta not in betas:
+            found.add("missing-beta", "betas", beta, feature)
+
+
+def _waived(params: _Params) -> set[str]:
+    """Opt-in betas change some rules, and a false alarm is worse than a miss."""
+    waived = set()
+    if any(map(blocks.is_wait_tool, params["tools"])):
+        waived |= _ASYNC_TOOLS_WAIVE
+    if field(params, "resumption", "token"):
+        waived |= _RESUMPTION_WAIVES
+    return waived

@@ -1,0 +1,33 @@
+"""`trim`: a request without its oldest messages."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import InvalidInput
+from ..history import edits
+from ..history.trimming import Counter, cut, first_kept, rough_tokens
+from ..wire.frozen import freeze, thaw
+from ..wire.models import traits_of
+from .check import check
+
+
+def trim(
+    request: Any,
+    *,
+    max_messages: int | None = None,
+    max_tokens: int | None = None,
+    count: Counter = rough_tokens,
+) -> Any:
+    """A request or a list of messages, without the oldest messages that do not fit.
+
+    The last exchange and the prompt of its turn always stay, even if they alone are too large.
+    """
+    for problem in check(request):
+        if problem.rule == "shape":
+            raise InvalidInput(str(problem))
+    is_request = isinstance(request, Mapping)
+    messages = [thaw(freeze(each)) for each in (request["messages"] if is_request else request)]
+    if start := first_kept(messages, max_messages, max_tokens, count):
+        bound = traits_of(request if is_request else {}).binds
+        messages = edits.finish(messages, cut(messages, start), bound=bound)
+    return {**request, "messages": messages} if is_request else messages

@@ -1,0 +1,1 @@
+"""Prices, the ledger, budgets and scopes."""

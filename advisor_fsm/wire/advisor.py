@@ -1,0 +1,99 @@
+"""The advisor tool's definition."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import attrs
+
+from ..errors import ConfigError, InvalidInput
+from .blocks import ADVISOR, ADVISOR_TYPE, Block
+from .frozen import FrozenDict, freeze, given
+from .models import lookup
+
+MIN_TOKENS = 1024
+
+
+def _frozen_setting(value: Any) -> Any:
+    try:
+        return freeze(value)
+    except InvalidInput as error:
+        raise ConfigError(str(error)) from None
+
+
+def _setting(default: Any = None) -> Any:
+    return attrs.field(default=default, converter=_frozen_setting, hash=False)
+
+
+@attrs.frozen
+class Advisor:
+    """The stronger model, and the limits on each turn and each consultation."""
+
+    model: str
+    max_uses: int | None = None
+    max_tokens: int | None = None
+    caching: Mapping[str, Any] | None = _setting()
+    cache_control: Mapping[str, Any] | None = _setting()
+    defer_loading: bool | None = None
+    strict: bool | None = None
+    allowed_callers: Sequence[str] | None = _setting()
+    extra: Mapping[str, Any] = _setting(FrozenDict())
+    """Fields of the definition that this release does not know."""
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.extra, dict):
+            raise ConfigError("The advisor's extra must be a mapping.")
+        for name, fault in faults(self.to_tool()):
+            raise ConfigError(f"The advisor's {name} {fault}.")
+
+    def to_tool(self) -> Block:
+        """The entry for a request's `tools`."""
+        fields = given({name: getattr(self, name) for name in _FIELDS})
+        return {"type": ADVISOR_TYPE, "name": ADVISOR, **fields, **self.extra}
+
+    @classmethod
+    def from_tool(cls, tool: Block) -> Self:
+        standard = {"type": ADVISOR_TYPE, "name": ADVISOR}
+        extra = {k: v for k, v in tool.items() if k not in _FIELDS and standard.get(k) != v}
+        fields: dict[str, Any] = {name: tool.get(name) for name in _FIELDS}
+        return cls(**fields, extra=extra)
+
+
+_FIELDS = tuple(name for name in attrs.fields_dict(Advisor) if name != "extra")
+
+
+def faults(tool: Block) -> Iterator[tuple[str, str]]:
+    """Each field of a definition that the API refuses, with what would work."""
+    model, max_uses, max_tokens = tool.get("model"), tool.get("max_uses"), tool.get("max_tokens")
+    if tool.get("name") != ADVISOR:
+        yield "name", f"must be {ADVISOR!r}"
+    if not isinstance(model, str) or not model.strip():
+        yield "model", "must be a model id, such as 'claude-opus-5-6'"
+        model = ""
+    elif (bare := bare_model(model)) != model:
+        yield "model", f"must not have a routing prefix: use {bare!r}"
+    if max_uses is not None and (type(max_uses) is not int or max_uses < 1):
+        yield "max_uses", "must be a whole number of 1 or more"
+    limit = lookup(model).max_output
+    if max_tokens is not None and not (
+        type(max_tokens) is int
+        and max_tokens >= MIN_TOKENS
+        and (max_tokens <= limit or not lookup(model).known)
+    ):
+        yield "max_tokens", f"must be from {MIN_TOKENS} to {limit} (2048 is a good start)"
+    for name in ("caching", "cache_control"):
+        cache = tool.get(name)
+        if cache is not None and not (
+            isinstance(cache, dict)
+            and cache.get("type") == "ephemeral"
+            and cache.get("ttl") in (None, "5m", "1h")
+        ):
+            yield name, "must be {'type': 'ephemeral'}, with an optional 'ttl' of '5m' or '1h'"
+    for name in ("defer_loading", "strict"):
+        if not isinstance(tool.get(name), bool | None):
+            yield name, "must be true or false"
+    if not isinstance(tool.get("allowed_callers"), list | tuple | None):
+        yield "allowed_callers", "must be a list, such as ['direct']"
+
+
+def bare_model(model: str) -> str:
+    return model.rpartition("/")[2].rpartition("anthropic.")[2].rpartition("anthropic:")[2]

@@ -1,0 +1,207 @@
+"""What is stored: the schema of snapshots and saved scopes, and the migrations between formats.
+
+The schema is the contract with every later release, so it stands apart from the live classes. A
+live class may gain a field without any effect here. To store something new, add its key below,
+and append to `MIGRATIONS` a function that gives older data that key.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from decimal import Decimal
+from functools import cache
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, is_typeddict
+
+from ..errors import AdvisorError, SnapshotError
+from .blocks import Block, without
+from .frozen import MAX_DEPTH, freeze, thaw
+
+if TYPE_CHECKING:
+    from cattrs import Converter
+
+MIGRATIONS: list[Callable[[Block], Block]] = []
+"""The first turns format 1 into format 2, and so on."""
+
+
+class Row(TypedDict):
+    input: int
+    output: int
+    cache_read: int
+    cache_write: int
+    cost: Decimal | None
+
+
+class Ledger(TypedDict):
+    executors: dict[str, Row]
+    advisors: dict[str, Row]
+    advisor_calls: int
+    unconfirmed_calls: int
+    unpriced_calls: int
+    assumed_cost: Decimal
+    context_tokens: int
+
+
+class Budget(TypedDict):
+    max_calls: int | None
+    max_cost: Decimal | None
+    keep_history: bool
+
+
+class Settings(TypedDict):
+    params: Block
+    tools: list[Block]
+    advisor: Block | None
+    budget: Budget
+    enabled: bool
+    instructions: list[str]
+    platform: str | None
+
+
+class Head(TypedDict):
+    settings: Settings
+    tools: list[Block]
+    system: Any
+
+
+class OpenBlock(TypedDict):
+    delta_type: str | None
+    delta_field: str
+    pieces: list[str]
+    citations: list[Any]
+
+
+class Stream(TypedDict):
+    message: Block | None
+    content: list[Block]
+    open: dict[str, OpenBlock]
+    unparsed: list[int]
+
+
+class Flight(TypedDict):
+    resend_as: Literal["open", "paused"]
+    forced: bool
+    open_calls: list[str]
+    stream: Stream | None
+
+
+class Cut(TypedDict):
+    start: int
+    summary: str | None
+
+
+class Consultation(TypedDict):
+    id: str
+    status: Literal["started", "advised", "cut", "failed", "abandoned"]
+    advice: str | None
+    encrypted: bool
+    error_code: str | None
+
+
+class Snapshot(TypedDict):
+    """docs/snapshots.md says what each key holds."""
+
+    state: str
+    advisor_state: str
+    settings: Settings
+    head: Head | None
+    turn: Literal["over", "open", "paused"]
+    flight: Flight | None
+    requests: int
+    held: list[Block]
+    results: dict[str, Block]
+    stop_reason: str | None
+    container: str | None
+    failed: bool
+    force: bool
+    cut: Cut | None
+    bound: bool
+    distrust: bool
+    ledger: Ledger
+    consultations: list[Consultation]
+    transcript: list[Block]
+    messages: list[Any]
+    notes: list[int]
+    path: list[str]
+
+
+class Scope(TypedDict):
+    ledger: Ledger
+    advice_ids: list[str]
+
+
+def write(schema: Any, source: Any, **values: Any) -> Block:
+    """JSON data in the newest format. A key that `values` lacks is an attribute of `source`."""
+    data = _converter().unstructure(fields(schema, source, **values), schema)
+    return {"format": len(MIGRATIONS) + 1, **data}
+
+
+def fields(schema: Any, source: Any, **values: Any) -> Block:
+    """The keys of a schema, from `values` or else from the attributes of `source`."""
+    return {k: values[k] if k in values else getattr(source, k) for k in schema.__annotations__}
+
+
+@contextmanager
+def reading(schema: Any, data: Any) -> Iterator[Block]:
+    """Stored data of any format, migrated and checked against the schema.
+
+    Whatever is wrong with it, here or in the body of the `with`, becomes a `SnapshotError`.
+    """
+    from cattrs import BaseValidationError, transform_error
+
+    version = data.get("format") if isinstance(data, Mapping) else None
+    if type(version) is not int or version < 1:
+        raise SnapshotError("This is not a snapshot: it has no format number.")
+    if version > len(MIGRATIONS) + 1:
+        raise SnapshotError(f"The snapshot has format {version}. Upgrade advisor_fsm to read it.")
+    try:
+        data = without(data, "format")
+        for migrate in MIGRATIONS[version - 1 :]:
+            data = migrate(data)
+        yield _converter().structure(data, schema)
+    except BaseValidationError as error:
+        cause = transform_error(error, "snapshot")[0]
+        raise SnapshotError(f"The snapshot is corrupt: {cause}") from None
+    except (AdvisorError, AttributeError, LookupError, TypeError, ValueError) as error:
+        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
+        raise SnapshotError(f"The snapshot is corrupt: {cause}") from None
+
+
+@cache
+def _converter() -> "Converter":
+    from cattrs import Converter  # On first use, since importing it takes 15 ms.
+
+    def writer(schema: Any) -> Callable[[Any], Block]:
+        hooks = {k: converter.get_unstructure_hook(v) for k, v in schema.__annotations__.items()}
+
+        def write_one(source: Any) -> Block:
+            values = source if isinstance(source, dict) else fields(schema, source)
+            return {key: hook(values[key]) for key, hook in hooks.items()}
+
+        return write_one
+
+    converter = Converter(forbid_extra_keys=True)
+    for kind in (str, int, bool):
+        converter.register_structure_hook(kind, _exactly)
+    converter.register_structure_hook(Decimal, _amount)
+    converter.register_unstructure_hook(Decimal, str)
+    converter.register_structure_hook_func(lambda kind: kind in (Block, Any), _wire_data)
+    converter.register_unstructure_hook_func(lambda kind: kind in (Block, Any), thaw)
+    converter.register_unstructure_hook_factory(is_typeddict, writer)
+    return converter
+
+
+def _exactly(value: Any, kind: type) -> Any:
+    if type(value) is not kind or (isinstance(value, int) and value < 0):
+        raise ValueError(kind)
+    return value
+
+
+def _amount(text: Any, _: type) -> Decimal:
+    if not (amount := Decimal(_exactly(text, str))).is_finite() or amount < 0:
+        raise ValueError(text)
+    return amount
+
+
+def _wire_data(value: Any, kind: Any) -> Any:
+    if kind is not Any and not isinstance(value, dict):
+        raise TypeError(kind)
+    return freeze(value, MAX_DEPTH + 1)

@@ -1,0 +1,93 @@
+"""Read-only JSON data, so that history can be handed out without being copied."""
+
+from collections.abc import Mapping
+from math import isfinite
+from typing import Any, NoReturn
+
+from ..errors import InvalidInput
+
+MAX_DEPTH = 128
+
+
+def _refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
+    raise TypeError(
+        "This data belongs to a conversation. Use copy.deepcopy() for an editable copy."
+    )
+
+
+class FrozenDict(dict[str, Any]):
+    __slots__ = ()
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # copy, deepcopy and pickle all come through here, and so all give plain data.
+        return dict, (dict(self),)
+
+
+class FrozenList(list[Any]):
+    __slots__ = ()
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+_FINAL = frozenset({str, int, bool, type(None), FrozenDict, FrozenList})
+_set_item = dict.__setitem__
+
+
+def freeze(value: Any, depth: int = MAX_DEPTH) -> Any:
+    """A read-only copy of JSON data or of an SDK object."""
+    if type(value) in _FINAL:
+        return value
+    if not depth:
+        raise InvalidInput(f"The data is nested more than {MAX_DEPTH} levels deep.")
+    if isinstance(value, dict):
+        copy = FrozenDict(value)
+        for key, item in value.items():
+            if not isinstance(key, str):
+                raise InvalidInput(f"A JSON key must be a string, not {type(key).__name__}.")
+            if type(item) not in _FINAL:
+                _set_item(copy, key, freeze(item, depth - 1))
+        return copy
+    if isinstance(value, (list, tuple)):
+        return FrozenList([freeze(item, depth - 1) for item in value])
+    if isinstance(value, str | int) or (isinstance(value, float) and isfinite(value)):
+        return value
+    data = as_data(value)
+    if data is value:
+        found = repr(value) if isinstance(value, float) else type(value).__name__
+        raise InvalidInput(f"Expected JSON data, found {found}.")
+    return freeze(data, depth)
+
+
+def thaw(value: Any) -> Any:
+    """A plain, editable copy of JSON data."""
+    if isinstance(value, dict):
+        return {key: item if type(item) is str else thaw(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [thaw(item) for item in value]
+    return value
+
+
+def as_data(value: Any) -> Any:
+    """The dict that the SDK would send for one of its objects. Other values stay as they are."""
+    if isinstance(value, (dict, type)):
+        return value
+    if isinstance(value, Mapping):
+        return dict(value)
+    if not hasattr(value, "to_dict"):
+        return value
+    if not hasattr(value, "model_dump"):
+        return value.to_dict()
+    data = value.to_dict(mode="json", warnings=False)
+    for name in getattr(type(value), "__api_exclude__", ()):
+        data.pop(name, None)
+    return data
+
+
+def given(params: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters that are set: neither None nor one of the SDK's placeholders."""
+    unset = ("NoneType", "Omit", "NotGiven")
+    return {key: value for key, value in params.items() if type(value).__name__ not in unset}

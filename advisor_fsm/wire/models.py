@@ -1,0 +1,172 @@
+"""What each model can do, as one table."""
+
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any, Literal
+
+from attrs import evolve, field, frozen
+
+from ..errors import ConfigError
+from . import blocks
+
+PLATFORMS = {
+    "anthropic": True,
+    "aws": True,
+    "google-cloud": True,
+    "bedrock": False,
+    "vertex": False,
+    "foundry": False,
+}
+"""Whether each platform has the advisor tool."""
+
+
+def dollars(amount: Decimal | float | str) -> Decimal:
+    try:
+        value = Decimal(str(amount))
+        if value.is_finite() and value >= 0:
+            return value
+    except ArithmeticError:
+        pass
+    raise ConfigError(f"Expected a dollar amount of 0 or more, found {amount!r}.")
+
+
+@frozen
+class Rates:
+    """US dollars per million tokens."""
+
+    input: Decimal = field(converter=dollars)
+    output: Decimal = field(converter=dollars)
+    cache_read: Decimal = field(converter=dollars)
+    cache_write: Decimal = field(converter=dollars)
+    cache_write_1h: Decimal = field(converter=dollars)
+
+
+@frozen
+class Model:
+    """A model's traits. The defaults are the cautious ones that an unknown model gets."""
+
+    id: str
+    rank: int | None = None
+    """An advisor needs its executor's rank, and at least 2. Rank 0 cannot use the tool."""
+    encrypts_advice: bool = True
+    forced_choice: bool = False
+    binds_thinking: Literal["no", "maybe", "always"] = "always"
+    system_messages: bool = False
+    prefill: bool = False
+    manual_thinking: bool = False
+    text_after_calls: Literal["no", "maybe", "yes"] = "maybe"
+    forced_with_adaptive: bool = True
+    max_output: int = 128_000
+    rates: Rates | None = None
+    priced_as: str | None = None
+    known: bool = True
+
+    @staticmethod
+    def named(name: str) -> "Model":
+        """The traits of a model id. One that is not in the table gets the defaults."""
+        return lookup(name)
+
+    @property
+    def binds(self) -> bool:
+        return self.binds_thinking != "no"
+
+
+_EARLY: dict[str, Any] = {"prefill": True, "manual_thinking": True, "text_after_calls": "no"}
+_TABLE = (
+    # id, rank, encrypts advice, forced choice, binds thinking, system messages
+    Model("claude-haiku-4-5", 1, False, True, "no", False, max_output=64_000, **_EARLY),
+    Model("claude-sonnet-4-6", 2, False, True, "no", False, manual_thinking=True),
+    Model("claude-opus-4-6", 3, False, True, "no", False, manual_thinking=True),
+    Model("claude-sonnet-5", 4, False, True, "no", False, text_after_calls="yes"),
+    Model("claude-haiku-5-5", 4, True, True, "maybe", True),
+    Model("claude-opus-4-7", 5, False, True, "no", False),
+    Model("claude-opus-4-8", 5, False, True, "no", True, forced_with_adaptive=False),
+    Model("claude-sonnet-5-5", 6, True, False, "maybe", True),
+    Model("claude-sonnet-5-6", 7, True, False, "always", True),
+    Model("claude-opus-5", 8, True, True, "no", True),
+    Model("claude-fable-5", 8, True, True, "no", True),
+    Model("claude-mythos-5", 8, True, True, "no", True, priced_as="claude-fable-5"),
+    Model("claude-opus-5-5", 8, True, False, "maybe", True),
+    Model("claude-opus-5-6", 8, True, False, "always", True),
+    Model("claude-fable-5-1", 9, True, False, "maybe", True),
+    Model("claude-mythos-5-1", 9, True, False, "always", True, priced_as="claude-fable-5-1"),
+    Model("claude-fable-5-2", 10, True, False, "always", True),
+    Model("claude-mythos-5-2", 10, True, False, "always", True),
+)
+MODELS = {model.id: model for model in _TABLE}
+
+_OLDER = re.compile(r"claude-([123][-.].*|(opus|sonnet)-4(-[015])?|4-(opus|sonnet))")
+_DECORATION = re.compile(r"^.*anthropic\.|^.*/|(-\d{8}|-latest)?(-v\d+(:\d+)?)?(@.*|\[.*)?$")
+
+
+def register_model(model: Model) -> None:
+    """Describe a new model, or correct the table. Conversations made from now on use it."""
+    MODELS[model.id] = model
+    lookup.cache_clear()
+
+
+@lru_cache(maxsize=256)
+def lookup(name: str) -> Model:
+    """The traits of a model id, whatever date or platform prefix it carries."""
+    bare = name if name in MODELS else _DECORATION.sub("", name[-200:])
+    if bare in MODELS:
+        return MODELS[bare]
+    if _OLDER.fullmatch(bare):
+        older = Model(name, 0, False, True, "no", False, **_EARLY)
+        return older if bare.startswith("claude-3") else evolve(older, text_after_calls="maybe")
+    return Model(name, known=False)
+
+
+def accepts(executor: Model, advisor: Model) -> bool:
+    """Whether the pair may work. Only what is known rules one out."""
+    if executor.rank == 0:
+        return False
+    return advisor.rank is None or advisor.rank >= max(executor.rank or 0, 2)
+
+
+def advisors_for(executor: str) -> list[str]:
+    """The advisors in the table that this executor accepts."""
+    return [name for name, advisor in MODELS.items() if accepts(lookup(executor), advisor)]
+
+
+def executors_of(request: Mapping[str, Any]) -> list[Model]:
+    """The request's model and its named fallbacks."""
+    fallbacks = request.get("fallbacks")
+    names = [request.get("model")]
+    if isinstance(fallbacks, list | tuple):
+        names += [blocks.field(fallback, "model") for fallback in fallbacks]
+    return [lookup(name) for name in names if isinstance(name, str)]
+
+
+def traits_of(request: Mapping[str, Any]) -> Model:
+    """What can be relied on, whichever model serves the request."""
+    models = executors_of(request) or [lookup("")]
+    if request.get("fallbacks") == "default":
+        models.append(lookup(""))
+    if len(models) == 1:
+        return models[0]
+    return evolve(
+        models[0],
+        forced_choice=all(model.forced_choice for model in models),
+        binds_thinking="always" if any(model.binds for model in models) else "no",
+        system_messages=all(model.system_messages for model in models),
+        prefill=all(model.prefill for model in models),
+        text_after_calls="no" if any(m.text_after_calls == "no" for m in models) else "maybe",
+    )
+
+
+def platform_of(request: Mapping[str, Any], platform: str | None = None) -> str:
+    """The platform that is named, else the one that the request gives away."""
+    if platform is not None:
+        if platform not in list(PLATFORMS):
+            raise ConfigError(f"Unknown platform {platform!r}. Use one of: {', '.join(PLATFORMS)}.")
+        return platform
+    shown = (request.get("anthropic_version"), request.get("model"))
+    version, model = (value if isinstance(value, str) else "" for value in shown)
+    if version.startswith("bedrock") or "anthropic.claude" in model or model.startswith("arn:aws:"):
+        return "bedrock"
+    if version.startswith("vertex") or (model.startswith("claude") and "@" in model):
+        return "vertex"
+    return "anthropic"

@@ -1,0 +1,144 @@
+"""Reading a response, and refusing one that is malformed."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from attrs import define
+
+from ..errors import InvalidInput, ProtocolError
+from .blocks import ID_PATTERNS, SERVER_CALLS, TOOL_CHANGES, Block, field, is_server_result
+from .frozen import MAX_DEPTH, as_data, freeze
+from .shape import block_fault
+
+DISCARDED = ("refusal", "schema_enforcement_failed")
+CUT_OFF = ("max_tokens", "model_context_window_exceeded")
+PAUSES = ("pause_turn", "compaction")
+
+
+class Tokens(NamedTuple):
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    cache_write_1h: int = 0
+    """The part of `cache_write` that is kept for an hour."""
+
+    @property
+    def prompt(self) -> int:
+        return self.input + self.cache_read + self.cache_write
+
+
+Entry = tuple[str, str, Tokens]
+"""An iteration's type, its model and its tokens."""
+
+
+@define
+class Response:
+    id: str | None
+    content: Sequence[Block]
+    stop_reason: str | None
+    usage: Any
+    entries: list[Entry]
+    container: str | None
+
+
+def read_response(response: Any, model: str, *, streamed: bool = False) -> Response:
+    """`model` is the one that was asked. A stream may end without a stop reason."""
+    data = as_data(response)
+    if not isinstance(data, dict):
+        raise ProtocolError(f"Expected a response message, found {type(response).__name__}.")
+    if data.get("type") == "error":
+        raise ProtocolError("This is an error, not a response. Pass it to fail().")
+    if data.get("role", "assistant") != "assistant":
+        raise ProtocolError("The response's role is not assistant.")
+    if not isinstance(data.get("content"), list | tuple):
+        raise ProtocolError("The response's content is not a list of blocks.")
+    stop_reason, response_id = data.get("stop_reason"), data.get("id")
+    if not isinstance(stop_reason, str) and not (streamed and stop_reason is None):
+        raise ProtocolError("The response has no stop_reason.")
+    content = frozen_from_server(data["content"])
+    for index, block in enumerate(content):
+        check_block(block, index)
+    usage, container = as_data(data.get("usage")), field(data, "container", "id")
+    return Response(
+        response_id if isinstance(response_id, str) else None,
+        content,
+        stop_reason,
+        usage,
+        entries_of(usage, data.get("model") or model, content),
+        container if isinstance(container, str) else None,
+    )
+
+
+def entries_of(usage: Any, model: str, content: Sequence[Block]) -> list[Entry]:
+    """The iterations of a response's usage. Raises `ProtocolError` if they are malformed."""
+    if usage is None:
+        return []
+    iterations = field(usage, "iterations") or [usage]
+    if not isinstance(iterations, list):
+        raise ProtocolError("The response's usage.iterations is not a list.")
+    first = model
+    if len(iterations) > 1:
+        hops = (field(block, "from", "model") for block in content if block["type"] == "fallback")
+        first = next(hops, None) or model
+    entries = []
+    for entry in iterations:
+        tokens = _tokens(entry)
+        kind = entry.get("type") or "message"
+        default = "unknown" if kind == "advisor_message" else first if kind == "message" else model
+        entries.append((str(kind), str(entry.get("model") or default), tokens))
+    return entries
+
+
+def _tokens(entry: Any) -> Tokens:
+    if not isinstance(entry, dict):
+        raise ProtocolError("The response's usage is not an object.")
+    counts = [
+        entry.get("input_tokens") or 0,
+        entry.get("output_tokens") or 0,
+        entry.get("cache_read_input_tokens") or 0,
+        entry.get("cache_creation_input_tokens") or 0,
+        0,
+    ]
+    if counts[3]:
+        counts[4] = field(entry, "cache_creation", "ephemeral_1h_input_tokens") or 0
+    for count in counts:
+        if type(count) is not int or count < 0:
+            raise ProtocolError("The response's usage holds a token count that is not a count.")
+    return Tokens._make(counts)
+
+
+def frozen_from_server(value: Any, depth: int = MAX_DEPTH) -> Any:
+    try:
+        return freeze(value, depth)
+    except InvalidInput as error:
+        raise ProtocolError(f"The response is not usable. {error}") from None
+
+
+def check_block(block: Any, index: int) -> None:
+    if fault := block_fault(block):
+        raise ProtocolError(f"The response's content.{index}{fault[0]} is not {fault[1]}.")
+
+
+def check_pairs(content: Sequence[Block], open_calls: Collection[str], taken: set[str]) -> None:
+    """Refuse a response that no request could carry back. `taken` are the ids of its message."""
+    waiting, seen = set(open_calls), set()
+    for block in content:
+        kind = block["type"]
+        if kind == "text":
+            continue
+        if kind == "tool_use" or kind in SERVER_CALLS:
+            call_id, pattern = block["id"], ID_PATTERNS.get(kind)
+            if call_id in seen or call_id in taken or call_id in waiting:
+                raise ProtocolError(f"The response repeats the call id {call_id!r}.")
+            if pattern and not pattern.fullmatch(call_id):
+                raise ProtocolError(f"The call id {call_id!r} does not match {pattern.pattern}.")
+            seen.add(call_id)
+            if kind != "tool_use":
+                waiting.add(call_id)
+        elif is_server_result(block):
+            if block["tool_use_id"] not in waiting:
+                raise ProtocolError(f"The result for {block['tool_use_id']!r} has no open call.")
+            waiting.remove(block["tool_use_id"])
+        elif kind == "tool_result" or kind in TOOL_CHANGES:
+            raise ProtocolError(f"A response cannot hold a {kind} block.")

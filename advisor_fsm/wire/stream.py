@@ -1,0 +1,214 @@
+"""Putting a response together from its stream, in time linear in the stream's length."""
+
+import json
+from typing import Any, Self
+
+from attrs import Factory, define, evolve
+
+from ..errors import ProtocolError
+from .blocks import ADVISOR_RESULT, SERVER_CALLS, Block, field, is_server_result, without
+from .frozen import MAX_DEPTH, as_data, given
+from .responses import CUT_OFF, DISCARDED, Response, check_block, frozen_from_server, read_response
+
+_CALLS = SERVER_CALLS | {"tool_use"}
+_GROWS = {"text": "text", "thinking": "thinking", "connector_text": "connector_text"}
+_PIECES = {
+    **{kind: (f"{kind}_delta", name) for kind, name in _GROWS.items()},
+    **dict.fromkeys(_CALLS, ("input_json_delta", "partial_json")),
+}
+"""For each type of block that comes in pieces, the type of its deltas and their field."""
+
+EVENTS = frozenset(
+    {"message_start", "message_delta", "message_stop", "error"}
+    | {"content_block_start", "content_block_delta", "content_block_stop"}
+)
+
+
+@define
+class OpenBlock:
+    delta_type: str | None
+    delta_field: str
+    pieces: list[str] = Factory(list)
+    citations: list[Any] = Factory(list)
+
+
+@define
+class Stream:
+    """A refused event leaves the stream as it was."""
+
+    message: Block | None = None
+    content: list[Block] = Factory(list)
+    open: dict[int, OpenBlock] = Factory(dict)
+    unparsed: list[int] = Factory(list)
+    """The calls whose input was cut in the middle of its JSON."""
+
+    def add_piece(self, event: Any) -> bool:
+        """The fast path, for the deltas that make up nearly all of a stream."""
+        try:
+            if type(event) is not dict:
+                event = event.__dict__
+            if event["type"] != "content_block_delta":
+                return False
+            block, delta = self.open[event["index"]], event["delta"]
+            if type(delta) is not dict:
+                delta = delta.__dict__
+            if delta["type"] == block.delta_type and type(delta[block.delta_field]) is str:
+                block.pieces.append(delta[block.delta_field])
+                return True
+        except (AttributeError, KeyError, TypeError):
+            pass
+        return False
+
+    def add(self, event: Block) -> None:
+        """Take one of `EVENTS`, as data. `message_stop` only checks that the stream is whole."""
+        kind = event["type"]
+        if kind == "error":
+            raise ProtocolError(f"The stream broke with {event.get('error')!r}. Call fail().")
+        if (self.message is None) != (kind == "message_start"):
+            order = "before" if self.message is None else "after"
+            raise ProtocolError(f"The event {kind} came {order} message_start.")
+        getattr(self, f"_{kind}")(event)
+
+    def _message_start(self, event: Block) -> None:
+        message = _part(event, "message")
+        content = message.get("content") or []
+        if not isinstance(content, list):
+            raise ProtocolError("The content of message_start is not a list.")
+        for index, block in enumerate(content):
+            check_block(block, index)
+        self.message, self.content = {**message, "content": []}, list(content)
+
+    def _content_block_start(self, event: Block) -> None:
+        block, index = _part(event, "content_block"), len(self.content)
+        if event.get("index") != index:
+            raise ProtocolError(f"Block {event.get('index')!r} started where {index} was due.")
+        if block.get("type") in ("tool_use", *SERVER_CALLS):
+            block = {"input": {}, **block}
+        check_block(block, index)
+        self.content.append(block)
+        self.open[index] = OpenBlock(*_PIECES.get(block["type"], (None, "")))
+
+    def _open_index(self, event: Block) -> int:
+        index = event.get("index")
+        if type(index) is not int or index not in self.open:
+            raise ProtocolError(f"The event {event['type']} names block {index!r}: it is not open.")
+        return index
+
+    def _content_block_delta(self, event: Block) -> None:
+        index, delta = self._open_index(event), dict(_part(event, "delta"))
+        if self.add_piece({**event, "delta": delta}):
+            return
+        block, kind = self.content[index], delta.pop("type", None)
+        if kind == "citations_delta" and "citation" in delta:
+            self.open[index].citations.append(delta["citation"])
+        elif kind in ("signature_delta", "compaction_delta"):
+            names = (
+                ("signature",) if kind == "signature_delta" else ("content", "encrypted_content")
+            )
+            self.content[index] = block | {name: delta[name] for name in names if name in delta}
+        elif not isinstance(kind, str) or (
+            block["type"] in _PIECES and any(kind == known for known, _ in _PIECES.values())
+        ):
+            raise ProtocolError(f"Block {index}, of type {block['type']}, got a malformed {kind}.")
+        elif kind == "input_json_delta" and isinstance(delta.get("partial_json"), str):
+            # A kind of call that this release does not know.
+            self.open[index] = OpenBlock(kind, "partial_json", [delta["partial_json"]])
+
+    def _content_block_stop(self, event: Block) -> None:
+        index = self._open_index(event)
+        if event.get("incomplete"):
+            if index != len(self.content) - 1:
+                raise ProtocolError(f"Block {index} is incomplete, but others follow it.")
+            self.content.pop()
+        elif (block := self._joined(index)) is None:
+            self.unparsed.append(index)
+        else:
+            self.content[index] = block
+        del self.open[index]
+
+    def _joined(self, index: int) -> Block | None:
+        block, parts = self.content[index], self.open[index]
+        text = "".join(parts.pieces)
+        if parts.citations:
+            block = {**block, "citations": [*(block.get("citations") or ()), *parts.citations]}
+        if not text:
+            return block
+        if parts.delta_type != "input_json_delta":
+            return {**block, parts.delta_field: f"{block.get(parts.delta_field) or ''}{text}"}
+        try:
+            value = frozen_from_server(json.loads(text), MAX_DEPTH - 2)
+        except (ValueError, RecursionError, ProtocolError):
+            return None
+        return {**block, "input": value} if isinstance(value, dict) else None
+
+    def _message_delta(self, event: Block) -> None:
+        delta = given(_part(event, "delta"))
+        usage = given(_part(event, "usage")) if event.get("usage") is not None else {}
+        earlier = field(self.message, "usage")
+        usage = {**earlier, **usage} if isinstance(earlier, dict) else usage
+        self.message = {**(self.message or {}), **delta, "usage": usage}
+
+    def _message_stop(self, _event: Block) -> None:
+        if self.open and field(self.message, "stop_reason") not in (*CUT_OFF, *DISCARDED):
+            raise ProtocolError(
+                f"The event message_stop came while block {min(self.open)} is open."
+            )
+        if self.unparsed and field(self.message, "stop_reason") == "tool_use":
+            raise ProtocolError(f"The input of block {self.unparsed[0]} is not a JSON object.")
+
+    def response(self) -> Block:
+        """The response so far. Of the unfinished blocks, text is kept, and results come whole."""
+        content = []
+        for index, block in enumerate(self.content):
+            if index in self.open and block["type"] == "text":
+                content.append(self._joined(index))
+            elif index not in self.unparsed and (index not in self.open or is_server_result(block)):
+                content.append(block)
+        return {**(self.message or {}), "content": content}
+
+    def so_far(self, model: str, *, whole: bool) -> Response:
+        """`response`, read for its cost. It never raises, so nothing can block `fail`."""
+        data = without(self.response(), "role", "type")
+        stop_reason = data.get("stop_reason")
+        data["stop_reason"] = stop_reason if whole and isinstance(stop_reason, str) else None
+        try:
+            return read_response(data, model, streamed=True)
+        except ProtocolError:
+            content = [block for block in data["content"] if block["type"] == ADVISOR_RESULT]
+            return read_response({"content": content}, model, streamed=True)
+
+    def copy(self) -> Self:
+        still_open = {
+            index: evolve(block, pieces=list(block.pieces), citations=list(block.citations))
+            for index, block in self.open.items()
+        }
+        return evolve(self, content=list(self.content), open=still_open, unparsed=[*self.unparsed])
+
+
+def _part(event: Block, name: str) -> Block:
+    if not isinstance(part := as_data(event.get(name)), dict):
+        raise ProtocolError(f"The event {event['type']} has no {name}.")
+    frozen: Block = frozen_from_server(part, MAX_DEPTH - 1)
+    return frozen
+
+
+def _type_of(event: Any) -> Any:
+    return event.get("type") if isinstance(event, dict) else getattr(event, "type", None)
+
+
+def is_ignored(event: Any) -> bool:
+    """Whether this is a ping, one of the SDK's own events, or of a type that is not known yet."""
+    kind = _type_of(event)
+    return isinstance(kind, str) and kind not in EVENTS and kind != "message"
+
+
+def read_event(event: Any) -> Block:
+    if not isinstance(kind := _type_of(event), str):
+        raise ProtocolError(f"Expected a stream event with a type, found {type(event).__name__}.")
+    if kind == "message":
+        raise ProtocolError("This is a whole response, not a stream event. Pass it to receive().")
+    if isinstance(event, dict):
+        return event
+    # Not `to_dict()`: the SDK hangs a snapshot of the whole message on some events.
+    names = ("index", "message", "content_block", "delta", "usage", "incomplete", "error")
+    return {"type": kind, **{name: vars(event)[name] for name in names if name in vars(event)}}
