@@ -6,7 +6,7 @@ from pathlib import Path
 
 from advisor_fsm import State, diagram
 from advisor_fsm.cli.costs import model_table
-from advisor_fsm.machine import tables as states
+from advisor_fsm.machine import tables
 from advisor_fsm.rules.catalog import RULES
 
 ROOT = Path(__file__).parents[1]
@@ -23,9 +23,9 @@ def rule_row(rule):
 
 
 def state_row(state):
-    edges = [edge for edge in states.CONVERSATION.edges if edge.source is state]
+    edges = [edge for edge in tables.CONVERSATION.edges.values() if edge.source is state]
     moves = ", ".join(f"`{move}`" for move in dict.fromkeys(edge.move for edge in edges))
-    return f"`{state}`", states.MEANINGS[state].capitalize(), moves
+    return f"`{state}`", tables.MEANINGS[state].capitalize(), moves
 
 
 SECTIONS = {

@@ -29,7 +29,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from advisor_fsm import AdvisorError, check, repair
-from advisor_fsm.history.messages import Cursor
+from advisor_fsm.history.cursor import Cursor
 from advisor_fsm.rules.catalog import RULES
 from advisor_fsm.rules.check import survey
 from advisor_fsm.testing import strategies
@@ -203,7 +203,7 @@ FINE = {
 
 
 def test_every_rule_has_an_example():
-    assert FAULTS.keys() == RULES.keys()
+    assert FAULTS.keys() == {name for name, rule in RULES.items() if rule.level != "hidden"}
 
 
 @pytest.mark.parametrize("rule", FAULTS)

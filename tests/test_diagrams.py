@@ -7,7 +7,7 @@ from helpers import conversation, step
 
 from advisor_fsm import AdvisorError, State, diagram
 from advisor_fsm.cli.demo import run_demo
-from advisor_fsm.machine import tables as states
+from advisor_fsm.machine import tables
 
 HOSTILE = 'a"]; x -> y [label=<b> \\N &amp; `c` %%{init}%%\nclick'
 
@@ -16,7 +16,9 @@ HOSTILE = 'a"]; x -> y [label=<b> \\N &amp; `c` %%{init}%%\nclick'
 def test_every_state_and_every_move_that_leads_somewhere_is_shown(format):
     drawn = diagram(format=format)
     assert [
-        word for word in (*State, *(e.move for e in states.CONVERSATION.edges)) if word not in drawn
+        word
+        for word in (*State, *(e.move for e in tables.CONVERSATION.edges.values()))
+        if word not in drawn
     ] == []
 
 

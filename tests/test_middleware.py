@@ -15,7 +15,6 @@ from helpers import (
     advice,
     assistant,
     conversation,
-    declared,
     holds,
     kinds,
     list_price,
@@ -155,7 +154,7 @@ def test_each_of_the_sdks_retries_is_governed():
     client.with_options(max_retries=1).beta.messages.create(
         model=BINDING, max_tokens=9, messages=history
     )
-    assert declared(api.requests[-1]) is None
+    assert kinds(api.requests[-1]) == ["text", "text", "tool_removal"]
     assert (middleware.usage.unconfirmed_calls, middleware.usage.advisor_calls) == (1, 0)
 
 
@@ -253,7 +252,7 @@ def test_memory_is_bounded_and_a_forgotten_conversation_keeps_its_count():
     for _ in range(20):
         talk(client, [])
     talk(client, first)
-    assert len(middleware._memories) == 10
+    assert len(middleware._governor._memories) == 10
     assert holds(api.requests[-1], "tool_removal")
 
 

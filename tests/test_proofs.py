@@ -6,12 +6,12 @@ import sys
 import pytest
 
 from advisor_fsm.cli import main
-from advisor_fsm.conversation import flights, planner, turns
+from advisor_fsm.conversation import building, rewinding, turns
 from advisor_fsm.conversation.facts import Facts
 from advisor_fsm.history import edits
 from advisor_fsm.history.messages import History
-from advisor_fsm.machine import tables as states
-from advisor_fsm.spend import budget
+from advisor_fsm.machine import offer, tables
+from advisor_fsm.spend.budget import Budget
 from advisor_fsm.testing.exhaustive import scenarios, verify
 from advisor_fsm.testing.judge import BrokenPromise
 from advisor_fsm.wire import blocks
@@ -20,7 +20,9 @@ from advisor_fsm.wire import blocks
 def test_the_exhaustive_check_closes_having_taken_every_edge(capsys):
     assert main(["verify", "--json"]) == 0
     counts = json.loads(capsys.readouterr().out)
-    assert counts["edges_taken"] == len(states.CONVERSATION.edges) + len(states.ADVISOR.edges)
+    assert counts["edges_taken"] == len(tables.CONVERSATION.edges.values()) + len(
+        tables.ADVISOR_EDGES.values()
+    )
     assert counts["requests_judged"] > 5000
 
 
@@ -28,7 +30,7 @@ def test_its_alphabets_hold_every_move():
     used = {move[0] for scenario in scenarios() for move in scenario.alphabet}
     names = {
         {"receive": "answer", "feed": "stream"}.get(n, n)
-        for each in states.ALLOWED.values()
+        for each in tables.ALLOWED.values()
         for n in each
     }
     assert names <= used
@@ -48,25 +50,24 @@ def strip_results_only(patch):
 
 
 def drop_the_tool_mid_call(patch):
-    patch.setattr(planner, "_carry_on", lambda facts: planner._declare(facts, budget.OFF))
-    keep_the_blocks(patch)
+    off = offer.Offer(tables.OFF, offer.Action.UNDECLARE)
+    patch.setattr(building, "_carry_on", lambda facts, _: building._declare(facts, off))
 
 
 def count_down_under_bound_thinking(patch):
-    honest = budget.offer
-    patch.setattr(
-        budget, "offer", lambda *args, **flags: honest(*args, **flags | {"may_lower": True})
-    )
+    patch.setattr(offer, "_can_be_declared", lambda terms, *_: terms.advisor is not None)
     patch.setattr(edits, "leave_out_thinking", lambda messages, *_: list(messages))
 
 
 def release_text_mid_call(patch):
-    def hold(facts, message):
-        facts.held.append(message)
-        if not (facts.flight or facts.history.cursor.owed or facts.turn == "paused"):
-            Facts.release(facts)
+    honest = turns.add_input
 
-    patch.setattr(turns, "hold", hold)
+    def add_input(facts, move, message):
+        honest(facts, move, message)
+        if facts.state is tables.READY:
+            facts.release()
+
+    patch.setattr(turns, "add_input", add_input)
 
 
 def leave_the_system_message(patch):
@@ -80,7 +81,7 @@ def resend_a_cut_call(patch):
 
 
 def ignore_the_budget(patch):
-    patch.setattr(budget.Budget, "calls_left", lambda *_: 5)
+    patch.setattr(Budget, "left", lambda *_, **__: 5)
 
 
 def overlook_encrypted_advice(patch):
@@ -95,11 +96,11 @@ def overlook_encrypted_advice(patch):
 
 
 def forget_held_text(patch):
-    patch.setattr(flights, "_abandon", lambda facts, _: facts.held.clear())
+    patch.setattr(Facts, "leave_out_open_calls", lambda facts, _: facts.held.clear())
 
 
 def change_before_refusing(patch):
-    patch.setattr(turns, "last_input", lambda facts: facts.record("Looked."))
+    patch.setattr(rewinding, "can_rewind", lambda facts: facts.record("Looked."))
 
 
 PLAIN, BINDING = "turns on claude-sonnet-4-6", "turns on claude-sonnet-5-6"
@@ -114,7 +115,7 @@ PLAIN, BINDING = "turns on claude-sonnet-4-6", "turns on claude-sonnet-5-6"
         (count_down_under_bound_thinking, BINDING, "Promise 1.*bound to a different conversation"),
         (release_text_mid_call, PLAIN, "Promise 1.*without a corresponding `advisor_tool_result`"),
         (leave_the_system_message, BINDING, "Promise 1.*comes before a user message"),
-        (resend_a_cut_call, PLAIN, "Promise 1.*was cut off"),
+        (resend_a_cut_call, PLAIN, "Promise 1.*`tool_use`"),
         (change_before_refusing, PLAIN, "Promise 2"),
         (forget_held_text, PLAIN, "Promise 3"),
         (overlook_encrypted_advice, BINDING, "Promise 4"),

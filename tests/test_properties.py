@@ -14,7 +14,7 @@ from hypothesis.stateful import (
 )
 
 from advisor_fsm import Advisor, ConfigError, Conversation, State
-from advisor_fsm.machine import tables as states
+from advisor_fsm.machine import tables
 from advisor_fsm.sdk import run
 from advisor_fsm.testing import FakeAPI, Reply, strategies
 from advisor_fsm.testing.judge import Setup, tool
@@ -150,7 +150,7 @@ class Conversations(RuleBasedStateMachine):
 
 def test_the_promises_hold_on_every_edge():
     edges, counts = Conversations.edges, Conversations.counts
-    every_edge = {*states.CONVERSATION.edges, *states.ADVISOR.edges}
+    every_edge = {*tables.CONVERSATION.edges.values(), *tables.ADVISOR_EDGES.values()}
     run_state_machine_as_test(Conversations)
     # What one seed reaches varies with Hypothesis's version, so further ones may be needed.
     for number in range(10):
@@ -161,7 +161,7 @@ def test_the_promises_hold_on_every_edge():
     print(f"{counts['steps']:,} steps")
     assert {edge.dest for edge in edges} >= set(State)
     assert every_edge - edges == set()
-    assert all(counts[move, True] for move in states.CHANGES)
+    assert all(counts[move, True] for move in tables.CHANGES)
     assert all(counts[move, False] for move in ("add_user", "next_request", "answer", "fail"))
 
 

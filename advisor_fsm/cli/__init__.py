@@ -12,7 +12,7 @@ from pathlib import Path
 from ..conversation import Conversation
 from ..diagrams import SUFFIXES, diagram
 from ..errors import AdvisorError
-from ..machine import tables as states
+from ..machine import tables
 from ..wire.models import PLATFORMS
 from . import costs, histories
 from .files import Unreadable, read
@@ -43,7 +43,7 @@ def _verify(args: Namespace) -> int:
         "refused_moves": report.refused_moves,
         "requests_judged": report.requests,
         "edges_taken": len(report.edges),
-        "edges": len(states.CONVERSATION.edges) + len(states.ADVISOR.edges),
+        "edges": len(tables.CONVERSATION.edges) + len(tables.ADVISOR_EDGES),
     }
     if args.json:
         say_json(counts)

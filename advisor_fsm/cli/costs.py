@@ -23,7 +23,7 @@ def _add(ledger: Ledger, document: Document) -> None:
                 raise Unreadable("expected a response or a snapshot; found: a list of lists")
             _add(ledger, Document(document.source, each))
     elif kind == "snapshot":
-        ledger.absorb(snapshot.load(value)[0].ledger)
+        ledger.add(snapshot.load(value).ledger)
     elif kind == "response":
         _add_response(ledger, value)
     elif kind == "batch result":

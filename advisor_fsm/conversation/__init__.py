@@ -6,12 +6,13 @@ from typing import Any, Self
 from ..errors import ConfigError, InvalidInput, InvalidTransition
 from ..history import trimming
 from ..machine.events import Listener
+from ..machine.tables import State
 from ..spend.budget import Budget
 from ..wire import stream
 from ..wire.advisor import Advisor
 from ..wire.blocks import MAX_MESSAGES, Request
 from ..wire.frozen import given
-from . import adoption, changes, flights, inputs, planner, shapes, turns
+from . import adoption, building, changes, flights, inputs, rewinding, shapes, turns
 from .core import Core, move
 from .facts import Facts
 from .settings import Settings, read_params, read_tools
@@ -49,7 +50,7 @@ class Conversation(Core):
         settings = Settings(
             params, own_tools, advisor or declared, budget or Budget(), True, (), platform
         )
-        self._start(Facts(settings.checked(warn=True)), listener)
+        self._start(Facts(settings.checked(warn=True)).begin(State.IDLE), listener)
 
     @classmethod
     def from_request(
@@ -67,12 +68,12 @@ class Conversation(Core):
     @move("add_user")
     def add_user(self, content: Content) -> None:
         """Add user input. If a server call is still open, it is held until that has ended."""
-        turns.hold(self._facts, inputs.user_input(content))
+        turns.add_input(self._facts, "add_user", inputs.user_input(content))
 
     @move("queue_user")
     def queue_user(self, content: Content) -> None:
         """Hold user input for the first request that may carry it. Legal in every state."""
-        turns.hold(self._facts, inputs.user_input(content))
+        turns.add_input(self._facts, "queue_user", inputs.user_input(content))
 
     @move("next_request")
     def next_request(self, /, **overrides: Any) -> Request:
@@ -102,7 +103,7 @@ class Conversation(Core):
     def receive(self, response: Any, *, token: int | None = None) -> None:
         """Take a whole response, as a dict or an SDK message."""
         self._check_token(token)
-        flights.land(self._facts, response)
+        flights.receive(self._facts, response)
 
     def feed(self, event: Any, *, token: int | None = None) -> None:
         """Take one stream event, as a dict or an SDK object. `message_stop` ends the response."""
@@ -110,9 +111,8 @@ class Conversation(Core):
         flight = facts.flight
         if not (
             flight
-            and flight.stream
             and (token is None or token == facts.requests)
-            and flight.stream.add_piece(event)
+            and flight.exchange.stream.add_piece(event)
         ) and not stream.is_ignored(event):
             self._feed(event, token=token)
 
@@ -148,7 +148,7 @@ class Conversation(Core):
         """Take back and return the last user input or round of results. The spend stays."""
         if "rewind" not in self.allowed:
             raise InvalidTransition("There is no input to take back.")
-        return turns.rewind(self._facts)
+        return rewinding.rewind(self._facts)
 
     @move("set_executor")
     def set_executor(self, /, model: str, *, advisor: Advisor | None = None, **params: Any) -> None:
@@ -158,7 +158,7 @@ class Conversation(Core):
     @move("set_advisor")
     def set_advisor(self, advisor: Advisor | None) -> None:
         """Switch the advisor, or go on without one."""
-        changes.change(self._facts, advisor=advisor)
+        changes.change(self._facts, advisor=advisor, warn=True)
 
     @move("set_budget")
     def set_budget(self, budget: Budget) -> None:
@@ -224,12 +224,8 @@ class Conversation(Core):
         ):
             raise InvalidTransition(f"The history is over {MAX_MESSAGES:,} messages. Call trim.")
         if overrides:
-            planner.check_overrides(facts, overrides := given(overrides))
-        asked = facts.force
-        request = planner.prepare(facts, overrides)
-        forced = asked and request.get("tool_choice") is planner.FORCE_ADVISOR
-        flights.take_off(facts, forced=forced)
-        return request
+            building.check_overrides(facts, overrides := given(overrides))
+        return building.take_off(facts, overrides)
 
     def _check_token(self, token: int | None) -> None:
         if token is not None and token != self.request_token:

@@ -5,8 +5,10 @@ from typing import Any
 
 from ..errors import InvalidInput
 from ..history import edits, trimming
-from ..history.messages import Cursor, frozen_message
+from ..history.cursor import Cursor
+from ..history.messages import frozen_message
 from ..machine.events import finished_in
+from ..machine.tables import State
 from ..rules.catalog import Problem
 from ..rules.check import check, errors_in
 from ..spend.budget import Budget
@@ -20,7 +22,8 @@ from ..wire.blocks import (
     without,
 )
 from ..wire.frozen import freeze
-from .facts import Facts, Head
+from .facts import Facts
+from .head import Head
 from .settings import Settings, frozen_tools, read_params, read_tools
 
 _MENDED_ON_THE_WAY = {
@@ -56,11 +59,10 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> Facts:
         facts.edit(edits.leave_out_thinking, "Left out the thinking bound to the old tools.")
     facts.consultations = finished_in(all_blocks(messages))
     if calls := len(facts.history.cursor.advice_ids):
-        size = sum(map(trimming.rough_tokens, messages)) if budget.max_cost is not None else 0
+        size = trimming.rough_size(messages) if budget.max_cost else 0
         tool = settings.advisor.to_tool() if settings.advisor else None
         facts.ledger.add_earlier(calls, tool, size)
-    _derive_turn(facts)
-    return facts
+    return facts.begin(_first_state(facts))
 
 
 def history_faults(
@@ -84,7 +86,7 @@ def _refuse(problems: list[Problem]) -> None:
         raise InvalidInput(f"The history is broken; repair() may mend it. {problems[0]}")
 
 
-def _derive_turn(facts: Facts) -> None:
+def _first_state(facts: Facts) -> State:
     history, executor = facts.history, facts.settings.executor
     cursor = history.cursor
     if cursor.owed:
@@ -92,11 +94,10 @@ def _derive_turn(facts: Facts) -> None:
         if later := history.messages[start:]:
             facts.results = {block["tool_use_id"]: block for block in all_blocks(later)}
             history.replace([*history.messages[:start], *filter(is_directive, later)])
-        facts.turn, facts.stop_reason = "open", "tool_use"
-    elif cursor.ends_in_pause:
-        facts.turn = "paused"
-    elif cursor.role == "assistant":
-        # On a model without prefill, a final assistant message can only be a finished turn.
-        facts.turn = "open" if executor.prefill or not executor.known else "over"
-    elif cursor.role:
-        facts.turn = "open"
+        facts.stop_reason = "tool_use"
+        return State.TOOL_USE_PENDING
+    if cursor.ends_in_pause:
+        return State.PAUSED
+    # On a model without prefill, a final assistant message can only be a finished turn.
+    is_finished = cursor.role == "assistant" and executor.known and not executor.prefill
+    return State.IDLE if is_finished or not cursor.role else State.READY

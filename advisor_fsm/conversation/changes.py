@@ -1,29 +1,37 @@
 """The changes of mind. Each checks the new settings whole, and leaves the rest to the planner."""
 
 from collections.abc import Iterable, Mapping
-from decimal import Decimal
 from typing import Any
 
 from attrs import evolve
 
 from ..errors import ConfigError, InvalidTransition
 from ..history import trimming
-from ..spend.budget import OFF, Budget, needs_fixed_uses
+from ..machine import tables
+from ..machine.tables import Outcome
+from ..spend.budget import Budget, needs_fixed_uses
 from ..wire.advisor import Advisor
-from . import offering, turns
+from . import turns
 from .facts import Cut, Facts
 from .settings import Settings, read_tools
 
 
-def change(facts: Facts, **fields: Any) -> None:
-    facts.settings = evolve(facts.settings, **fields).checked(warn="advisor" in fields)
+def change(facts: Facts, *, warn: bool = False, **fields: Any) -> None:
+    """Make a move that changes these fields of the settings, if any."""
+    settings = evolve(facts.settings, **fields).checked(warn=warn) if fields else facts.settings
+    outcome = Outcome.TURN_GOES_ON
+    if facts.state in tables.USERS_MOVE:
+        outcome = Outcome.BUDGET_SPENT if facts.is_spent(settings=settings) else Outcome.TURN_OVER
+    facts.move("change", outcome)
+    facts.settings = settings
+    facts.move_advisor()
 
 
 def set_executor(
     facts: Facts, model: str, advisor: Advisor | None, params: Mapping[str, Any]
 ) -> None:
     settings = facts.settings.with_params({**params, "model": model})
-    change(facts, params=settings.params, advisor=advisor or settings.advisor)
+    change(facts, params=settings.params, advisor=advisor or settings.advisor, warn=True)
 
 
 def set_budget(facts: Facts, budget: Budget) -> None:
@@ -37,7 +45,7 @@ def set_budget(facts: Facts, budget: Budget) -> None:
     ):
         # A larger budget must not raise `max_uses`, which would be an edit to the tools.
         advisor = evolve(advisor, max_uses=settings.budget.max_uses(advisor) or advisor.max_uses)
-    facts.settings = evolve(settings, advisor=advisor, budget=budget).checked()
+    change(facts, advisor=advisor, budget=budget)
 
 
 def enable_advisor(facts: Facts) -> None:
@@ -51,6 +59,7 @@ def force_consultation(facts: Facts) -> None:
         raise InvalidTransition("The advisor is switched off. Call enable_advisor first.")
     if facts.settings.advisor and facts.settings.advisor.defer_loading:
         raise ConfigError("An advisor with defer_loading cannot be forced, since it is not loaded.")
+    change(facts)
     facts.force = True
 
 
@@ -63,7 +72,7 @@ def add_instruction(facts: Facts, text: str) -> None:
 def _need_advisor(facts: Facts) -> None:
     if not facts.settings.advisor:
         raise ConfigError("This conversation has no advisor. Call set_advisor first.")
-    if offering.offer(facts, 0) == OFF:
+    if facts.is_spent():
         raise InvalidTransition("The budget allows no more consultations. Call set_budget first.")
 
 
@@ -88,20 +97,21 @@ def trim(
 ) -> None:
     start = trimming.first_kept(facts.history.messages, max_messages, max_tokens, count)
     waiting = facts.cut or Cut(0)
-    if start > waiting.start:
-        _cut(facts, Cut(start, waiting.summary))
+    _cut(facts, Cut(start, waiting.summary) if start > waiting.start else None)
 
 
 def replace_history(facts: Facts, summary: str) -> None:
     messages = facts.history.messages
     last_exchange = max(trimming.cut_points(messages), default=0)
-    _cut(facts, Cut(len(messages) if facts.turn == "over" else last_exchange, summary))
+    _cut(facts, Cut(len(messages) if facts.stage == "over" else last_exchange, summary))
 
 
-def _cut(facts: Facts, cut: Cut) -> None:
-    facts.cut = cut
-    if not (facts.flight or facts.mid_turn):
+def _cut(facts: Facts, cut: Cut | None) -> None:
+    change(facts)
+    facts.cut = cut or facts.cut
+    if cut and facts.stage != "in flight" and not facts.is_under_way:
         turns.apply_cut(facts)
+        facts.move_advisor()
 
 
 def inherited(facts: Facts, advisor: Advisor | bool | None) -> dict[str, Any]:
@@ -109,12 +119,10 @@ def inherited(facts: Facts, advisor: Advisor | bool | None) -> dict[str, Any]:
     settings: Settings = facts.settings
     limits, ledger = settings.budget, facts.ledger
     own = settings.advisor if settings.enabled else None
-    calls, cost = limits.calls_left(ledger), limits.cost_left(ledger)
+    calls, cost = Budget(limits.max_calls).left(ledger), limits.cost_left(ledger)
     return {
         "max_tokens": settings.params.get("max_tokens"),
         "platform": settings.platform,
         "advisor": (own if advisor is True else advisor) or None,
-        "budget": Budget(
-            calls and max(calls, 0), cost and max(cost, Decimal(0)), limits.keep_history
-        ),
+        "budget": Budget(calls and max(calls, 0), cost, limits.keep_history),
     }

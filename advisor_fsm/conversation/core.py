@@ -8,15 +8,15 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from attrs import evolve, frozen
 
-from ..errors import AdvisorError, InvalidTransition, SnapshotError, StaleResponse
-from ..machine import tables as states
+from ..errors import AdvisorError, InvalidTransition, StaleResponse
+from ..machine import tables
 from ..machine.events import Consultation, Listener, announce, log
-from ..machine.tables import AdvisorState, Position, State, Transition
+from ..machine.tables import AdvisorState, State, Transition
 from ..spend.budget import Budget
 from ..spend.ledger import Usage
 from ..wire.advisor import Advisor
 from ..wire.blocks import Message, Request
-from . import offering, planner, snapshot, turns
+from . import building, rewinding, snapshot, turns
 from .facts import Facts
 
 P = ParamSpec("P")
@@ -34,26 +34,24 @@ class ToolCall:
 def move(
     name: str,
 ) -> Callable[[Callable[Concatenate[C, P], R]], Callable[Concatenate[C, P], R]]:
-    """Run a method as a move: refuse it where the table does, and follow the table afterwards."""
-    sources = frozenset(state for state in State if name in states.ALLOWED[state])
-    row = "change" if name in states.CHANGES else name
+    """Run a method as a move: refuse it where the table does, and tell the listener afterwards."""
+    sources = frozenset(state for state in State if name in tables.ALLOWED[state])
 
     def decorate(method: Callable[Concatenate[C, P], R]) -> Callable[Concatenate[C, P], R]:
         @wraps(method)
         def run(self: C, /, *args: P.args, **kwargs: P.kwargs) -> R:
+            facts = self._facts
             with self._lock:
                 try:
-                    if self._position.state not in sources:
+                    if facts.state not in sources:
                         raise self._refusal(name, kwargs.get("token"))
                     result = method(self, *args, **kwargs)
                 except AdvisorError as error:
                     error.state, error.allowed = self.state, self.allowed
                     raise
-                facts = self._facts
-                self._settle("receive" if row == "feed" and not facts.flight else row)
-                events, facts.events = facts.events, []
-            if events:
-                announce(events, self.listener)
+                events, edges, facts.events, facts.edges = facts.events, facts.edges, [], []
+            if events or self.listener or log.isEnabledFor(logging.DEBUG):
+                announce([*events, *edges], self.listener)
             return result
 
         return run
@@ -61,83 +59,46 @@ def move(
     return decorate
 
 
-def state_of(facts: Facts) -> State:
-    if facts.flight:
-        return State.AWAITING_ADVISOR if facts.flight.open_calls else State.AWAITING_RESPONSE
-    if facts.history.cursor.owed:
-        return State.TOOL_USE_PENDING
-    if facts.turn == "paused":
-        return State.PAUSED
-    if facts.turn == "open" or facts.held:
-        return State.READY
-    return State.BUDGET_EXHAUSTED if offering.exhausted(facts) else State.IDLE
-
-
-_KEEP_THE_ADVISOR = frozenset({"add_tool_result", "feed"})
-
-
 class Core:
-    __slots__ = ("__weakref__", "_facts", "_lock", "_path", "_position", "listener")
+    __slots__ = ("__weakref__", "_facts", "_lock", "listener")
 
-    def _start(
-        self,
-        facts: Facts,
-        listener: Listener | None,
-        position: Position | None = None,
-        path: list[Transition] | None = None,
-    ) -> Self:
-        self._facts, self._path, self._lock = facts, path or [], RLock()
-        self._position = position or Position(state_of(facts), offering.advisor_state(facts))
-        self.listener = listener
+    def _start(self, facts: Facts, listener: Listener | None) -> Self:
+        self._facts, self._lock, self.listener = facts, RLock(), listener
         return self
-
-    def _settle(self, row: str) -> None:
-        facts, position = self._facts, self._position
-        dest = state_of(facts)
-        if row == "feed" and dest is position.state:
-            return
-        edges = [position.move(row, dest)]
-        self._path += edges
-        if row not in _KEEP_THE_ADVISOR:
-            advisor = offering.advisor_state(facts)
-            if advisor is not position.advisor and (edge := position.move_advisor(advisor)):
-                edges.append(edge)
-        if self.listener or log.isEnabledFor(logging.DEBUG):
-            facts.events += edges
 
     def _refusal(self, name: str, token: Any) -> AdvisorError:
         if token is not None:
             return StaleResponse(f"Request {token!r} is no longer in flight.")
-        return InvalidTransition(f"{name} is not allowed while {states.MEANINGS[self.state]}.")
+        return InvalidTransition(f"{name} is not allowed while {tables.MEANINGS[self.state]}.")
 
     def _preview(self) -> Request:
         with self._lock:
-            return planner.preview(self._facts, {})
+            return building.preview(self._facts, {})
 
     @property
     def state(self) -> State:
-        return self._position.state
+        return self._facts.state
 
     @property
     def advisor_state(self) -> AdvisorState:
-        return self._position.advisor
+        return self._facts.advisor_state
 
     @property
     def allowed(self) -> tuple[str, ...]:
         """The names of the moves that are legal now."""
-        moves = states.ALLOWED[self.state]
-        if turns.can_rewind(self._facts):
+        moves = tables.ALLOWED[self.state]
+        if rewinding.can_rewind(self._facts):
             return moves
         return tuple(name for name in moves if name != "rewind")
 
     @property
     def can_send(self) -> bool:
-        return self._position.state in states.SENDABLE
+        return self._facts.state in tables.SENDABLE
 
     @property
     def request_token(self) -> int | None:
         """Names the request in flight. Pass it to `receive`, `feed` and `fail` as `token`."""
-        return self._facts.requests if self._facts.flight else None
+        return self._facts.requests if self._facts.state in tables.IN_FLIGHT else None
 
     @property
     def pending_tool_calls(self) -> list[ToolCall]:
@@ -160,8 +121,8 @@ class Core:
     @property
     def messages(self) -> list[Message]:
         """What would be sent."""
-        facts = self._facts
-        if facts.flight or facts.history.cursor.owed or not (facts.held or facts.history.messages):
+        facts, is_waiting = self._facts, self.state in (*tables.IN_FLIGHT, tables.TOOLS)
+        if is_waiting or not (facts.held or facts.history.messages):
             return list(facts.history.messages)
         return cast(list[Message], self._preview()["messages"])
 
@@ -173,7 +134,7 @@ class Core:
     @property
     def path(self) -> list[Transition]:
         """The transitions that led here."""
-        return list(self._path)
+        return list(self._facts.path)
 
     @property
     def usage(self) -> Usage:
@@ -199,31 +160,25 @@ class Core:
     def to_dict(self) -> dict[str, Any]:
         """A JSON snapshot, in any state. It holds no MCP tokens and no extra headers."""
         with self._lock:
-            return snapshot.save(self._facts, self._position, self._path)
+            return snapshot.save(self._facts)
 
     @classmethod
     def from_dict(
         cls, data: Mapping[str, Any], *, listener: Listener | None = None, **params: Any
     ) -> Self:
         """Resume from a snapshot. `params` brings the credentials back, or replaces parameters."""
-        facts, position, path = snapshot.load(data)
-        if position.state is not state_of(facts):
-            if not {position.state, state_of(facts)} <= set(states.USERS_MOVE):
-                raise SnapshotError(f"The snapshot is corrupt: it cannot be in {position.state}.")
-            position = Position(state_of(facts), offering.advisor_state(facts))
+        facts = snapshot.load(data)
         if params:
             facts.settings = facts.settings.overridden(params).checked()
             if facts.head:
                 settings = facts.head.settings.overridden(params).checked()
                 facts.head = evolve(facts.head, settings=settings)
-        return cls.__new__(cls)._start(facts, listener, position, path)
+        return cls.__new__(cls)._start(facts, listener)
 
     def __copy__(self) -> Self:
         """An independent conversation in the same state, with the same listener."""
         with self._lock:
-            position, path = evolve(self._position), list(self._path)
-            twin = type(self).__new__(type(self))
-            return twin._start(self._facts.copy(), self.listener, position, path)
+            return type(self).__new__(type(self))._start(self._facts.copy(), self.listener)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.__copy__()

@@ -1,44 +1,31 @@
-"""Everything that a conversation knows, as data that can be copied and saved."""
+"""Everything that a conversation knows. Its two states change only here, by way of the tables."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Self
 
-import attrs
 from attrs import Factory, define, evolve, frozen
 
 from .. import prompts
-from ..history import edits
+from ..history import edits, voiding
 from ..history.messages import History, Note
-from ..machine.events import Consultation, Event, log
-from ..spend.budget import OFF
+from ..machine import offer, tables
+from ..machine.events import Consultation
+from ..machine.exchange import Exchange
+from ..machine.offer import Offer, Stage, Terms, Turn
+from ..machine.tables import AdvisorState, Outcome, State, Transition
 from ..spend.ledger import Ledger
-from ..wire.blocks import Block, Message, advisor_in, user_message
+from ..wire.blocks import Block, Message, user_message
 from ..wire.frozen import FrozenDict, freeze
-from ..wire.stream import Stream
+from .head import Head
 from .settings import Settings
-
-
-@frozen
-class Head:
-    """What stands before the messages in a request. Bound thinking is signed over it."""
-
-    settings: Settings
-    tools: tuple[Block, ...]
-    system: Any
-    advisor: Block | None = attrs.field(init=False, eq=False, repr=False)
-
-    @advisor.default
-    def _declared_advisor(self) -> Block | None:
-        return advisor_in(self.tools)
 
 
 @define
 class Flight:
-    resend_as: Literal["open", "paused"]
+    exchange: Exchange
+    resumes_pause: bool
     forced: bool
-    open_calls: list[str]
-    """The advisor's calls that the request carried or the stream has shown."""
-    stream: Stream | None = None
+    """Whether `tool_choice` forces a consultation, which a resend has to do as well."""
 
 
 @frozen
@@ -49,87 +36,154 @@ class Cut:
     summary: str | None = None
 
 
+@frozen
+class Plan:
+    """The last request's parameters, which stand for as long as what they came from does."""
+
+    settings: Settings
+    offer: Offer
+    revision: int
+    params: Block
+
+
 @define
 class Facts:
     settings: Settings
     """What the host wants. `head.settings` is what the last request was built from."""
+    state: State = State.IDLE
+    advisor_state: AdvisorState = AdvisorState.ON
+
+    # What has been sent.
+    history: History = Factory(History)
     head: Head | None = None
-    turn: Literal["over", "open", "paused"] = "over"
+    plan: Plan | None = None
     flight: Flight | None = None
     requests: int = 0
+    bound: bool = False
+    """Whether the history may hold thinking that is signed over all that precedes it."""
+
+    # What waits for a request that may carry it.
     held: list[Message] = Factory(list)
+    held_past_turn: bool = False
+    """Whether the turn ended with that input held, so that without it the user would speak next."""
     results: dict[str, Block] = Factory(dict)
-    stop_reason: str | None = None
-    container: str | None = None
-    failed: bool = False
-    """Whether the last thing to happen was a failure, which held input had no part in."""
     force: bool = False
     cut: Cut | None = None
-    bound: bool = False
-    """Whether the history may hold thinking that is bound to what precedes it."""
+
+    # What the server has said.
+    stop_reason: str | None = None
+    container: str | None = None
     distrust: bool = False
-    """Whether the server has refused or ignored a cheaper way of switching a tool off."""
+    responses: dict[str, Sequence[Block]] = Factory(dict)
+
+    # The record.
     ledger: Ledger = Factory(Ledger)
     consultations: list[Consultation] = Factory(list)
     transcript: list[Message] = Factory(list)
-    # A snapshot stores the history in a form of its own, and derives the rest.
-    history: History = Factory(History)
-    responses: dict[str, Sequence[Block]] = Factory(dict)
-    events: list[Event] = Factory(list)
-    plan: "Plan | None" = None
-    quiet: bool = False
+    path: list[Transition] = Factory(list)
+    events: list[Consultation | str] = Factory(list)
+    """With `edges`, what the listener and the log will hear once this move is over."""
+    edges: list[Transition] = Factory(list)
+
+    def begin(self, state: State) -> Self:
+        """Take up a first state. At the user's move, the budget says which one it is."""
+        if state in tables.USERS_MOVE:
+            state = tables.CONVERSATION.next(state, self.ending())
+        self.state = state
+        self.advisor_state = self.decide().state
+        return self
+
+    def move(self, move: str, outcome: Outcome) -> None:
+        """Follow the conversation's table. Every move does this before it changes anything."""
+        dest = tables.CONVERSATION.next(self.state, outcome)
+        edge = tables.CONVERSATION.edges[move, self.state, dest]
+        self.state = dest
+        self.path.append(edge)
+        self.edges.append(edge)
+        if move != "change":
+            self.held_past_turn = outcome is Outcome.INPUT_HELD
+
+    def move_advisor(self, dest: AdvisorState | None = None) -> None:
+        """Bring the advisor's machine to the state that was decided, or else decide it now."""
+        dest = dest or self.decide().state
+        if dest is not self.advisor_state:
+            self.edges.append(tables.ADVISOR_EDGES[self.advisor_state, dest])
+            self.advisor_state = dest
+
+    def decide(self, stage: Stage | None = None, state: AdvisorState | None = None) -> Offer:
+        """What to do about the advisor, by default as things stand. This changes nothing."""
+        stage = stage or self.stage
+        # A pause is resumed with the same tools, but those of an adopted one were never seen.
+        is_fixed = self.bound or self.distrust or (stage == "paused" and self.requests > 0)
+        turn = Turn(stage, self.history.cursor, self.head.advisor if self.head else None, is_fixed)
+        left = self.settings.budget.left(self.ledger)
+        return offer.decide(state or self.advisor_state, self.terms, turn, left)
+
+    def is_spent(self, *more: Ledger, settings: Settings | None = None) -> bool:
+        """Whether a new turn could not afford the advisor, after `more` and under `settings`."""
+        settings = settings or self.settings
+        terms = Terms(settings.advisor, settings.budget, settings.executor, self.distrust)
+        left = settings.budget.left(self.ledger, *more)
+        return settings.advisor is not None and not offer.is_affordable(terms, left)
+
+    def ending(self, *more: Ledger, held: list[Message] | None = None) -> Outcome:
+        """The outcome of a move that ends the turn, having spent `more` and left this `held`."""
+        if self.held if held is None else held:
+            return Outcome.INPUT_HELD
+        return Outcome.BUDGET_SPENT if self.is_spent(*more) else Outcome.TURN_OVER
 
     @property
-    def appends(self) -> bool:
-        """Whether a change can be appended as a system message."""
-        return self.settings.executor.system_messages and not self.distrust
+    def terms(self) -> Terms:
+        settings = self.settings
+        advisor = settings.advisor if settings.enabled else None
+        return Terms(advisor, settings.budget, settings.executor, self.distrust)
 
     @property
-    def mid_turn(self) -> bool:
+    def stage(self) -> Stage:
+        return "over" if self.held_past_turn else _STAGES[self.state]
+
+    @property
+    def is_under_way(self) -> bool:
         """Whether the next request must carry on as the last one began."""
-        return self.turn == "paused" or bool(self.history.cursor.open_calls)
+        return self.state is tables.PAUSED or bool(self.history.cursor.open_calls)
 
     @property
-    def declared_uses(self) -> int | None:
-        """The `max_uses` that the server may be going by, or `OFF`."""
-        tool = self.head and self.head.advisor
-        return OFF if not tool or self.history.cursor.advisor_removed else tool.get("max_uses")
+    def has_just_failed(self) -> bool:
+        moves = (edge.move for edge in reversed(self.path) if edge.move != "change")
+        return next(moves, None) == "fail"
 
     def record(self, text: str) -> None:
         self.transcript.append(FrozenDict(role="log", content=text))
-        if not self.quiet:
-            log.info("%s", text)
+        self.events.append(text)
 
     def say(self, message: Message) -> None:
         """Append a message that the library wrote."""
         self.transcript.append(message := freeze(message))
         self.history.append(Note(message) if message["role"] == "user" else message)
 
-    def edit(self, edit: edits.Edit, reason: str) -> bool:
-        """Apply an edit, and say whether it changed anything."""
+    def edit(self, edit: edits.Edit, reason: str) -> None:
         before = self.history.messages
-        edited = edit(before)
-        if edited == before:
-            return False
-        after = edits.finish(before, edited, bound=self.bound)
-        resumed = self.history.cursor.resumes
+        if (after := edit(before)) is not before and after != before:
+            self.rewrite(voiding.finish(before, after, bound=self.bound), reason)
+
+    def rewrite(self, messages: list[Message], reason: str) -> None:
         if self.cut:
-            kept = set(map(id, after))
-            gone = sum(id(message) not in kept for message in before[: self.cut.start])
+            kept = set(map(id, messages))
+            gone = sum(id(each) not in kept for each in self.history.messages[: self.cut.start])
             # Counting rewritten messages as gone can only make the cut smaller.
             self.cut = evolve(self.cut, start=self.cut.start - gone)
-        self.history.replace(after)
+        self.history.replace(messages)
         self.record(reason)
-        if self.turn == "paused" and resumed and not self.history.cursor.resumes:
-            self.end_pause()
-        return True
+
+    def leave_out_open_calls(self, why: str) -> None:
+        if calls := self.history.cursor.open_calls:
+            self.edit(edits.leave_out_open_calls, f"Left out {len(calls)} open call(s). {why}")
 
     def release(self) -> None:
         """Pass the held input on to the history."""
         for message in self.held:
             self.history.append(message)
         self.held.clear()
-        self.turn = "open"
 
     def end_pause(self) -> None:
         """Go on by way of a user message, since what is left of the pause would be a prefill."""
@@ -138,21 +192,17 @@ class Facts:
             self.say(user_message(prompts.CONTINUE))
 
     def copy(self) -> "Facts":
-        flight = self.flight and evolve(
-            self.flight,
-            open_calls=list(self.flight.open_calls),
-            stream=self.flight.stream and self.flight.stream.copy(),
-        )
-        parts = "held results ledger consultations transcript history responses"
+        parts = "held results ledger consultations transcript path history responses"
         copies = {name: getattr(self, name).copy() for name in parts.split()}
-        return evolve(self, flight=flight, events=[], **copies)
+        if flight := self.flight:
+            own = {"cursor": copies["history"].cursor, "stream": flight.exchange.stream.copy()}
+            copies["flight"] = evolve(flight, exchange=evolve(flight.exchange, **own))
+        return evolve(self, events=[], edges=[], **copies)
 
 
-@frozen
-class Plan:
-    """The last request's parameters, which stand for as long as what they came from does."""
-
-    settings: Settings
-    max_uses: int | None
-    revision: int
-    params: Block
+_STAGES: dict[State, Stage] = {
+    **dict.fromkeys(tables.USERS_MOVE, "over"),
+    **dict.fromkeys(tables.IN_FLIGHT, "in flight"),
+    **dict.fromkeys((tables.READY, tables.TOOLS), "open"),
+    tables.PAUSED: "paused",
+}

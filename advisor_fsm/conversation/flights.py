@@ -4,108 +4,148 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import ProtocolError
-from ..history import edits
+from ..history import edits, voiding
+from ..history.cursor import Cursor
 from ..history.messages import frozen_message
-from ..machine.events import Consultation, finished_in, follow
-from ..rules import cures
-from ..wire.blocks import (
-    ADVISOR,
-    ADVISOR_RESULT,
-    THINKING,
-    Block,
-    Message,
-    is_advisor_call,
-    is_blank,
-)
+from ..machine import tables
+from ..machine.events import abandoned, finished_in
+from ..machine.exchange import Exchange, Settlement, settle
+from ..machine.failure import diagnose
+from ..machine.tables import Outcome
+from ..wire.blocks import THINKING, Block, Message, all_blocks, is_advisor_block, is_blank
 from ..wire.frozen import FrozenDict
-from ..wire.responses import DISCARDED, PAUSES, Response, check_pairs, read_response
-from ..wire.stream import Stream
+from ..wire.responses import DISCARDED, PAUSES, Response, read_response
 from . import turns
-from .facts import Facts, Flight, Head
+from .facts import Facts, Flight
+from .head import Head
 
 _ONE_REQUEST_ONLY = ("compaction", "fallback_credit_token")
-_PLAIN = frozenset({"text", "tool_use", "thinking"})
 
 
-def _in_flight(facts: Facts) -> tuple[Flight, Head]:
+def _in_flight(facts: Facts) -> tuple[Flight, Exchange, Head]:
     assert facts.flight
     assert facts.head
-    return facts.flight, facts.head
-
-
-def take_off(facts: Facts, *, forced: bool) -> None:
-    cursor = facts.history.cursor
-    open_calls = cursor.advisor_calls if cursor.open_calls else []
-    facts.flight = Flight("paused" if facts.turn == "paused" else "open", forced, open_calls)
-    facts.requests += 1
-    facts.failed = False
+    return facts.flight, facts.flight.exchange, facts.head
 
 
 def feed(facts: Facts, event: Block) -> None:
-    flight, _ = _in_flight(facts)
-    stream = flight.stream or Stream()
-    before = len(stream.content)
-    last = stream.content[-1] if before else None
-    if event["type"] in ("message_start", "content_block_start"):
-        _check_start(facts, flight, stream, event)
-    stream.add(event)
+    _, exchange, _ = _in_flight(facts)
+    # A stray advisor result is refused now, because it would count even if the stream then broke.
+    exchange.calls.after_response(filter(is_advisor_block, exchange.stream.started_by(event)))
+    is_consulting = bool(exchange.calls_after(event).advisor_ids)
+    if is_consulting != (facts.state is tables.CONSULTING):
+        facts.move("feed", Outcome.ADVISOR_WORKS if is_consulting else Outcome.EXECUTOR_WORKS)
+    facts.events += exchange.add(event)
     if event["type"] == "message_stop":
-        land(facts, stream.response(), streamed=True)
-        return
-    flight.stream = stream
-    if last and len(stream.content) < before and last.get("id") in flight.open_calls:
-        flight.open_calls.remove(last["id"])
-        facts.events.append(Consultation(last["id"], "abandoned"))
-    facts.events += follow(stream.content[before:], flight.open_calls)
+        receive(facts, exchange.stream.response(), streamed=True)
 
 
-def _check_start(facts: Facts, flight: Flight, stream: Stream, event: Block) -> None:
-    """Refuse a stray advisor result now, because it counts even if the stream then breaks."""
-    probe = Stream(stream.message)
-    probe.add({**event, "index": 0})
-    waiting = set(flight.open_calls)
-    for block in probe.content:
-        if is_advisor_call(block):
-            waiting.add(block["id"])
-        elif block["type"] == ADVISOR_RESULT and block["tool_use_id"] not in waiting:
-            raise ProtocolError(f"The result for {block['tool_use_id']!r} has no open call.")
-
-
-def land(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
-    flight, head = _in_flight(facts)
-    response = read_response(raw, head.settings.params["model"], streamed=streamed)
+def receive(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
+    _, exchange, head = _in_flight(facts)
+    response = read_response(raw, exchange.model, streamed=streamed)
     content, stop = response.content, response.stop_reason
     if _is_repeat(facts, response):
         raise ProtocolError(f"The response {response.id!r} has been received before.")
-    _check_pairs(facts, content)
-    plain = all(block["type"] in _PLAIN for block in content)
-    if not plain and not streamed:
-        shown = len(flight.stream.content) if flight.stream else 0
-        facts.events += follow(content[shown:], flight.open_calls)
-    _account(facts, response, head, plain=plain)
-    facts.flight, facts.stop_reason = None, stop
-    facts.container = response.container or facts.container
+    open_calls = exchange.cursor.calls_after_response(content)
+    settlement = settle(exchange, response, facts.ledger.context_tokens)
+    run = _as_sent_back(facts, content, runs_tools=stop == "tool_use")
+    kept = content if run is None else all_blocks(run)
+    if stop == "tool_use" and "tool_use" in [block["type"] for block in kept]:
+        outcome = Outcome.TOOLS_OWED
+    elif stop in PAUSES or (stop == "tool_use" and open_calls):
+        outcome = Outcome.PAUSE
+    else:
+        outcome = facts.ending(settlement.spent)
+
+    facts.move("receive", outcome)
+    _land(facts, response, settlement)
+    facts.stop_reason, facts.container = stop, response.container or facts.container
     if _ONE_REQUEST_ONLY & facts.settings.params.keys():
-        done = facts.settings.with_params(dict.fromkeys(_ONE_REQUEST_ONLY))
-        settled = head.settings.with_params(dict.fromkeys(_ONE_REQUEST_ONLY))
-        facts.settings, facts.head, facts.plan = done, Head(settled, head.tools, head.system), None
-    facts.turn = "open"
+        unset = dict.fromkeys(_ONE_REQUEST_ONLY)
+        facts.settings, facts.plan = facts.settings.with_params(unset), None
+        facts.head = Head(head.settings.with_params(unset), head.tools, head.system)
     if stop in DISCARDED:
         facts.record(f"Left out the response, which stopped with {stop}.")
-    elif stop == "compaction" and _is_signed_summary(content) and not facts.mid_turn:
-        facts.history.replace([{"role": "assistant", "content": content}])
+    elif stop == "compaction" and _is_signed_summary(content) and not exchange.cursor.open_calls:
         facts.cut = None
-        facts.record("Replaced the history with its signed summary.")
+        summary = {"role": "assistant", "content": content}
+        facts.rewrite([summary], "Replaced the history with its signed summary.")
     else:
-        _keep(facts, content, head, runs_tools=stop == "tool_use")
-    cursor = facts.history.cursor
-    if cursor.owed:
-        return
-    if stop in PAUSES or (stop == "tool_use" and cursor.open_calls):
-        facts.turn = "paused"
+        _keep(facts, content, run)
+    if facts.stage == "over":
+        facts.leave_out_open_calls("The turn ended before their results.")
+    facts.move_advisor()
+
+
+def fail(facts: Facts, error: Any) -> bool:
+    flight, exchange, head = _in_flight(facts)
+    before = facts.history.messages
+    request = head.request() | {"messages": before}
+    verdict = diagnose(error, request, distrust=facts.distrust, began=exchange.stream.has_begun)
+    response = _so_far(facts, exchange)
+    settlement = settle(exchange, response, facts.ledger.context_tokens, lost=verdict.lost)
+    cure, cured, ends_pause = verdict.cure, before, verdict.ends_pause
+    if cure and not verdict.distrusts:
+        # Held input may take the place of the request to continue, so `end_pause` adds that.
+        cured = cure.mend(request)["messages"][: -1 if ends_pause else None]
+        cured = voiding.finish(before, cured, bound=facts.bound)
+        if flight.resumes_pause and exchange.cursor.resumes:
+            ends_pause = ends_pause or not Cursor.after(cured).resumes
+    is_paused = flight.resumes_pause and not ends_pause
+
+    facts.move("fail", Outcome.PAUSE if is_paused else Outcome.ANSWER_DUE)
+    _land(facts, response, settlement)
+    facts.force |= flight.forced
+    facts.record(
+        "Left out a broken stream." if exchange.stream.has_begun else "The request failed."
+    )
+    if verdict.distrusts:
+        _distrust(facts, "The API refused the way in which a tool was switched.")
+    elif cure:
+        facts.rewrite(cured, cure.repaired)
+    if ends_pause:
+        facts.end_pause()
+    facts.move_advisor()
+    return cure is not None
+
+
+def interrupt(facts: Facts) -> None:
+    exchange, was_over = facts.flight and facts.flight.exchange, facts.stage == "over"
+    if exchange:
+        response = _so_far(facts, exchange)
+        settlement = settle(exchange, response, facts.ledger.context_tokens, lost=True)
+        facts.move("interrupt", facts.ending(settlement.spent))
+        _land(facts, response, settlement)
+        carried = [
+            each for each in exchange.calls.advisor_ids if each in exchange.cursor.open_calls
+        ]
+        facts.events += abandoned(carried)
+        if response and response.content:
+            _keep_what_was_shown(facts, response.content)
     else:
-        _abandon(facts, flight)
-        turns.end_turn(facts, "The turn ended before their results.")
+        facts.move("interrupt", facts.ending())
+        facts.events += abandoned(facts.history.cursor.open_calls.advisor_ids)
+    if not was_over:
+        facts.stop_reason = None
+    if facts.history.cursor.owed:
+        turns.close_round(facts)
+    facts.leave_out_open_calls("The turn was interrupted.")
+    facts.move_advisor()
+
+
+def _keep_what_was_shown(facts: Facts, content: Sequence[Block]) -> None:
+    try:
+        facts.history.cursor.calls_after_response(content)
+    except ProtocolError:
+        content = frozen_message({"content": [b for b in content if b["type"] == "text"]})[
+            "content"
+        ]
+    _keep(facts, content, _as_sent_back(facts, content, runs_tools=False))
+
+
+def _so_far(facts: Facts, exchange: Exchange) -> Response | None:
+    response = exchange.stream.so_far(exchange.model, whole=False)
+    return None if not response or _is_repeat(facts, response) else response
 
 
 def _is_repeat(facts: Facts, response: Response) -> bool:
@@ -116,24 +156,20 @@ def _is_signed_summary(content: Sequence[Block]) -> bool:
     return any(block["type"] == "compaction" and block.get("signature") for block in content[:1])
 
 
-def _check_pairs(facts: Facts, content: Sequence[Block]) -> None:
-    cursor = facts.history.cursor
-    check_pairs(content, cursor.open_calls, cursor.run_ids if cursor.role == "assistant" else set())
-
-
-def _account(facts: Facts, response: Response, head: Head, *, plain: bool) -> None:
-    content, stop = response.content, response.stop_reason
-    facts.ledger.record(response, head.advisor)
-    entry = FrozenDict(role="assistant", content=content, id=response.id, stop_reason=stop)
-    facts.transcript.append(entry)
-    if response.id and stop:
-        facts.responses[response.id] = content
-    if plain:
-        return
-    facts.consultations += finished_in(content)
-    removed = head.advisor and facts.history.cursor.advisor_removed
-    if removed and not facts.distrust and any(map(is_advisor_call, content)):
-        _distrust(facts, f"A consultation followed the {ADVISOR}'s tool_removal.")
+def _land(facts: Facts, response: Response | None, settlement: Settlement) -> None:
+    """End the flight, and record what came of it."""
+    facts.flight = None
+    facts.ledger.add(settlement.spent)
+    facts.events += settlement.events
+    if response:
+        content, stop = response.content, response.stop_reason
+        entry = FrozenDict(role="assistant", content=content, id=response.id, stop_reason=stop)
+        facts.transcript.append(entry)
+        facts.consultations += finished_in(content)
+        if response.id and stop:
+            facts.responses[response.id] = content
+    if settlement.removal_was_ignored and not facts.distrust:
+        _distrust(facts, "A consultation followed the advisor's tool_removal.")
 
 
 def _distrust(facts: Facts, why: str) -> None:
@@ -141,111 +177,46 @@ def _distrust(facts: Facts, why: str) -> None:
     facts.record(f"{why} From now on, tools are switched off by leaving them out.")
 
 
-def _keep(facts: Facts, content: Sequence[Block], head: Head, *, runs_tools: bool) -> None:
-    """Append what the API will take back of a response."""
-    message: Message = FrozenDict(role="assistant", content=content)
-    if _goes_back_as_it_is(content, runs_tools):
-        facts.history.append(message)
-        return
+def _as_sent_back(
+    facts: Facts, content: Sequence[Block], *, runs_tools: bool
+) -> list[Message] | None:
+    """The last run of assistant messages, with what the API will take back of this content.
+
+    None means that the content goes back as it is, which is the common case.
+    """
+    if _needs_no_edit(content, runs_tools):
+        return None
     earlier = list(facts.history.last_run())
-    signed = edits.as_the_server_kept_it([*earlier, message])
-    after = edits.leave_out_empty_text(signed)
+    signed = edits.as_the_server_kept_it([*earlier, {"role": "assistant", "content": content}])
+    run = edits.leave_out_empty_text(signed)
     if not runs_tools:
-        after = edits.leave_out_client_calls(after)
-    if head.settings.executor.text_after_calls == "no":
-        after = edits.text_before_calls(after)
-    after = edits.finish([*earlier, signed[-1]], after, bound=facts.bound)
-    if after != [*earlier, message] and content:
-        facts.record("Left out the parts of the response that the API does not take back.")
-    if after[: len(earlier)] == earlier:
-        for each in after[len(earlier) :]:
-            facts.history.append(frozen_message(each))
-    else:
-        facts.history.replace([*facts.history.messages[: -len(earlier)], *after])
+        run = edits.leave_out_client_calls(run)
+    if facts.head and facts.head.settings.executor.text_after_calls == "no":
+        run = edits.text_before_calls(run)
+    return voiding.finish([*earlier, signed[-1]], run, bound=facts.bound)
 
 
-def _goes_back_as_it_is(content: Sequence[Block], runs_tools: bool) -> bool:
-    called = False
+def _needs_no_edit(content: Sequence[Block], runs_tools: bool) -> bool:
+    has_call = False
     for block in content:
         kind = block["type"]
-        if kind == "tool_use":
-            called = True
-        elif (
-            kind == "fallback"
-            or "parsed_output" in block
-            or (kind == "text" and (called or is_blank(block)))
-        ):
+        has_call = has_call or kind == "tool_use"
+        is_late_or_blank = kind == "text" and (has_call or is_blank(block))
+        if is_late_or_blank or kind == "fallback" or "parsed_output" in block:
             return False
-    return bool(content) and content[-1]["type"] not in THINKING and runs_tools >= called
+    return bool(content) and content[-1]["type"] not in THINKING and (runs_tools or not has_call)
 
 
-def _abandon(facts: Facts, flight: Flight) -> None:
-    facts.events += [Consultation(call_id, "abandoned") for call_id in flight.open_calls]
-
-
-def _break_off(facts: Facts, *, billed: bool) -> Sequence[Block]:
-    """End a flight that brought no whole response, and return what was streamed."""
-    flight, head = _in_flight(facts)
-    content: Sequence[Block] = ()
-    if flight.stream:
-        response = flight.stream.so_far(head.settings.params["model"], whole=False)
-        if not _is_repeat(facts, response):
-            content = response.content
-            _account(facts, response, head, plain=False)
-    if billed or flight.stream:
-        facts.ledger.add_unconfirmed(len(flight.open_calls), head.advisor)
-    facts.flight, facts.turn = None, flight.resend_as
-    return content
-
-
-def fail(facts: Facts, error: Any) -> bool:
-    flight, _ = _in_flight(facts)
-    failure = cures.Failure.of(error)
-    has_status = (failure.status or 0) >= 400 or cures.is_history_fault(failure)
-    _break_off(facts, billed=not has_status)
-    carried = facts.history.cursor.open_calls
-    facts.events += [Consultation(id, "abandoned") for id in flight.open_calls if id not in carried]
-    facts.force |= flight.forced
-    facts.failed = True
-    facts.record("The request failed." if not flight.stream else "Left out a broken stream.")
-    return bool(failure.text) and not flight.stream and _cure(facts, failure)
-
-
-def _cure(facts: Facts, failure: cures.Failure) -> bool:
-    cursor, head = facts.history.cursor, facts.head
-    if cure := cures.cure_for(failure):
-        return facts.edit(cure.edit, cure.description)
-    if failure.says(cures.REFUSED_PREFILL) and cursor.role == "assistant":
-        turns.leave_out_open_calls(facts, "The API took the resume for a prefill.")
-        facts.end_pause()
-        return True
-    sticky = cursor.has_advisor_blocks and head and not head.advisor
-    if not facts.distrust and (
-        (cursor.has_system and failure.says(cures.REFUSED_SYSTEM))
-        or (sticky and failure.says(cures.REFUSED_ADVISOR_BLOCKS))
-    ):
-        _distrust(facts, "The API refused the way in which a tool was switched.")
-        return True
-    return False
-
-
-def interrupt(facts: Facts) -> None:
-    if facts.turn != "over":
-        facts.stop_reason = None
-    if facts.flight:
-        flight, head = _in_flight(facts)
-        content = _break_off(facts, billed=True)
-        _abandon(facts, flight)
-        try:
-            _check_pairs(facts, content)
-        except ProtocolError:
-            content = [block for block in content if block["type"] == "text"]
-        facts.turn = "over"
-        if content:
-            _keep(facts, frozen_message({"content": content})["content"], head, runs_tools=False)
+def _keep(facts: Facts, content: Sequence[Block], run: list[Message] | None) -> None:
+    history, message = facts.history, FrozenDict(role="assistant", content=content)
+    if run is None:
+        history.append(message)
+        return
+    earlier = list(history.last_run())
+    if content and run != [*earlier, message]:
+        facts.record("Left out the parts of the response that the API does not take back.")
+    if run[: len(earlier)] == earlier:
+        for each in run[len(earlier) :]:
+            history.append(frozen_message(each))
     else:
-        calls = facts.history.cursor.advisor_calls
-        facts.events += [Consultation(call_id, "abandoned") for call_id in calls]
-    if facts.history.cursor.owed:
-        turns.close_round(facts)
-    turns.end_turn(facts, "The turn was interrupted.")
+        history.replace([*history.messages[: -len(earlier)], *run])

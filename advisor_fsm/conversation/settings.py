@@ -134,8 +134,6 @@ def read_params(raw: Mapping[str, Any]) -> Block:
         named = [name for name in headers if name.lower() == "anthropic-beta"]
         betas += _betas([headers[name] for name in named if isinstance(headers[name], str)])
         transport["extra_headers"] = blocks.without(headers, *named)
-    if field(params, "thinking", "block_binding"):
-        betas.append(blocks.BINDING_BETA)
     if betas:
         params["betas"] = list(dict.fromkeys(betas))
     return {name: _frozen(name, value) for name, value in params.items()} | transport

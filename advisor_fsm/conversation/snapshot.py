@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..history.messages import Note
-from ..machine import tables as states
+from ..machine import tables
 from ..machine.events import Consultation
-from ..machine.tables import AdvisorState, Position, State, Transition
+from ..machine.exchange import Exchange
+from ..machine.tables import AdvisorState, State
 from ..rules.check import check_settings
 from ..spend.budget import Budget
 from ..spend.ledger import Ledger
@@ -18,17 +19,18 @@ from ..wire.frozen import FrozenDict, given
 from ..wire.shape import block_fault
 from ..wire.stream import OpenBlock, Stream
 from .adoption import history_faults
-from .facts import Cut, Facts, Flight, Head
+from .facts import Cut, Facts, Flight
+from .head import Head
 from .settings import TRANSPORT, Settings, read_params, read_tools
 
 _MENDED_LATER = "prefill-whitespace cache-limit cache-order unknown-reference too-large"
 _SECRET_IN_URL = re.compile(
     r"(?<=//)[^/@]*@|(?<=[?&])[^=&]*(token|key|secret|auth|sig|pass)[^=&]*=[^&#]*&?", re.IGNORECASE
 )
-_EDGES = {f"{edge.source} {edge.move} {edge.dest}": edge for edge in states.CONVERSATION.edges}
+_EDGES = {f"{e.source} {e.move} {e.dest}": e for e in tables.CONVERSATION.edges.values()}
 
 
-def save(facts: Facts, position: Position, path: list[Transition]) -> dict[str, Any]:
+def save(facts: Facts) -> dict[str, Any]:
     head, messages = facts.head, facts.history.messages
     # A message that stands in the transcript unchanged is stored as its index there.
     indexes = {id(entry.get("content")): index for index, entry in enumerate(facts.transcript)}
@@ -41,14 +43,16 @@ def save(facts: Facts, position: Position, path: list[Transition]) -> dict[str, 
     return formats.write(
         formats.Snapshot,
         facts,
-        state=position.state.value,
-        advisor_state=position.advisor.value,
+        state=facts.state.value,
+        advisor_state=facts.advisor_state.value,
+        turn=_turn(facts),
+        failed=facts.has_just_failed,
         settings=_save_settings(facts.settings),
         head=head and formats.fields(formats.Head, head, settings=_save_settings(head.settings)),
         flight=facts.flight and _save_flight(facts.flight),
         messages=map(stored, messages),
         notes=[index for index, message in enumerate(messages) if isinstance(message, Note)],
-        path=[f"{edge.source} {edge.move} {edge.dest}" for edge in path],
+        path=[f"{edge.source} {edge.move} {edge.dest}" for edge in facts.path],
     )
 
 
@@ -66,21 +70,33 @@ def _save_settings(settings: Settings) -> Block:
     return formats.fields(formats.Settings, settings, params=params, advisor=advisor)
 
 
+def _turn(facts: Facts) -> str:
+    if facts.flight:
+        return "paused" if facts.flight.resumes_pause else "open"
+    return facts.stage
+
+
 def _save_flight(flight: Flight) -> Block:
-    stream = None
-    if flight.stream:
-        still_open = {str(index): block for index, block in flight.stream.open.items()}
-        stream = formats.fields(formats.Stream, flight.stream, open=still_open)
-    return formats.fields(formats.Flight, flight, stream=stream)
+    stream = flight.exchange.stream
+    still_open = {str(index): block for index, block in stream.open.items()}
+    return {
+        "resend_as": "paused" if flight.resumes_pause else "open",
+        "forced": flight.forced,
+        "open_calls": flight.exchange.calls.advisor_ids,
+        "stream": formats.fields(formats.Stream, stream, open=still_open)
+        if stream.has_begun
+        else None,
+    }
 
 
-def load(data: Mapping[str, Any]) -> tuple[Facts, Position, list[Transition]]:
+def load(data: Mapping[str, Any]) -> Facts:
     with formats.reading(formats.Snapshot, data) as stored:
-        plain = "turn requests held results stop_reason container failed force bound distrust"
+        plain = "requests held results stop_reason container force bound distrust"
         facts = Facts(
             _load_settings(stored["settings"]),
             head=stored["head"] and _load_head(stored["head"]),
-            flight=stored["flight"] and _load_flight(stored["flight"]),
+            path=[_EDGES[step] for step in stored["path"]],
+            held_past_turn=stored["turn"] == "over" and bool(stored["held"]),
             cut=stored["cut"] and Cut(**stored["cut"]),
             ledger=Ledger.from_stored(stored["ledger"]),
             consultations=[Consultation(**each) for each in stored["consultations"]],
@@ -88,9 +104,14 @@ def load(data: Mapping[str, Any]) -> tuple[Facts, Position, list[Transition]]:
             **{name: stored[name] for name in plain.split()},
         )
         _load_history(facts, stored["messages"], stored["notes"])
-        _check_loose_ends(facts)
-        position = Position(State(stored["state"]), AdvisorState(stored["advisor_state"]))
-        return facts, position, [_EDGES[step] for step in stored["path"]]
+        facts.flight = stored["flight"] and _load_flight(stored["flight"], facts)
+        facts.state = State(stored["state"])
+        _check_loose_ends(facts, stored["turn"])
+        # A model that has been registered since can change what the budget affords.
+        is_as_saved = facts.begin(facts.state).state == stored["state"]
+        if is_as_saved:
+            facts.advisor_state = AdvisorState(stored["advisor_state"])
+        return facts
 
 
 def _load_settings(stored: Block) -> Settings:
@@ -113,11 +134,21 @@ def _load_head(stored: Block) -> Head:
     return Head(_load_settings(stored["settings"]), tuple(stored["tools"]), stored["system"])
 
 
-def _load_flight(stored: Block) -> Flight:
+def _load_flight(stored: Block, facts: Facts) -> Flight:
+    if not facts.head:
+        raise ValueError("its turn has no request")
+    exchange = Exchange(
+        facts.head.settings.params["model"], facts.head.advisor, facts.history.cursor
+    )
     if stream := stored["stream"]:
         still_open = {int(index): OpenBlock(**block) for index, block in stream["open"].items()}
-        stream = Stream(**stream | {"open": still_open})
-    return Flight(**stored | {"stream": stream})
+        if any(map(block_fault, stream["content"])) or max(still_open, default=-1) >= len(
+            stream["content"]
+        ):
+            raise ValueError("its stream is malformed")
+        exchange.stream = Stream(**stream | {"open": still_open})
+        exchange.calls = exchange.calls.after(stream["content"])
+    return Flight(exchange, stored["resend_as"] == "paused", stored["forced"])
 
 
 def _load_history(facts: Facts, messages: list[Any], notes: list[int]) -> None:
@@ -141,18 +172,19 @@ def _load_history(facts: Facts, messages: list[Any], notes: list[int]) -> None:
     }
 
 
-def _check_loose_ends(facts: Facts) -> None:
-    cursor, flight = facts.history.cursor, facts.flight
-    stream = flight.stream if flight else None
-    streamed = stream.content if stream else []
+def _check_loose_ends(facts: Facts, turn: str) -> None:
+    cursor, flight, state = facts.history.cursor, facts.flight, facts.state
     faults = {
-        "a block is malformed": any(map(block_fault, [*facts.results.values(), *streamed])),
-        "an open block is missing": stream and any(i >= len(streamed) for i in stream.open),
-        "results are owed in flight": flight and cursor.owed,
+        f"it cannot be in {state}": turn != _turn(facts)
+        or (state in tables.IN_FLIGHT) != bool(flight)
+        or (state is tables.CONSULTING) != bool(flight and flight.exchange.calls.advisor_ids)
+        or (state is tables.TOOLS) != bool(cursor.owed)
+        or (facts.held_past_turn and state is not tables.READY),
+        "a result is malformed": any(map(block_fault, facts.results.values())),
         "a result answers no call": facts.results and not facts.results.keys() < cursor.owed.keys(),
-        "its turn has no request": (flight or facts.mid_turn) and not facts.head,
-        "its turn has no messages": facts.turn != "over" and not cursor.role,
-        "a call is open after the turn": facts.turn == "over" and cursor.open_calls,
+        "its turn has no request": facts.is_under_way and not facts.head,
+        "its turn has no messages": turn != "over" and not cursor.role,
+        "a call is open after the turn": turn == "over" and cursor.open_calls,
         "a cut is out of range": facts.cut and facts.cut.start > len(facts.history.messages),
     }
     for fault, present in faults.items():

@@ -8,7 +8,7 @@ from attrs import frozen
 
 from ..conversation import Conversation
 from ..errors import AdvisorError, ConfigError
-from ..machine import tables as states
+from ..machine import tables
 from ..machine.tables import AdvisorState, State, Transition
 from ..rules.catalog import printable
 
@@ -16,11 +16,12 @@ Format = Literal["mermaid", "dot", "svg"]
 Machine = Literal["conversation", "advisor"]
 SUFFIXES: dict[Format, str] = {"mermaid": "mmd", "dot": "dot", "svg": "svg"}
 
-_BOXES = {"your_move": states.USERS_MOVE, "in_flight": states.IN_FLIGHT}
+_BOXES = {"your_move": tables.USERS_MOVE, "in_flight": tables.IN_FLIGHT}
 _BOX_OF: dict[str, str] = {state: box for box, members in _BOXES.items() for state in members}
 _ORDER = list(dict.fromkeys(_BOX_OF.get(state, state) for state in (*State, *AdvisorState)))
 _FOLDED = ("fail", "interrupt", "rewind", "queue_user")
 """The moves that go from many states to many, which a legend tells better than arrows."""
+_BY_OUTCOME = ("receive", "feed", "change")
 _MAX_STEPS_SHOWN = 6
 _HIGHLIGHT, _FILL = "#c2410c", "#ffedd5"
 
@@ -63,7 +64,10 @@ def diagram(
     elif subject == "conversation":
         drawing = _conversation([], title, {})
     elif subject == "advisor":
-        arrows = [_Arrow(edge.source, edge.dest, edge.move, False) for edge in states.ADVISOR.edges]
+        arrows = [
+            _Arrow(edge.source, edge.dest, edge.move, False)
+            for edge in tables.ADVISOR_EDGES.values()
+        ]
         drawing = _Drawing(title, list(AdvisorState), arrows, [], {})
     else:
         raise ConfigError("Draw 'conversation', 'advisor' or a Conversation.")
@@ -79,15 +83,15 @@ def _ends(edge: Transition) -> tuple[str, str]:
 
 
 def _caption(edge: Transition) -> str:
-    cause = states.CAUSES.get((edge.move, edge.dest))
-    return f"{edge.move} ({cause})" if cause else edge.move
+    outcome = dict(tables.CONVERSATION.rows)[edge]
+    return f"{edge.move} ({outcome})" if edge.move in _BY_OUTCOME else edge.move
 
 
 def _conversation(
     path: list[Transition], title: str | None, visited: dict[str, list[str]]
 ) -> _Drawing:
     steps: dict[tuple[str, str], dict[str, list[int]]] = defaultdict(dict)
-    for edge in states.CONVERSATION.edges:
+    for edge in tables.CONVERSATION.edges.values():
         if edge.move not in _FOLDED and edge.source is not edge.dest:
             steps[_ends(edge)][_caption(edge)] = []
     for number, edge in enumerate(path, 1):
@@ -114,9 +118,11 @@ def _label(move: str, steps: list[int]) -> str:
 
 
 def _legend(move: str) -> str:
-    edges = [e for e in states.CONVERSATION.edges if e.move == move and e.source is not e.dest]
+    edges = [
+        e for e in tables.CONVERSATION.edges.values() if e.move == move and e.source is not e.dest
+    ]
     sources, dests = _names(edge.source for edge in edges), _names(edge.dest for edge in edges)
-    everywhere = all(move in allowed for allowed in states.ALLOWED.values())
+    everywhere = all(move in allowed for allowed in tables.ALLOWED.values())
     return f"{move}{' (always legal)' if everywhere else ''}: from {sources} to {dests}"
 
 
@@ -136,7 +142,7 @@ def _mermaid(drawing: _Drawing) -> str:
         return '"' + "".join(safe).replace("#10;", "<br>") + '"'
 
     def node(state: State | AdvisorState) -> str:
-        label = "\n".join([state, states.MEANINGS[state], *drawing.visited.get(state, ())])
+        label = "\n".join([state, tables.MEANINGS[state], *drawing.visited.get(state, ())])
         return f"{state}({text(label)})"
 
     lines = ["---", "config: {flowchart: {wrappingWidth: 800}}", "---", "flowchart TB"]
@@ -167,7 +173,7 @@ def _dot(drawing: _Drawing) -> str:
 
     def node(state: State | AdvisorState) -> str:
         style = f', fillcolor="{_FILL}", color="{_HIGHLIGHT}"' if state in drawing.visited else ""
-        notes = "<br/>".join([states.MEANINGS[state], *drawing.visited.get(state, ())])
+        notes = "<br/>".join([tables.MEANINGS[state], *drawing.visited.get(state, ())])
         label = f'<b>{state}</b><br/><font point-size="10">{notes}</font>'
         return f"{state} [label=<{label}>{style}]"
 

@@ -13,7 +13,9 @@ from itertools import islice
 
 from attrs import Factory, define, evolve, frozen
 
-from ..history.messages import Cursor
+from ..history.cursor import Cursor
+from ..machine.offer import Offer
+from ..rules.catalog import Rule
 from ..spend.scope import Spend
 from ..wire.blocks import Block, Message, Request, all_blocks, mark_of, reply_start
 from .hidden import Hidden
@@ -30,7 +32,6 @@ class Thread:
     response_id: str
     cursor: Cursor
     advisor: Block | None
-    betas: list[str]
 
 
 @define(eq=False)
@@ -38,13 +39,13 @@ class Memory:
     """The spend, and the edits that must recur because the framework's history never shows them."""
 
     spend: Spend = Factory(Spend)
-    declared_uses: int | None = None
-    is_off: bool = False
+    offer: Offer | None = None
+    max_uses: int | None = None
     removal_at: int | None = None
     distrust: bool = False
     drop_block: bool = False
-    text_first: bool = False
-    left_out: set[str] = Factory(set)
+    cures: frozenset[Rule] = frozenset()
+    left_out: frozenset[str] = frozenset()
     hidden: Hidden = Factory(Hidden)
     thread: Thread | None = None
     needs_wording: bool = True
@@ -53,7 +54,7 @@ class Memory:
 
     def copy(self) -> "Memory":
         spend, hidden = self.spend.copy(), self.hidden.copy()
-        return evolve(self, spend=spend, left_out=set(self.left_out), hidden=hidden, thread=None)
+        return evolve(self, spend=spend, hidden=hidden, thread=None)
 
 
 def _text(blocks: Sequence[Block]) -> str:

@@ -1,13 +1,19 @@
-"""A request on its way through the middleware."""
+"""A request on its way through the governor, and how it is edited."""
 
 from attrs import Factory, define, frozen
 
-from ..history.messages import Cursor
+from ..errors import ConfigError, RepairError
+from ..history.cursor import Cursor
+from ..history.voiding import finish_request
+from ..machine.events import Listener, log
+from ..rules import repair
+from ..rules.catalog import Problem, Rule
+from ..rules.check import survey
 from ..spend.budget import Budget
 from ..spend.scope import ENTERED, Spend
-from ..wire import blocks
 from ..wire.advisor import Advisor
-from ..wire.blocks import Block, Request, field
+from ..wire.blocks import Block, Message, Request, field
+from ..wire.models import traits_of
 from .memory import Memory
 
 
@@ -21,21 +27,41 @@ class Policy:
     budget: Budget
     repair: bool
     platform: str | None
+    listener: Listener | None
 
     @property
     def limited(self) -> bool:
         return self.budget.max_calls is not None or self.budget.max_cost is not None
 
+    def examine(self, request: Request) -> tuple[list[Problem], Cursor]:
+        """What needs a repair, and where the history stands. Raises if nothing can be done."""
+        problems, scan = survey(request, self.platform)
+        if self.budget.keep_history:
+            problems = [problem for problem in problems if problem.rule != "sticky-history"]
+        rules = {problem.rule: problem for problem in problems}
+        if "advisor-pair" in rules and "platform" not in rules:
+            raise ConfigError(str(rules["advisor-pair"]))
+        repair.refuse_unmendable(problems)
+        return problems, Cursor.after(scan.outline() if scan else ())
+
+    def refuse_unless_repairing(self, problems: list[Problem]) -> None:
+        if problems and not self.repair:
+            raise RepairError(f"The API would refuse this request. {problems[0]}")
+
 
 @define
 class Outgoing:
-    request: Request
+    policy: Policy
     memory: Memory
+    request: Request
     cursor: Cursor
     advisor: Block | None
-    unedited: list[blocks.Message] | None = None
-    """The history before any repair, where the framework may not know of the advisor."""
-
+    """The advisor's definition, as the server will go by it."""
+    unedited: list[Message] | None = None
+    """The history before any repair, where the host may not know of the advisor."""
+    cure: Rule | None = None
+    """What the API's answer to this request calls for."""
+    reserved: int = 0
     scopes: tuple[Spend, ...] = Factory(ENTERED.get)
 
     @property
@@ -43,11 +69,36 @@ class Outgoing:
         return list({id(spend): spend for spend in (self.memory.spend, *self.scopes)}.values())
 
     @property
-    def allowance(self) -> int:
-        """The consultations that this request may bring."""
-        live = self.advisor if not self.cursor.advisor_removed else None
-        return max(0, (field(live, "max_uses") or 0) - self.cursor.used)
+    def is_thread(self) -> bool:
+        return bool(field(self.request, "thread", "type") == "continue")
 
+    @property
+    def can_drop_blocks(self) -> bool:
+        """Whether the server can be asked to leave out the thinking that an edit has voided."""
+        executor = traits_of(self.request)
+        thinking_on = field(self.request, "thinking", "type") in ("adaptive", "enabled")
+        return executor.known and executor.binds and thinking_on
 
-def with_betas(request: Request, *betas: str) -> Request:
-    return {**request, "betas": list(dict.fromkeys([*request["betas"], *betas]))}
+    def edit(self, edited: Request) -> None:
+        """Take an edited request, clear up after the edit, and repair what is left.
+
+        The edit will recur. Leaving out all thinking after it each time would lose the newer
+        thinking too, which is valid, so the server is asked to choose where it can be.
+        """
+        before, platform = self.request, self.policy.platform
+        bound = traits_of(edited).binds and not self.can_drop_blocks
+        if edited is not before:
+            edited = finish_request(before, edited, bound=bound)
+        if self.policy.examine(edited)[0]:
+            mended = repair.mend(self.dropping_blocks(edited), None, platform, bound=bound)
+            for change in mended.changes:
+                log.warning("Repaired %s", change)
+            edited = mended.request
+        self.memory.drop_block |= any(edited.get(k) != before.get(k) for k in ("messages", "tools"))
+        self.request, self.cursor = edited, Cursor.after(edited["messages"])
+
+    def dropping_blocks(self, request: Request) -> Request:
+        if not self.can_drop_blocks:
+            return request
+        binding = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+        return self.cursor.with_betas({**request, "thinking": request["thinking"] | binding})

@@ -1,11 +1,11 @@
-"""The few edits that a history may undergo, shared by the conversation, repair and middleware.
+"""The few edits that a history may undergo, shared by the two drivers and by `repair`.
 
 An edit takes a list of messages and returns a new one that shares all that it left alone. Every
-edit is followed by `finish`, which clears up after it.
+edit is followed by `voiding.finish`, which clears up after it.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import accumulate, zip_longest
+from itertools import accumulate
 
 from .. import prompts
 from ..wire.blocks import (
@@ -13,6 +13,7 @@ from ..wire.blocks import (
     SERVER_CALLS,
     THINKING,
     TOOL_CHANGES,
+    At,
     Block,
     Message,
     all_blocks,
@@ -21,7 +22,6 @@ from ..wire.blocks import (
     field,
     is_advisor_call,
     is_blank,
-    is_directive,
     is_server_result,
     references,
     runs,
@@ -31,10 +31,10 @@ from ..wire.blocks import (
     user_message,
     without,
 )
+from .calls import OpenCalls
 
 Messages = Sequence[Message]
 Edit = Callable[[Messages], list[Message]]
-At = tuple[int, int]
 Change = Callable[[Block, At], Block | None]
 
 
@@ -49,16 +49,13 @@ def answered_in(messages: Messages) -> list[int]:
 
     A call that may still be answered counts as answered after the end.
     """
-    called: dict[str, int] = {}
-    last_text, answered = -1, [-1] * len(messages)
-    for (i, _), block in located(messages):
-        if block["type"] in SERVER_CALLS:
-            called[block["id"]] = i
-        elif is_server_result(block) and block["tool_use_id"] in called:
-            answered[called.pop(block["tool_use_id"])] = i
-        elif messages[i]["role"] == "user" and block["type"] != "tool_result":
-            last_text = i
-    for i in called.values():
+    calls, last_text, answered = OpenCalls(), -1, [-1] * len(messages)
+    for (i, j), block in located(messages):
+        if messages[i]["role"] == "user":
+            last_text = last_text if block["type"] == "tool_result" else i
+        elif (call := calls.see(block, (i, j))) and is_server_result(block):
+            answered[call.at[0]] = i
+    for _, (i, _) in calls.values():
         if i > last_text:
             answered[i] = len(messages)
     return answered
@@ -115,21 +112,17 @@ def leave_out_open_calls(messages: Messages, *, keep_last: bool = False) -> list
 
     `keep_last` spares the calls that may still be answered, since no user content follows them.
     """
-    waiting: dict[str, At] = {}
-    unpaired: set[At] = set()
-    for (i, j), block in located(messages):
-        if block["type"] in SERVER_CALLS:
-            if block["id"] in waiting:
-                unpaired.add(waiting[block["id"]])
-            waiting[block["id"]] = i, j
-        elif messages[i]["role"] == "assistant":
-            if is_server_result(block) and waiting.pop(block["tool_use_id"], None) is None:
-                unpaired.add((i, j))
-        elif messages[i]["role"] == "user" and block["type"] != "tool_result":
-            unpaired.update(waiting.values())
-            waiting.clear()
+    calls, unpaired = OpenCalls(), set[At]()
+    for at, block in located(messages):
+        if messages[at[0]]["role"] != "user":
+            earlier = calls.see(block, at)
+            if bool(earlier) != is_server_result(block):
+                unpaired.add(earlier.at if earlier else at)
+        elif block["type"] != "tool_result":
+            unpaired.update(call.at for call in calls.values())
+            calls.clear()
     if not keep_last:
-        unpaired.update(waiting.values())
+        unpaired.update(call.at for call in calls.values())
     gone: set[str] = set()
 
     def change(block: Block, at: At) -> Block | None:
@@ -183,7 +176,6 @@ def without_empty_text(block: Block) -> Block | None:
 
 def as_the_server_kept_it(messages: Messages) -> list[Message]:
     """Remove what thinking was never signed over: SDK fields, and attempts before a fallback."""
-    paired = {block["tool_use_id"] for block in all_blocks(messages) if is_server_result(block)}
     last_fallback: dict[int, At] = {}
     start = 0
     for _, run in runs(messages):
@@ -192,12 +184,14 @@ def as_the_server_kept_it(messages: Messages) -> list[Message]:
             last_fallback |= dict.fromkeys(range(start, start + len(run)), marks[-1])
         start += len(run)
 
+    unanswered = OpenCalls().after(all_blocks(messages) if last_fallback else ())
+
     def change(block: Block, at: At) -> Block | None:
         kind = block["type"]
         if at < last_fallback.get(at[0], at) and (
             kind in THINKING
             or kind in ("connector_text", "tool_use")
-            or (kind in SERVER_CALLS and block["id"] not in paired)
+            or (kind in SERVER_CALLS and block["id"] in unanswered)
         ):
             return None
         return without(block, "parsed_output") if "parsed_output" in block else block
@@ -261,89 +255,6 @@ def text_before_calls(messages: Messages, prefix: str = "") -> list[Message]:
             run = [{**run[0], "content": blocks}]
         result += run
     return result
-
-
-def finish(
-    before: Messages, after: Messages, *, bound: bool, merged: bool = False
-) -> list[Message]:
-    """End an edit: leave out the thinking that it invalidated, and tidy what that leaves.
-
-    `merged` tidies less, by judging neighbouring messages of one role together as the API does.
-    """
-    result = _tidy(after, merged)
-    if bound and (start := _first_difference(before, result)):
-        result = _tidy(leave_out_thinking(result, start), merged)
-    return result
-
-
-def _first_difference(before: Messages, after: Messages) -> At | None:
-    for i, (old, new) in enumerate(zip(before, after, strict=False)):
-        if old is not new and old != new:
-            if old["role"] != new["role"]:
-                return i, 0
-            for j, (a, b) in enumerate(zip_longest(blocks_of(old), blocks_of(new))):
-                if a is None or b is None or _signed(a) != _signed(b):
-                    return i, j
-    return None
-
-
-def _signed(block: Block) -> Block:
-    """A block without its cache breakpoints, which signatures do not cover."""
-    if block["type"] == "tool_result":
-        block = {**block, "content": [without(part, "cache_control") for part in blocks_of(block)]}
-    return without(block, "cache_control")
-
-
-def _tidy(messages: Messages, merged: bool) -> list[Message]:
-    kept = []
-    present = [message for message in messages if blocks_of(message) or is_directive(message)]
-    for role, group in runs(present):
-        for run in [group] if merged and role != "system" else ([each] for each in group):
-            _strip_trailing_thinking(run)
-            if not all(map(is_blank, all_blocks(run))) or any(map(is_directive, run)):
-                kept += run
-    return _place_system_messages(kept)
-
-
-def _strip_trailing_thinking(run: list[Message]) -> None:
-    while run and (blocks := blocks_of(run[-1])) and blocks[-1]["type"] in THINKING:
-        message, rest = run.pop(), list(blocks)
-        while rest and rest[-1]["type"] in THINKING:
-            rest.pop()
-        run += [{**message, "content": rest}] if rest else []
-
-
-def _place_system_messages(messages: list[Message]) -> list[Message]:
-    """Move each system message to the next legal place, or else to the last one."""
-    if not any(message["role"] == "system" for message in messages):
-        return messages
-    result: list[Message] = []
-    waiting: list[Message] = []
-    open_calls: set[str] = set()
-    previous: Message | None = None
-    last_place, changes_tools = None, False
-    for message in (*messages, None):
-        if message and message["role"] == "system":
-            (result if is_directive(message) and not waiting else waiting).append(message)
-            changes_tools |= any(block["type"] in TOOL_CHANGES for block in blocks_of(message))
-            continue
-        if previous and not open_calls and (not message or message["role"] == "assistant"):
-            after_user = previous["role"] == "user"
-            if after_user or (is_server_result(blocks_of(previous)[-1]) and not changes_tools):
-                result += waiting
-                waiting, changes_tools = [], False
-            if after_user:
-                last_place = len(result)
-        if message:
-            result.append(previous := message)
-            for block in blocks_of(message):
-                if block["type"] in SERVER_CALLS:
-                    open_calls.add(block["id"])
-                elif is_server_result(block):
-                    open_calls.discard(block["tool_use_id"])
-    if last_place is None and waiting:
-        return [user_message(prompts.CONTINUE), *waiting, *result]
-    return [*result[:last_place], *waiting, *result[last_place:]] if waiting else result
 
 
 def tools_in_effect(tools: Sequence[Block], messages: Messages) -> list[Block]:

@@ -10,6 +10,7 @@ from ..wire.blocks import (
     SERVER_CALLS,
     THINKING,
     TOOL_CHANGES,
+    At,
     Block,
     Message,
     all_blocks,
@@ -23,7 +24,7 @@ from ..wire.blocks import (
     text_block,
     user_message,
 )
-from .edits import At, Messages, answered_in, edit_blocks, leave_out_open_calls, located
+from .edits import Messages, answered_in, edit_blocks, leave_out_open_calls, located
 
 
 def sort_by_role(messages: Messages) -> list[Message]:

@@ -17,6 +17,10 @@ def rough_tokens(message: Message) -> int:
     return len(json.dumps(message)) // 3
 
 
+def rough_size(messages: Messages) -> int:
+    return sum(map(rough_tokens, messages))
+
+
 def cut_points(messages: Messages) -> list[int]:
     """The indexes from which the rest of the history stands on its own."""
     points, previous, busy_until = [], "", -1

@@ -45,7 +45,7 @@ Event = Transition | Consultation
 Listener = Callable[[Event], object]
 
 
-def consultation_in(block: Block) -> Consultation | None:
+def _consultation_in(block: Block) -> Consultation | None:
     if is_advisor_call(block):
         return Consultation(block["id"], "started")
     if block["type"] != ADVISOR_RESULT:
@@ -62,25 +62,25 @@ def consultation_in(block: Block) -> Consultation | None:
     )
 
 
-def follow(blocks: Iterable[Block], open_calls: list[str]) -> list[Consultation]:
-    """The events in these blocks. `open_calls` is kept up to date with them."""
-    events = [event for event in map(consultation_in, blocks) if event]
-    for event in events:
-        if event.status == "started":
-            open_calls.append(event.id)
-        elif event.id in open_calls:
-            open_calls.remove(event.id)
-    return events
+def consultations_in(blocks: Iterable[Block]) -> list[Consultation]:
+    return [each for each in map(_consultation_in, blocks) if each]
 
 
 def finished_in(blocks: Iterable[Block]) -> list[Consultation]:
-    results = (block for block in blocks if block["type"] == ADVISOR_RESULT)
-    return [each for each in map(consultation_in, results) if each]
+    results = [block for block in blocks if block["type"] == ADVISOR_RESULT]
+    return consultations_in(results) if results else []
 
 
-def announce(events: Iterable[Event], listener: Listener | None) -> None:
-    """Log the events, never with their content, and tell the listener."""
+def abandoned(call_ids: Iterable[str]) -> list[Consultation]:
+    return [Consultation(call_id, "abandoned") for call_id in call_ids]
+
+
+def announce(events: Iterable[Event | str], listener: Listener | None) -> None:
+    """Log the events, never with their content, and tell the listener. Text is only logged."""
     for event in events:
+        if isinstance(event, str):
+            log.info("%s", event)
+            continue
         if isinstance(event, Transition):
             log.debug("%s: %s -> %s", event.move, event.source, event.dest)
         elif event.error_code:

@@ -1,20 +1,57 @@
-"""The two machines, as tables. Nothing outside this file assigns a state.
+"""The two state machines, as tables.
 
-A move does its work on the conversation's facts, and then reports the situation that it left.
-The tables say which move may start in which state, and where it may end. `chat.allowed`, the
-error messages and the diagrams are all read from them.
+Theory of operation
+-------------------
 
-The second machine tracks the advisor, because a budget can run out in any state of the first.
+A request to Claude carries the whole history, and the API refuses a history whose parts do not
+fit. What may be added next depends on how the last response ended. That is the conversation's
+*state*:
+
+    IDLE               The turn is over, and the user speaks next.
+    BUDGET_EXHAUSTED   The same, but the next turn will have no advisor.
+    READY              There is input to answer, so a request can be built.
+    AWAITING_RESPONSE  A request is in flight.
+    AWAITING_ADVISOR   A request is in flight, and the advisor has been called but has not answered.
+    TOOL_USE_PENDING   The executor called the host's tools, and each call needs a result.
+    PAUSED             The server stopped half-way, and wants the same request again with its own
+                       output appended. User text now would break every later request.
+
+The host reports what happens by making a *move*, such as `receive`. Every move has three steps:
+
+1. It checks its arguments and works out its *outcome*, such as "paused" or "tools owed". This
+   changes nothing, so a move that is refused here has had no effect.
+2. The table maps the state and the outcome to exactly one next state.
+3. Only then does the move change the history and the ledger.
+
+A move is legal in a state if it has a row for that state. `chat.allowed`, the errors and the
+diagrams are all read from the rows.
+
+A budget can run out in any of these states, but the advisor cannot be switched off in all of them:
+a turn that is under way must go on with the tools that it began with. So the advisor has a second
+machine, which `offer.decide` reads and moves:
+
+    ON        The executor may consult.
+    DUE_OFF   It should go off, but the turn still needs it to be declared.
+    OFF       No new request lets a consultation run. Only being wanted again ends this.
+
+`Conversation` runs both machines. The governor does not own its history, so the host's request
+tells it where the turn stands, and it runs only the second.
 """
 
+import logging
+from collections.abc import Iterable
 from enum import StrEnum
-from typing import Any
+from functools import cache
+from types import SimpleNamespace
+from typing import Generic, TypeVar
 
 import transitions
-from attrs import define, frozen
+from attrs import frozen
 
 
 class State(StrEnum):
+    """Where a conversation stands, and so which moves are legal."""
+
     IDLE = "IDLE"
     READY = "READY"
     AWAITING_RESPONSE = "AWAITING_RESPONSE"
@@ -25,14 +62,33 @@ class State(StrEnum):
 
 
 class AdvisorState(StrEnum):
+    """Whether the executor may consult the advisor."""
+
     ON = "ON"
     DUE_OFF = "DUE_OFF"
     OFF = "OFF"
 
 
+class Outcome(StrEnum):
+    INPUT = "input"
+    ANSWER_DUE = "answer due"
+    EXECUTOR_WORKS = "executor works"
+    ADVISOR_WORKS = "advisor works"
+    PAUSE = "paused"
+    TOOLS_OWED = "tools owed"
+    TURN_OVER = "turn over"
+    BUDGET_SPENT = "turn over, budget spent"
+    INPUT_HELD = "turn over, input held"
+    TURN_GOES_ON = "turn goes on"
+    # Of the advisor's machine:
+    WANTED = "wanted, and within budget"
+    NEEDED = "needed by the turn"
+    UNWANTED = "neither wanted nor needed"
+
+
 @frozen
 class Transition:
-    """One edge of either machine."""
+    """One edge of either machine: `move` led from the state `source` to the state `dest`."""
 
     move: str
     source: State | AdvisorState
@@ -41,6 +97,59 @@ class Transition:
 
 IDLE, READY, RESPONSE, CONSULTING, PAUSED, TOOLS, EXHAUSTED = State
 ON, DUE_OFF, OFF = AdvisorState
+
+USERS_MOVE = (IDLE, EXHAUSTED)
+SENDABLE = (READY, PAUSED)
+IN_FLIGHT = (RESPONSE, CONSULTING)
+MID_TURN = (READY, *IN_FLIGHT, PAUSED, TOOLS)
+_WAITING = (*SENDABLE, TOOLS)
+
+_CONVERSATION = (
+    # move, in these states, with this outcome, leads to (None: stays)
+    ("add_user", (*USERS_MOVE, READY), Outcome.INPUT, READY),
+    ("queue_user", (*USERS_MOVE, READY), Outcome.INPUT, READY),
+    ("queue_user", (*IN_FLIGHT, PAUSED, TOOLS), Outcome.INPUT, None),
+    ("next_request", SENDABLE, Outcome.EXECUTOR_WORKS, RESPONSE),
+    ("next_request", SENDABLE, Outcome.ADVISOR_WORKS, CONSULTING),
+    ("receive", IN_FLIGHT, Outcome.TURN_OVER, IDLE),
+    ("receive", IN_FLIGHT, Outcome.BUDGET_SPENT, EXHAUSTED),
+    ("receive", IN_FLIGHT, Outcome.INPUT_HELD, READY),
+    ("receive", IN_FLIGHT, Outcome.PAUSE, PAUSED),
+    ("receive", IN_FLIGHT, Outcome.TOOLS_OWED, TOOLS),
+    # The last event of a stream is a `receive`, and most others are no move at all.
+    ("feed", (RESPONSE,), Outcome.ADVISOR_WORKS, CONSULTING),
+    ("feed", (CONSULTING,), Outcome.EXECUTOR_WORKS, RESPONSE),
+    ("add_tool_result", (TOOLS,), Outcome.TOOLS_OWED, TOOLS),
+    ("add_tool_result", (TOOLS,), Outcome.ANSWER_DUE, READY),
+    ("fail", IN_FLIGHT, Outcome.ANSWER_DUE, READY),
+    ("fail", IN_FLIGHT, Outcome.PAUSE, PAUSED),
+    ("interrupt", (*MID_TURN, IDLE), Outcome.TURN_OVER, IDLE),
+    ("interrupt", (*MID_TURN, EXHAUSTED), Outcome.BUDGET_SPENT, EXHAUSTED),
+    ("interrupt", MID_TURN, Outcome.INPUT_HELD, READY),
+    ("rewind", (*_WAITING, IDLE), Outcome.TURN_OVER, IDLE),
+    ("rewind", (*_WAITING, EXHAUSTED), Outcome.BUDGET_SPENT, EXHAUSTED),
+    ("rewind", _WAITING, Outcome.INPUT_HELD, READY),
+    ("rewind", (*_WAITING, *USERS_MOVE), Outcome.ANSWER_DUE, READY),
+    ("rewind", (*_WAITING, *USERS_MOVE), Outcome.TOOLS_OWED, TOOLS),
+    ("rewind", (PAUSED,), Outcome.PAUSE, PAUSED),
+    ("change", USERS_MOVE, Outcome.TURN_OVER, IDLE),
+    ("change", USERS_MOVE, Outcome.BUDGET_SPENT, EXHAUSTED),
+    ("change", MID_TURN, Outcome.TURN_GOES_ON, None),
+)
+
+_ADVISOR = (
+    ("wind_down", (ON, DUE_OFF), Outcome.NEEDED, DUE_OFF),
+    ("switch_off", (ON, DUE_OFF, OFF), Outcome.UNWANTED, OFF),
+    ("switch_off", (OFF,), Outcome.NEEDED, OFF),
+    ("switch_on", (ON, DUE_OFF, OFF), Outcome.WANTED, ON),
+)
+
+CHANGES = (
+    *("set_executor", "set_advisor", "set_budget", "disable_advisor", "enable_advisor"),
+    *("force_consultation", "add_tools", "remove_tools", "add_instruction"),
+    *("trim", "replace_history"),
+)
+"""The moves that share the rows named "change"."""
 
 MEANINGS: dict[State | AdvisorState, str] = {
     IDLE: "it is the user's move",
@@ -55,141 +164,53 @@ MEANINGS: dict[State | AdvisorState, str] = {
     OFF: "the executor works alone",
 }
 
-CAUSES: dict[tuple[str, str], str] = {
-    ("receive", IDLE): "turn over",
-    ("receive", EXHAUSTED): "turn over",
-    ("receive", READY): "text was held",
-    ("receive", PAUSED): "pause_turn",
-    ("receive", TOOLS): "tool_use",
-    ("feed", CONSULTING): "call",
-    ("feed", RESPONSE): "result",
-    ("change", IDLE): "budget up",
-    ("change", EXHAUSTED): "budget down",
-}
-"""Why a move that can end in several states ends in this one."""
-
-USERS_MOVE = (IDLE, EXHAUSTED)
-SENDABLE = (READY, PAUSED)
-IN_FLIGHT = (RESPONSE, CONSULTING)
-MID_TURN = (READY, *IN_FLIGHT, PAUSED, TOOLS)
-TURN_OVER = (*USERS_MOVE, READY)  # READY where text was held
-
-CHANGES = (
-    "set_executor",
-    "set_advisor",
-    "set_budget",
-    "disable_advisor",
-    "enable_advisor",
-    "force_consultation",
-    "add_tools",
-    "remove_tools",
-    "add_instruction",
-    "trim",
-    "replace_history",
-)
-"""The moves that share the rows named "change"."""
-
-STAY = ()
-_Rows = tuple[tuple[str, tuple[Any, ...], tuple[Any, ...]], ...]
-
-_CONVERSATION: _Rows = (
-    # move, from, to
-    ("add_user", (*USERS_MOVE, READY), (READY,)),
-    ("queue_user", USERS_MOVE, (READY,)),
-    ("queue_user", MID_TURN, STAY),
-    ("next_request", SENDABLE, IN_FLIGHT),
-    ("receive", IN_FLIGHT, (*TURN_OVER, PAUSED, TOOLS)),
-    # The last event of a stream is a `receive`, and most others are no transition.
-    ("feed", (RESPONSE,), (CONSULTING,)),
-    ("feed", (CONSULTING,), (RESPONSE,)),
-    ("add_tool_result", (TOOLS,), (TOOLS, READY)),
-    ("fail", IN_FLIGHT, SENDABLE),
-    ("interrupt", MID_TURN, TURN_OVER),
-    ("interrupt", USERS_MOVE, STAY),
-    ("rewind", (IDLE,), (IDLE, READY, TOOLS)),
-    ("rewind", (EXHAUSTED,), (EXHAUSTED, READY, TOOLS)),
-    ("rewind", (*SENDABLE, TOOLS), (*TURN_OVER, TOOLS)),
-    ("rewind", (PAUSED,), STAY),  # where it takes back held text
-    ("change", USERS_MOVE, USERS_MOVE),
-    ("change", MID_TURN, STAY),
-)
-
-_ADVISOR: _Rows = (
-    ("wind_down", (ON,), (DUE_OFF,)),
-    ("switch_off", (ON, DUE_OFF), (OFF,)),
-    ("switch_on", (DUE_OFF, OFF), (ON,)),
-)
+S = TypeVar("S", State, AdvisorState)
 
 
-class _Step(transitions.Transition):
-    """No edge has callbacks. Looking for them is slow, and logs enough to flood a host at INFO."""
+class Table(Generic[S]):
+    """One `transitions` machine, shared by all conversations. Its triggers are the outcomes."""
 
-    def execute(self, event_data: transitions.EventData) -> bool:
-        setattr(event_data.model, event_data.machine.model_attribute, self.dest)
-        return True
-
-
-class _Machine(transitions.Machine):
-    def get_model_state(self, model: object) -> transitions.State:
-        return self.states[getattr(model, self.model_attribute)]
-
-
-class Table:
-    """One shared machine. It has no models of its own, so it keeps no conversation alive."""
-
-    def __init__(self, states: type[StrEnum], attribute: str, rows: _Rows) -> None:
-        self.edges = tuple(
-            Transition(move, source, dest)
-            for move, sources, dests in rows
+    def __init__(
+        self, states: type[S], rows: Iterable[tuple[str, tuple[S, ...], Outcome, S | None]]
+    ) -> None:
+        self.rows = [
+            (Transition(move, source, dest or source), outcome)
+            for move, sources, outcome, dest in rows
             for source in sources
-            for dest in dests or (source,)
+        ]
+        self.edges = {(edge.move, edge.source, edge.dest): edge for edge, _ in self.rows}
+        self._machine = transitions.Machine(
+            None, states, initial=None, auto_transitions=False, name=__name__
         )
-        self._attribute = attribute
-        machine = _Machine(
-            model=None,
-            states=list(map(str, states)),
-            initial=None,
-            auto_transitions=False,
-            model_attribute=attribute,
-        )
-        self._triggers = {}
-        for edge in self.edges:
-            name = f"{edge.move}:{edge.dest}"
-            event = machine.events.setdefault(name, transitions.Event(name, machine))
-            event.add_transition(_Step(edge.source, edge.dest))
-            self._triggers[edge.move, edge.source, edge.dest] = edge, event.trigger
+        for edge, outcome in self.rows:
+            self._machine.add_transition(outcome, edge.source, edge.dest)
 
-    def run(self, position: "Position", move: str, dest: Any) -> Transition:
-        edge, trigger = self._triggers[move, getattr(position, self._attribute), dest]
-        trigger(position)
-        return edge
+    @cache  # noqa: B019 (the two tables live for ever)
+    def next(self, state: S, outcome: Outcome) -> S:
+        """The next state. A trigger takes a sixth of a step's time, so each is pulled only once."""
+        position = SimpleNamespace(state=state)
+        self._machine.events[outcome].trigger(position)
+        return type(state)(position.state)
 
 
-CONVERSATION = Table(State, "state", _CONVERSATION)
-ADVISOR = Table(AdvisorState, "advisor", _ADVISOR)
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith(__name__)
+
+
+# `transitions` logs each trigger at INFO. This silences our machines, and not the host's own.
+logging.getLogger("transitions.core").addFilter(_is_not_ours)
+
+CONVERSATION = Table(State, _CONVERSATION)
+ADVISOR = Table(AdvisorState, _ADVISOR)
+
+ADVISOR_EDGES = {(e.source, e.dest): e for e in ADVISOR.edges.values() if e.source is not e.dest}
+"""An advisor that stays as it is has made no move."""
 
 ALLOWED = {
     state: tuple(
         name
-        for move in dict.fromkeys(edge.move for edge in CONVERSATION.edges if edge.source is state)
+        for move in dict.fromkeys(move for move, source, _ in CONVERSATION.edges if source is state)
         for name in (CHANGES if move == "change" else (move,))
     )
     for state in State
 }
-_ADVISOR_MOVES = {(edge.source, edge.dest): edge.move for edge in ADVISOR.edges}
-
-
-@define
-class Position:
-    """Where one conversation stands on both machines."""
-
-    state: State
-    advisor: AdvisorState
-
-    def move(self, move: str, dest: State) -> Transition:
-        return CONVERSATION.run(self, move, dest)
-
-    def move_advisor(self, dest: AdvisorState) -> Transition | None:
-        """An advisor that is off has nothing to wind down, so not every report is a move."""
-        move = _ADVISOR_MOVES.get((self.advisor, dest))
-        return ADVISOR.run(self, move, dest) if move else None

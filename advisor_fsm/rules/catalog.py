@@ -1,18 +1,29 @@
-"""Every rule, stated once. `check`, the simulator's errors and docs/rules.md all read this."""
+"""Every rule, stated once. `check`, `repair`, `fail` and docs/rules.md all read this."""
 
 from typing import Any, Literal
 
 from attrs import define, field, frozen
 
+from ..history import edits, pairing
+from . import steps
+from .steps import Step, on_messages
+
 
 @frozen
 class Rule:
     name: str
-    level: Literal["error", "disputed", "warning"]
-    """A disputed rule gives a warning, and an error when `strict`."""
+    level: Literal["error", "disputed", "warning", "hidden"]
+    """A disputed rule is a warning, or an error when `strict`. Only the API sees a hidden one."""
     evidence: str
     message: str
     api_words: str = ""
+    mend: Step = dict
+    repaired: str = ""
+    """What `mend` does. Empty if the rule has no repair."""
+    pattern: str = ""
+    """Finds the rule in the API's error, for where `check` could not know that it applies."""
+    is_about_switching: bool = False
+    """Whether breaking it means that the server refuses a cheap way of switching a tool off."""
 
 
 @frozen
@@ -36,6 +47,15 @@ _UNANSWERED = (
 )
 _BOUND = "Invalid `signature` in `thinking` block. The block is bound to a different conversation."
 
+_pair_client_calls = on_messages(pairing.pair_client_calls)
+_AS_KEPT = on_messages(edits.as_the_server_kept_it), "Left it out."
+_NEW_IDS = on_messages(pairing.mend_ids), "Gave each call a valid id of its own."
+_NO_ADVICE = steps.drop_stranded_advice, "Left out the advisor's blocks, keeping readable advice."
+_NO_THINKING = on_messages(edits.leave_out_thinking), "Left out the thinking."
+_RESULTS_PAIRED = _pair_client_calls, "Put each result after its call, or else sent it as text."
+_SERVER_PAIRED = on_messages(pairing.pair_server_calls), "Joined the pair, or left out its half."
+
+# Repairs run in this order. `dict` changes nothing: the tidying after every repair mends those.
 # fmt: off
 _RULES = (
     Rule("shape", "error", DOCS, "Expected {0}.", "Input should be {0}"),
@@ -45,143 +65,182 @@ _RULES = (
     Rule("unknown-model", "warning", DOCS,
          "{0} is not in the model table, so its rules are not checked. Describe it with "
          "register_model()."),
-    Rule("advisor-definition", "error", f"{DOCS}, {REPORTED}",
-         "The advisor's {0} {1}.", "{0} {1}"),
-    Rule("max-uses", "disputed", DOCS,
-         "A max_uses below 1 may be refused. To allow no consultation, leave the tool out.",
-         "Input should be greater than or equal to 1"),
     Rule("advisor-pair", "error", DOCS,
          "{0} cannot advise {1}. {2}.",
          "'{0}' cannot be used as an advisor when the request model is '{1}'."),
-    Rule("platform", "error", DOCS,
-         "The advisor tool does not exist on {0}. Leave it and its blocks out, or use the Claude "
-         "API, Claude Platform on AWS or Anthropic-managed Claude on Google Cloud.",
-         "Input tag 'advisor_20260301' found using 'type' does not match any of the expected tags"),
-    Rule("missing-beta", "error", DOCS,
-         "This request needs the beta {0}. Add it to betas.",
-         "Input tag '{1}' found using 'type' does not match any of the expected tags"),
-    Rule("duplicate-tool", "error", DOCS,
-         "Two tools are named {0}. Rename or remove one.", "Tool names must be unique."),
-    Rule("all-deferred", "error", DOCS,
-         "Every tool has defer_loading. Load at least one at once.",
-         "At least one tool must have defer_loading=false. All tools cannot be deferred."),
-    Rule("deferred-cache", "error", DOCS,
-         "A deferred tool cannot be a cache breakpoint. Remove its cache_control.",
-         "Tools with defer_loading cannot use cache_control."),
-    Rule("forced-choice", "error", f"{DOCS}, {RECORDED}",
-         "A forced tool_choice is refused {0}. Use auto, and ask for the tool in a user message.",
-         "tool_choice may not force tool use {0}."),
     Rule("forced-choice-risk", "warning", f"{RECORDED}, against the {DOCS}",
          "{0} has refused a forced tool_choice with adaptive thinking. Use auto, or disable it."),
-    Rule("choice-without-tool", "error", DOCS,
-         "tool_choice asks for {0}, which is not on offer. Offer it, or use auto.",
-         "Tool '{0}' not found in provided tools"),
-    Rule("thinking-mode", "error", DOCS,
-         "{0} does not take thinking of type enabled. Use adaptive.",
-         '"thinking.type.enabled" is not supported for this model.'),
     Rule("advisor-cache-lost", "warning", DOCS,
          "clear_thinking loses the advisor's cache on every turn. Set its keep to all, or turn the "
          "advisor's caching off."),
     Rule("clear-tool-uses", "warning", DOCS,
          "clear_tool_uses is not fully compatible with advisor blocks. Use compaction, or trim."),
-    Rule("cache-limit", "error", DOCS,
-         "There are {0} cache breakpoints, and 4 are allowed. Remove the oldest.",
-         "A maximum of 4 blocks with cache_control may be provided. Found {0}."),
-    Rule("cache-order", "error", DOCS,
-         "A 1h cache breakpoint follows a 5m one. Put the 1h ones first.",
-         "a ttl='1h' cache_control block must not come after a ttl='5m' cache_control block"),
+    Rule("text-after-call-risk", "warning", f"{RECORDED}, {REPORTED}",
+         "Some models refuse text after the last tool call, {0}. It is safer before the calls."),
+    Rule("parsed-output", "error", REPORTED,
+         "parsed_output is added by the SDK and refused by the API. Remove the field.",
+         "parsed_output: Extra inputs are not permitted", *_AS_KEPT),
+    Rule("before-fallback", "error", DOCS,
+         "This {0} block belongs to the attempt that a fallback replaced. Leave it out.",
+         "`{0}` blocks cannot come before the final `fallback` block", *_AS_KEPT),
+    Rule("empty-message", "error", REPORTED,
+         "The message is empty. Leave it out.",
+         "all messages must have non-empty content except for the optional final assistant "
+         "message", dict, "Left it out."),
+    Rule("blank-message", "error", REPORTED,
+         "The message holds only whitespace. Leave it out.",
+         "text content blocks must contain non-whitespace text", dict, "Left it out."),
+    Rule("trailing-thinking", "error", REPORTED,
+         "The assistant message ends in thinking. Leave that block out.",
+         "The final block in an assistant message cannot be `thinking`.", dict, "Left it out."),
+    Rule("system-placement", "error", DOCS,
+         "This system message {0}. Put it after a user message and before the reply.",
+         "this system message {0}", dict, "Moved the system message."),
+    Rule("system-while-open", "disputed", DOCS,
+         "A system message follows the open server call {0}. Hold it until the result has arrived.",
+         "a system message cannot be sent while the server tool use `{0}` is pending",
+         dict, "Moved the system message."),
+    Rule("misplaced-block", "error", DOCS,
+         "A {0} block cannot be in a message of role {1}. Move it to a message of its own role.",
+         "`{0}` blocks cannot be in `{1}` messages",
+         on_messages(pairing.sort_by_role), "Moved it to a message of its role."),
+    Rule("empty-text", "error", REPORTED,
+         "The text block is empty. Leave it out.", "text content blocks must be non-empty",
+         on_messages(edits.leave_out_empty_text), "Left it out."),
+    Rule("advisor-definition", "error", f"{DOCS}, {REPORTED}",
+         "The advisor's {0} {1}.", "{0} {1}",
+         steps.mend_definition, "Corrected the advisor's definition."),
+    Rule("duplicate-tool", "error", DOCS,
+         "Two tools are named {0}. Rename or remove one.", "Tool names must be unique.",
+         steps.mend_tools, "Corrected the tools."),
+    Rule("all-deferred", "error", DOCS,
+         "Every tool has defer_loading. Load at least one at once.",
+         "At least one tool must have defer_loading=false. All tools cannot be deferred.",
+         steps.mend_tools, "Corrected the tools."),
+    Rule("deferred-cache", "error", DOCS,
+         "A deferred tool cannot be a cache breakpoint. Remove its cache_control.",
+         "Tools with defer_loading cannot use cache_control.",
+         steps.mend_tools, "Corrected the tools."),
+    Rule("system-unsupported", "error", RECORDED,
+         "{0} takes no system messages. Put the text in system or in a user message.",
+         "role 'system' is not supported on this model", steps.fold_system_messages,
+         "Turned the system message into user text, and its tool changes into tools.",
+         "tool_removal|tool_addition|mid-conversation|role 'system'|system message", True),
+    Rule("id-pattern", "error", DOCS,
+         "The id {0} does not match {1}. Rename the call and its result.",
+         "String should match pattern '{1}'", *_NEW_IDS),
+    Rule("duplicate-call-id", "error", REPORTED,
+         "The id {0} is used twice in one assistant message. Give each call its own.",
+         "`tool_use` ids must be unique", *_NEW_IDS),
+    Rule("platform", "error", DOCS,
+         "The advisor tool does not exist on {0}. Leave it and its blocks out, or use the Claude "
+         "API, Claude Platform on AWS or Anthropic-managed Claude on Google Cloud.",
+         "Input tag 'advisor_20260301' found using 'type' does not match any of the expected tags",
+         steps.fail_over, "Left out the advisor. Readable advice stays as text."),
+    Rule("max-uses", "disputed", DOCS,
+         "A max_uses below 1 may be refused. To allow no consultation, leave the tool out.",
+         "Input should be greater than or equal to 1",
+         steps.drop_advisor, "Left out the advisor, which may not be used."),
     Rule("sticky-history", "disputed", f"{DOCS} (old and new disagree)",
          "The history holds advisor blocks, but the tool is not declared. Declare it, or leave out "
          "each call together with its result.",
-         "`advisor_tool_result` blocks require the advisor tool to be declared in `tools`."),
+         "`advisor_tool_result` blocks require the advisor tool to be declared in `tools`.",
+         *_NO_ADVICE,
+         r"advisor_tool_result|advisor_2\d+|server_tool_use|(?i:advisor.? (tool|block))", True),
     Rule("open-call-without-tool", "error", DOCS,
          "The advisor call {0} is open, but the tool is not declared. Keep the tool until the "
          "result has arrived.",
-         "The pending `server_tool_use` block {0} requires the advisor tool in `tools`."),
-    Rule("open-server-call", "error", f"{DOCS}, {REPORTED}",
-         "User content follows the {1} call {0} before its result. Hold the content until the "
-         "result has arrived, or leave the call out.",
-         "`{1}` tool use with id `{0}` was found without a corresponding `{1}_tool_result` block"),
-    Rule("orphan-server-result", "error", REPORTED,
-         "The result for {0} has no open call before it. Move any user content from between the "
-         "two, or leave the result out.",
-         "unexpected `tool_use_id` found in `{1}` blocks: {0}. Each `{1}` block must have a "
-         "corresponding `server_tool_use` block before it."),
+         "The pending `server_tool_use` block {0} requires the advisor tool in `tools`.",
+         *_NO_ADVICE),
+    Rule("foreign-advice", "hidden", REPORTED,
+         "Encrypted advice can be read only by the account that paid for it.", "",
+         steps.drop_encrypted_advice, "Left out the advice that this account cannot decrypt.",
+         "Advisor tool result content could not be processed"),
+    Rule("bound-thinking", "error", DOCS,
+         "This thinking was signed while the advisor was declared, and {0} binds it to tools. Keep "
+         "the tool and append a tool_removal, or leave the thinking out.", _BOUND,
+         *_NO_THINKING, "bound to a different conversation|Invalid `signature` in `thinking`"),
+    Rule("bound-thinking-risk", "disputed", DOCS,
+         "This thinking was signed while the advisor was declared, and {0} may enforce that. Keep "
+         "the tool and append a tool_removal, or leave the thinking out.", _BOUND, *_NO_THINKING),
+    Rule("modified-thinking", "hidden", REPORTED,
+         "The last turn's thinking must go back as it came, with all that stood between.", "",
+         on_messages(edits.leave_out_last_thinking), "Left out the last turn's thinking.",
+         "in the latest assistant message cannot be modified"),
     Rule("unanswered-call", "error", RECORDED,
          "The tool call {0} has no result in the next user message. Add one, or an error result.",
-         _UNANSWERED),
-    Rule("results-first", "error", DOCS,
-         "Other content comes before the result for {0}. Put the results first.", _UNANSWERED),
-    Rule("text-after-call", "error", RECORDED,
-         "This model refuses text after the last tool call, {0}. Move the text before the calls.",
-         _UNANSWERED),
-    Rule("text-after-call-risk", "warning", f"{RECORDED}, {REPORTED}",
-         "Some models refuse text after the last tool call, {0}. It is safer before the calls."),
+         _UNANSWERED,
+         _pair_client_calls, "Answered the call, with an error if its result is gone."),
     Rule("orphan-result", "error", RECORDED,
          "The result for {0} has no call in the previous assistant message. Restore the call, or "
          "send the result as text.",
          "unexpected `tool_use_id` found in `tool_result` blocks: {0}. Each `tool_result` block "
-         "must have a corresponding `tool_use` block in the previous message."),
+         "must have a corresponding `tool_use` block in the previous message.", *_RESULTS_PAIRED),
     Rule("duplicate-result", "error", REPORTED,
          "The call {0} has more than one result. Keep one.",
          "each tool_use must have a single result. Found multiple `tool_result` blocks with id: "
-         "{0}"),
-    Rule("duplicate-call-id", "error", REPORTED,
-         "The id {0} is used twice in one assistant message. Give each call its own.",
-         "`tool_use` ids must be unique"),
-    Rule("id-pattern", "error", DOCS,
-         "The id {0} does not match {1}. Rename the call and its result.",
-         "String should match pattern '{1}'"),
+         "{0}", *_RESULTS_PAIRED),
+    Rule("results-first", "error", DOCS,
+         "Other content comes before the result for {0}. Put the results first.", _UNANSWERED,
+         *_RESULTS_PAIRED),
     Rule("programmatic-result", "error", DOCS,
          "The result for {0} goes to running code, which takes only text. Send it as text.",
-         "Results for programmatic tool calls may contain only text"),
-    Rule("misplaced-block", "error", DOCS,
-         "A {0} block cannot be in a message of role {1}. Move it to a message of its own role.",
-         "`{0}` blocks cannot be in `{1}` messages"),
-    Rule("empty-message", "error", REPORTED,
-         "The message is empty. Leave it out.",
-         "all messages must have non-empty content except for the optional final assistant "
-         "message"),
-    Rule("empty-text", "error", REPORTED,
-         "The text block is empty. Leave it out.", "text content blocks must be non-empty"),
-    Rule("blank-message", "error", REPORTED,
-         "The message holds only whitespace. Leave it out.",
-         "text content blocks must contain non-whitespace text"),
-    Rule("trailing-thinking", "error", REPORTED,
-         "The assistant message ends in thinking. Leave that block out.",
-         "The final block in an assistant message cannot be `thinking`."),
-    Rule("prefill", "error", RECORDED,
-         "{0} takes no final assistant message, unless it resumes a pause. Add a user message.",
-         "This model does not support assistant message prefill. The conversation must end with a "
-         "user message."),
-    Rule("prefill-whitespace", "error", DOCS,
-         "The prefill ends in whitespace. Strip it.",
-         "final assistant content cannot end with trailing whitespace"),
-    Rule("parsed-output", "error", REPORTED,
-         "parsed_output is added by the SDK and refused by the API. Remove the field.",
-         "parsed_output: Extra inputs are not permitted"),
-    Rule("before-fallback", "error", DOCS,
-         "This {0} block belongs to the attempt that a fallback replaced. Leave it out.",
-         "`{0}` blocks cannot come before the final `fallback` block"),
+         "Results for programmatic tool calls may contain only text", *_RESULTS_PAIRED),
+    Rule("open-server-call", "error", f"{DOCS}, {REPORTED}",
+         "User content follows the {1} call {0} before its result. Hold the content until the "
+         "result has arrived, or leave the call out.",
+         "`{1}` tool use with id `{0}` was found without a corresponding `{1}_tool_result` block",
+         *_SERVER_PAIRED),
+    Rule("orphan-server-result", "error", REPORTED,
+         "The result for {0} has no open call before it. Move any user content from between the "
+         "two, or leave the result out.",
+         "unexpected `tool_use_id` found in `{1}` blocks: {0}. Each `{1}` block must have a "
+         "corresponding `server_tool_use` block before it.", *_SERVER_PAIRED),
+    Rule("text-after-call", "error", RECORDED,
+         "This model refuses text after the last tool call, {0}. Move the text before the calls.",
+         _UNANSWERED, on_messages(edits.text_before_calls), "Moved the text before the calls.",
+         "`tool_use` ids were found without `tool_result`"),
+    Rule("unresumable-call", "hidden", REPORTED,
+         "The server does not take up a call that was left open.", "",
+         on_messages(edits.leave_out_open_calls), "Left out the open server calls.",
+         "was found without a corresponding"),
     Rule("unknown-reference", "error", REPORTED,
          "The history refers to the tool {0}, which is not declared. Declare it, or remove the "
          "reference.",
-         "Tool reference '{0}' not found in available tools"),
-    Rule("system-unsupported", "error", RECORDED,
-         "{0} takes no system messages. Put the text in system or in a user message.",
-         "role 'system' is not supported on this model"),
-    Rule("system-placement", "error", DOCS,
-         "This system message {0}. Put it after a user message and before the reply.",
-         "this system message {0}"),
-    Rule("system-while-open", "disputed", DOCS,
-         "A system message follows the open server call {0}. Hold it until the result has arrived.",
-         "a system message cannot be sent while the server tool use `{0}` is pending"),
-    Rule("bound-thinking", "error", DOCS,
-         "This thinking was signed while the advisor was declared, and {0} binds it to tools. Keep "
-         "the tool and append a tool_removal, or leave the thinking out.", _BOUND),
-    Rule("bound-thinking-risk", "disputed", DOCS,
-         "This thinking was signed while the advisor was declared, and {0} may enforce that. Keep "
-         "the tool and append a tool_removal, or leave the thinking out.", _BOUND),
+         "Tool reference '{0}' not found in available tools",
+         steps.drop_references, "Left out the reference."),
+    Rule("prefill", "error", RECORDED,
+         "{0} takes no final assistant message, unless it resumes a pause. Add a user message.",
+         "This model does not support assistant message prefill. The conversation must end with a "
+         "user message.",
+         steps.ask_to_continue, "Added a user message that asks the model to continue.",
+         "does not support assistant message prefill"),
+    Rule("prefill-whitespace", "error", DOCS,
+         "The prefill ends in whitespace. Strip it.",
+         "final assistant content cannot end with trailing whitespace",
+         steps.strip_prefill, "Stripped the whitespace."),
+    Rule("forced-choice", "error", f"{DOCS}, {RECORDED}",
+         "A forced tool_choice is refused {0}. Use auto, and ask for the tool in a user message.",
+         "tool_choice may not force tool use {0}.", steps.auto_choice, "Set tool_choice to auto."),
+    Rule("choice-without-tool", "error", DOCS,
+         "tool_choice asks for {0}, which is not on offer. Offer it, or use auto.",
+         "Tool '{0}' not found in provided tools", steps.auto_choice, "Set tool_choice to auto."),
+    Rule("thinking-mode", "error", DOCS,
+         "{0} does not take thinking of type enabled. Use adaptive.",
+         '"thinking.type.enabled" is not supported for this model.',
+         steps.adaptive_thinking, "Set thinking to adaptive."),
+    Rule("cache-limit", "error", DOCS,
+         "There are {0} cache breakpoints, and 4 are allowed. Remove the oldest.",
+         "A maximum of 4 blocks with cache_control may be provided. Found {0}.",
+         steps.fit_breakpoints, "Kept the newest breakpoints that fit."),
+    Rule("cache-order", "error", DOCS,
+         "A 1h cache breakpoint follows a 5m one. Put the 1h ones first.",
+         "a ttl='1h' cache_control block must not come after a ttl='5m' cache_control block",
+         steps.fit_breakpoints, "Kept the newest breakpoints that fit."),
+    Rule("missing-beta", "error", DOCS,
+         "This request needs the beta {0}. Add it to betas.",
+         "Input tag '{1}' found using 'type' does not match any of the expected tags",
+         steps.add_betas, "Added the beta."),
 )
 # fmt: on
 RULES = {rule.name: rule for rule in _RULES}

@@ -74,7 +74,7 @@ def check_settings(request: _Params, platform: str | None) -> list[Problem]:
     found = Findings(strict=True)
     params = well_formed_params(request, found)
     check_params(params, platform_of(params, platform), found)
-    check_choice(params, _names(params, params["tools"]), found)
+    check_choice(params, blocks.tool_names(params), found)
     check_breakpoints(params, [], found)
     return found.problems
 
@@ -123,10 +123,6 @@ def _check_ending(scan: Scan, found: Findings) -> None:
         found.add("prefill-whitespace", at)
 
 
-def _names(params: _Params, tools: list[blocks.Block]) -> set[str] | None:
-    return None if params.get("mcp_servers") else blocks.tool_names(tools)
-
-
 def _check_against_tools(scan: Scan, params: _Params, platform: str, found: Findings) -> None:
     for (i, j), tool in scan.inline_tools:
         if is_advisor_tool(tool):
@@ -135,7 +131,7 @@ def _check_against_tools(scan: Scan, params: _Params, platform: str, found: Find
     if scan.partial:
         return
     tools = [*params["tools"], *(tool for _, tool in scan.inline_tools)]
-    names = _names(params, tools)
+    names = blocks.tool_names(params, (tool for _, tool in scan.inline_tools))
     if names is not None:
         for at, name in scan.references:
             if name not in names:

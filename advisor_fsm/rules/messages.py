@@ -13,6 +13,7 @@ from ..wire.blocks import (
     SERVER_CALLS,
     THINKING,
     TOOL_CHANGES,
+    At,
     Block,
     Message,
     all_blocks,
@@ -31,7 +32,6 @@ from ..wire.models import Model
 from ..wire.shape import block_fault
 from .catalog import Findings, Path
 
-At = tuple[int, int]
 WRONG_SHAPE = (TypeError, KeyError, AttributeError)
 _ASSISTANTS_OWN = THINKING | SERVER_CALLS | {"tool_use"}
 _UNSEEN = ""

@@ -9,14 +9,14 @@ from .. import prompts
 from ..errors import InvalidInput, RepairError
 from ..history import edits
 from ..history.edits import Messages
+from ..history.voiding import finish_request
 from ..wire import blocks
-from ..wire.blocks import Block, Request, all_blocks, without
+from ..wire.blocks import Request, all_blocks, without
 from ..wire.frozen import freeze, given, thaw
 from ..wire.models import traits_of
-from . import cures
-from .catalog import Problem
+from .catalog import RULES, Problem
 from .check import errors_in
-from .steps import STEPS, add_user_message, is_prefill
+from .refusal import Refusal
 
 
 @frozen
@@ -58,50 +58,31 @@ def repair(request: Any, error: Any = None, *, platform: str | None = None) -> R
 
 def mend(request: Any, error: Any, platform: str | None, *, bound: bool) -> Repair:
     """`bound` says whether thinking that follows an edit has to be left out."""
-    problems, failure = errors_in(request, platform), cures.Failure.of(error)
+    problems, refusal = errors_in(request, platform), Refusal.of(error)
     refuse_unmendable(problems)
-    if not problems and not failure.text:
+    if not problems and not refusal.text:
         return Repair({k: list(v) if k == "messages" else v for k, v in request.items()}, [])
-    draft = _plain_request(request)
-    before = draft["messages"] = edits.as_the_server_kept_it(draft["messages"])
-    tools, changes = draft.get("tools"), list[Change]()
-    if cure := cures.cure_for(failure):
-        cured = cure.edit(before)
-        if cured != before and not any(problem.rule == cure.name for problem in problems):
-            draft["messages"] = edits.finish(before, cured, bound=bound, merged=True)
-            changes.append(Change(cure.name, "messages", cure.description))
-            problems += [p for p in errors_in(draft, platform) if p not in problems]
-    elif (rule := _rule_behind(failure, before)) and all(p.rule != rule for p in problems):
-        problems.append(Problem(rule, "error", "messages", ""))
+    draft, changes = _plain_request(request), list[Change]()
+    draft["messages"] = edits.as_the_server_kept_it(draft["messages"])
     thinking = _count_thinking(draft["messages"])
-    was_prefill = is_prefill(before)
+    rule = refusal.rule_behind(draft)
+    if rule and all(problem.rule != rule.name for problem in problems):
+        problems.append(Problem(rule.name, "error", "messages", ""))
     for _ in range(_ROUNDS):
-        draft = _apply_steps(draft, problems, changes)
-        messages = draft["messages"]
-        if bound and _signed_part(draft.get("tools")) != _signed_part(tools):
-            messages = edits.leave_out_thinking(messages)
-        if changes:
-            messages = edits.finish(before, messages, bound=bound, merged=True)
-        if not messages and any(each["role"] != "user" for each in before):
-            messages = [blocks.user_message(prompts.CONTINUE)]
-        draft["messages"] = before = messages
-        if not was_prefill and is_prefill(messages):
-            draft = add_user_message(draft)
-        if not (problems := errors_in(draft, platform)):
+        if not problems:
             break
-        refuse_unmendable(problems)
-    else:
+        before, draft = (
+            draft,
+            finish_request(draft, _mend_each(draft, problems, changes), bound=bound),
+        )
+        if not draft["messages"] and any(each["role"] != "user" for each in before["messages"]):
+            draft["messages"] = [blocks.user_message(prompts.CONTINUE)]
+        refuse_unmendable(problems := errors_in(draft, platform))
+    if problems:
         raise RepairError(f"The request could not be mended. {problems[0]}")
     if lost := thinking - _count_thinking(draft["messages"]):
         changes.append(Change("thinking", "messages", f"Left out {lost} thinking block(s)."))
     return Repair(draft if changes else dict(request), changes)
-
-
-def _rule_behind(failure: cures.Failure, messages: Messages) -> str | None:
-    """A rule that the API enforced, though the model table did not say that it would."""
-    if failure.says(cures.REFUSED_SYSTEM) and any(each["role"] == "system" for each in messages):
-        return "system-unsupported"
-    return "prefill" if failure.says(cures.REFUSED_PREFILL) and is_prefill(messages) else None
 
 
 def _plain_request(request: Mapping[str, Any]) -> Request:
@@ -124,24 +105,20 @@ def refuse_unmendable(problems: list[Problem]) -> None:
     for problem in problems:
         if problem.rule == "advisor-pair" and failover:
             continue
-        if problem.rule not in _MENDABLE:
+        if not RULES[problem.rule].repaired:
             raise RepairError(f"This cannot be mended for you. {problem}")
 
 
-def _apply_steps(draft: Request, problems: list[Problem], changes: list[Change]) -> Request:
-    for rules, step, description in STEPS:
-        if found := [problem for problem in problems if problem.rule in rules.split()]:
-            draft = step(draft)
-            changes += [Change(problem.rule, problem.path, description) for problem in found]
+def _mend_each(draft: Request, problems: list[Problem], changes: list[Change]) -> Request:
+    last_step = None
+    for rule in RULES.values():
+        if found := [problem for problem in problems if problem.rule == rule.name]:
+            draft, last_step = draft if rule.mend is last_step else rule.mend(draft), rule.mend
+            changes += [
+                Change(rule.name, each.path, rule.repaired) for each in found if rule.repaired
+            ]
     return draft
 
 
 def _count_thinking(messages: Messages) -> int:
     return sum(block["type"] in blocks.THINKING for block in all_blocks(messages))
-
-
-def _signed_part(tools: list[Block] | None) -> list[Block]:
-    return [without(tool, "cache_control") for tool in tools or ()]
-
-
-_MENDABLE = {rule for rules, _, _ in STEPS for rule in rules.split()}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import InvalidInput
-from ..history import edits
+from ..history import voiding
 from ..history.trimming import Counter, cut, first_kept, rough_tokens
 from ..wire.frozen import freeze, thaw
 from ..wire.models import traits_of
@@ -29,5 +29,5 @@ def trim(
     messages = [thaw(freeze(each)) for each in (request["messages"] if is_request else request)]
     if start := first_kept(messages, max_messages, max_tokens, count):
         bound = traits_of(request if is_request else {}).binds
-        messages = edits.finish(messages, cut(messages, start), bound=bound)
+        messages = voiding.finish(messages, cut(messages, start), bound=bound)
     return {**request, "messages": messages} if is_request else messages

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from copy import copy
 from typing import Any
 
@@ -17,19 +17,16 @@ from anthropic import (
     NotFoundError,
 )
 
-from ..errors import BudgetError, ConfigError
-from ..governor import govern
-from ..governor.memory import Memories, Memory
-from ..governor.mending import learn
-from ..governor.outgoing import Policy, ReplayNeeded
+from ..errors import BudgetError
+from ..governor import Attempt, Governor, ReplayNeeded
 from ..machine.events import Listener, log
+from ..rules.refusal import Refusal
 from ..spend.budget import Budget
-from ..spend.ledger import Ledger, Usage
-from ..spend.scope import ENTERED, LOCK
+from ..spend.ledger import Usage
+from ..spend.scope import ENTERED
 from ..wire.advisor import Advisor
 from ..wire.blocks import Request, advisor_in, split_betas, without
-from ..wire.models import platform_of
-from .attempt import Attempt
+from .watching import watch
 
 _BETA_HEADER = "anthropic-beta"
 
@@ -51,28 +48,27 @@ class AdvisorMiddleware(Middleware):
         platform: str | None = None,
         memory: int = 50_000,
     ) -> None:
-        if not isinstance(advisor, Advisor | None) or not isinstance(budget, Budget | None):
-            raise ConfigError("Pass the advisor as Advisor(model) and the budget as Budget(...).")
-        platform_of({}, platform)
-        self._policy = Policy(advisor, budget or Budget(), repair, platform)
-        self._listener, self._memories, self._total = listener, Memories(memory), Ledger()
-        self._has_warned = False
+        self._governor = Governor(
+            advisor, budget, repair=repair, listener=listener, platform=platform, memory=memory
+        )
+        self._policy, self._has_warned = self._governor.policy, False
 
     @property
     def usage(self) -> Usage:
         """The usage of all requests that have passed through."""
-        with LOCK:
-            return self._total.summary()
+        return self._governor.usage
 
     def handle(self, request: APIRequest, call_next: CallNext) -> APIResponse[Any]:
         if (body := self._body(request)) is None:
             return call_next(request)
-        for sent, attempt in self._attempts(request, body):
-            with attempt:
-                response = call_next(sent)
+        attempt = None
+        for _ in range(2):
+            with self._attempt(request, body, attempt) as attempt:
+                response = call_next(_rebuilt(request, attempt.request))
                 if response.status_code == 400:
                     response.http_response.read()
-                attempt.watch(response, is_events=bool(body.get("stream")))
+                if not _is_cured(attempt, response):
+                    break
         return response
 
     async def handle_async(
@@ -80,12 +76,14 @@ class AdvisorMiddleware(Middleware):
     ) -> AsyncAPIResponse[Any]:
         if (body := self._body(request)) is None:
             return await call_next(request)
-        for sent, attempt in self._attempts(request, body):
-            with attempt:
-                response = await call_next(sent)
+        attempt = None
+        for _ in range(2):
+            with self._attempt(request, body, attempt) as attempt:
+                response = await call_next(_rebuilt(request, attempt.request))
                 if response.status_code == 400:
                     await response.http_response.aread()
-                attempt.watch(response, is_events=bool(body.get("stream")))
+                if not _is_cured(attempt, response):
+                    break
         return response
 
     def _body(self, request: APIRequest) -> Request | None:
@@ -115,26 +113,29 @@ class AdvisorMiddleware(Middleware):
                 "budget holds only within this process. Use a Scope, or declare its AdvisorTool."
             )
 
-    def _attempts(self, request: APIRequest, body: Request) -> Iterator[tuple[APIRequest, Attempt]]:
-        """The governed request, and then once more if the API's answer has a known cure."""
+    @contextmanager
+    def _attempt(
+        self, request: APIRequest, body: Request, after: Attempt | None
+    ) -> Iterator[Attempt]:
         try:
-            attempt = self._start(body, None)
-            yield _rebuilt(request, attempt.out.request), attempt
-            with LOCK:
-                cured = (
-                    self._policy.repair and attempt.failure and learn(attempt.out, attempt.failure)
-                )
-            if cured:
-                attempt = self._start(body, attempt.out.memory)
-                yield _rebuilt(request, attempt.out.request), attempt
+            attempt = self._governor.start(body, after)
+            try:
+                yield attempt
+            except BaseException:
+                attempt.fail()
+                raise
         except ReplayNeeded as reason:
             log.info("Asking for the thread to be replayed: %s.", reason)
             raise _thread_not_found(request, str(reason)) from None
 
-    def _start(self, body: Request, memory: Memory | None) -> Attempt:
-        with LOCK:
-            out = govern(body, self._policy, self._memories, memory)
-            return Attempt(out, body, self._memories, self._total, self._listener)
+
+def _is_cured(attempt: Attempt, response: APIResponse[Any] | AsyncAPIResponse[Any]) -> bool:
+    """Show the response to the governor. True if it is a 400 that one more attempt would cure."""
+    http = response.http_response
+    if not http.is_success:
+        return attempt.fail(Refusal(http.status_code, http.text if http.status_code == 400 else ""))
+    watch(attempt, response)
+    return False
 
 
 def _rebuilt(request: APIRequest, governed: Request) -> APIRequest:

@@ -1,4 +1,4 @@
-"""The budget, and the one rule that holds it."""
+"""The budget, and what is left of it."""
 
 from collections.abc import Mapping
 from decimal import Decimal
@@ -12,9 +12,6 @@ from ..wire.models import Model, dollars
 from ..wire.responses import Tokens
 from .ledger import Ledger
 from .prices import price
-
-OFF = 0
-"""The `max_uses` that stands for "do not offer the advisor". None stands for no limit."""
 
 
 def _optional_dollars(amount: Decimal | float | str | None) -> Decimal | None:
@@ -39,52 +36,29 @@ class Budget:
         if type(self.keep_history) is not bool:
             raise ConfigError("keep_history must be True or False.")
 
-    def calls_left(self, ledger: Ledger) -> int | None:
-        if self.max_calls is None:
-            return None
-        return self.max_calls - ledger.advisor_calls - ledger.unconfirmed_calls
-
-    def cost_left(self, ledger: Ledger) -> Decimal | None:
-        if self.max_cost is None:
-            return None
-        spent = ledger.advisor_cost
-        return Decimal(0) if spent is None else self.max_cost - spent - ledger.assumed_cost
-
-    def left(self, ledger: Ledger) -> int | None:
+    def left(self, *ledgers: Ledger, reserved: int = 0) -> int | None:
         """The consultations that may still start: None for any number, negative if overspent."""
-        calls, cost = self.calls_left(ledger), self.cost_left(ledger)
-        return min(calls or 0, 0) if cost is not None and cost <= 0 else calls
+        calls = self.max_calls
+        if calls is not None:
+            calls -= reserved
+            for ledger in ledgers:
+                calls -= ledger.advisor_calls + ledger.unconfirmed_calls
+        return min(calls or 0, 0) if self.cost_left(*ledgers) == 0 else calls
+
+    def cost_left(self, *ledgers: Ledger) -> Decimal | None:
+        """The dollars that remain of `max_cost`. A cost that is not known leaves none."""
+        if (left := self.max_cost) is None:
+            return None
+        for ledger in ledgers:
+            spent = ledger.advisor_cost
+            left -= left if spent is None else min(left, spent + ledger.assumed_cost)
+        return left
 
     def max_uses(self, advisor: Advisor) -> int | None:
-        if self.max_calls is None or advisor.max_uses is None:
-            return advisor.max_uses or self.max_calls
+        """The most that one turn may ever use."""
+        if not self.max_calls or not advisor.max_uses:
+            return advisor.max_uses or self.max_calls or None
         return min(advisor.max_uses, self.max_calls)
-
-
-def fits(max_uses: int | None, used: int, left: int | None) -> bool:
-    """The rule: what `max_uses` still allows in this turn must fit in what is left."""
-    return left is None or (max_uses is not None and max(0, max_uses - used) <= left)
-
-
-def offer(
-    max_uses: int | None, used: int, left: int | None, *, may_lower: bool, may_wait: bool
-) -> int | None:
-    """The `max_uses` for the next request, or `OFF`.
-
-    `may_wait` keeps a spent advisor declared to the turn's end, so that its advice gets used.
-    """
-    if left is None:
-        return max_uses
-    if left < 0 or (left == 0 and not (may_wait and used)):
-        return OFF
-    if fits(max_uses, used, left):
-        return max_uses
-    return left + used if may_lower else OFF
-
-
-def may_wait(budget: Budget, declared_uses: int | None, used: int, *, appends: bool) -> bool:
-    """Waiting pays only where switching off loses advice, and only if the server counts by turn."""
-    return not appends and not budget.keep_history and used <= (declared_uses or used)
 
 
 def needs_fixed_uses(executor: Model, params: Mapping[str, Any]) -> bool:

@@ -48,7 +48,7 @@ class _Row:
     cache_write: int = 0
     cost: Decimal | None = _ZERO
 
-    def add(self, tokens: Tokens, cost: Decimal | None) -> None:
+    def add(self, tokens: "Tokens | _Row", cost: Decimal | None) -> None:
         self.input += tokens.input
         self.output += tokens.output
         self.cache_read += tokens.cache_read
@@ -122,16 +122,15 @@ class Ledger:
             most = price(tool["model"], Tokens(max(context_tokens, self.context_tokens), output))
             self.assumed_cost += calls * (most or _ZERO)
 
-    def absorb(self, other: "Ledger") -> None:
+    def add(self, other: "Ledger") -> None:
         for own, theirs in ((self.executors, other.executors), (self.advisors, other.advisors)):
             for model, row in theirs.items():
-                tokens = Tokens(row.input, row.output, row.cache_read, row.cache_write)
-                own.setdefault(model, _Row()).add(tokens, row.cost)
+                (own.get(model) or own.setdefault(model, _Row())).add(row, row.cost)
         self.advisor_calls += other.advisor_calls
         self.unconfirmed_calls += other.unconfirmed_calls
         self.unpriced_calls += other.unpriced_calls
         self.assumed_cost += other.assumed_cost
-        self.context_tokens = other.context_tokens
+        self.context_tokens = other.context_tokens or self.context_tokens
 
     @property
     def advisor_cost(self) -> Decimal | None:
@@ -156,7 +155,7 @@ class Ledger:
 
     def copy(self) -> "Ledger":
         twin = Ledger()
-        twin.absorb(self)
+        twin.add(self)
         return twin
 
 

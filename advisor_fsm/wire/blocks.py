@@ -8,6 +8,8 @@ from typing import Any
 Block = dict[str, Any]
 Message = dict[str, Any]
 Request = dict[str, Any]
+At = tuple[int, int]
+"""The index of a message, and of a block in it."""
 
 ADVISOR = "advisor"
 ADVISOR_TYPE = "advisor_20260301"
@@ -100,7 +102,8 @@ def is_advisor_call(block: Block) -> bool:
 
 
 def is_advisor_block(block: Block) -> bool:
-    return bool(is_advisor_call(block) or block["type"] == ADVISOR_RESULT)
+    kind = block["type"]
+    return bool(kind == ADVISOR_RESULT or (kind == "server_tool_use" and is_advisor_call(block)))
 
 
 def mark_of(block: Block) -> str | None:
@@ -186,10 +189,10 @@ def references(block: Block) -> list[str]:
     return [name for name in names if isinstance(name, str)]
 
 
-def tool_names(tools: Iterable[Block]) -> set[str] | None:
+def tool_names(request: Mapping[str, Any], inline: Iterable[Block] = ()) -> set[str] | None:
     """The declared names, or None where a toolset brings names that the request does not show."""
-    names = [tool.get("name") for tool in tools]
-    return {str(name) for name in names} if all(names) else None
+    names = [tool.get("name") for tool in (*request.get("tools", ()), *inline)]
+    return {str(name) for name in names} if all(names) and not request.get("mcp_servers") else None
 
 
 def drops_invalid_thinking(request: Mapping[str, Any]) -> bool:

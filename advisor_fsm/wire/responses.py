@@ -1,12 +1,12 @@
 """Reading a response, and refusing one that is malformed."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from attrs import define
 
 from ..errors import InvalidInput, ProtocolError
-from .blocks import ID_PATTERNS, SERVER_CALLS, TOOL_CHANGES, Block, field, is_server_result
+from .blocks import Block, field
 from .frozen import MAX_DEPTH, as_data, freeze
 from .shape import block_fault
 
@@ -118,27 +118,3 @@ def frozen_from_server(value: Any, depth: int = MAX_DEPTH) -> Any:
 def check_block(block: Any, index: int) -> None:
     if fault := block_fault(block):
         raise ProtocolError(f"The response's content.{index}{fault[0]} is not {fault[1]}.")
-
-
-def check_pairs(content: Sequence[Block], open_calls: Collection[str], taken: set[str]) -> None:
-    """Refuse a response that no request could carry back. `taken` are the ids of its message."""
-    waiting, seen = set(open_calls), set()
-    for block in content:
-        kind = block["type"]
-        if kind == "text":
-            continue
-        if kind == "tool_use" or kind in SERVER_CALLS:
-            call_id, pattern = block["id"], ID_PATTERNS.get(kind)
-            if call_id in seen or call_id in taken or call_id in waiting:
-                raise ProtocolError(f"The response repeats the call id {call_id!r}.")
-            if pattern and not pattern.fullmatch(call_id):
-                raise ProtocolError(f"The call id {call_id!r} does not match {pattern.pattern}.")
-            seen.add(call_id)
-            if kind != "tool_use":
-                waiting.add(call_id)
-        elif is_server_result(block):
-            if block["tool_use_id"] not in waiting:
-                raise ProtocolError(f"The result for {block['tool_use_id']!r} has no open call.")
-            waiting.remove(block["tool_use_id"])
-        elif kind == "tool_result" or kind in TOOL_CHANGES:
-            raise ProtocolError(f"A response cannot hold a {kind} block.")

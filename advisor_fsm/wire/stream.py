@@ -59,34 +59,51 @@ class Stream:
             pass
         return False
 
-    def add(self, event: Block) -> None:
-        """Take one of `EVENTS`, as data. `message_stop` only checks that the stream is whole."""
+    @property
+    def has_begun(self) -> bool:
+        return self.message is not None
+
+    def started_by(self, event: Block) -> list[Block]:
+        """The blocks that one of `EVENTS` would add. Raises if the event is out of order."""
         kind = event["type"]
         if kind == "error":
             raise ProtocolError(f"The stream broke with {event.get('error')!r}. Call fail().")
-        if (self.message is None) != (kind == "message_start"):
-            order = "before" if self.message is None else "after"
+        if self.has_begun == (kind == "message_start"):
+            order = "after" if self.has_begun else "before"
             raise ProtocolError(f"The event {kind} came {order} message_start.")
-        getattr(self, f"_{kind}")(event)
+        started, due = list[Block](), len(self.content)
+        if kind == "message_start":
+            started = _part(event, "message").get("content") or []
+            if not isinstance(started, list):
+                raise ProtocolError("The content of message_start is not a list.")
+        elif kind == "content_block_start":
+            block = _part(event, "content_block")
+            if event.get("index") != due:
+                raise ProtocolError(f"Block {event.get('index')!r} started where {due} was due.")
+            started = [{"input": {}, **block} if str(block.get("type")) in _CALLS else block]
+        for index, block in enumerate(started, due):
+            check_block(block, index)
+        return started
+
+    def withdrawn_by(self, event: Block) -> Block | None:
+        """The block that an event would take back, by ending it as incomplete."""
+        if event["type"] != "content_block_stop" or not event.get("incomplete"):
+            return None
+        if (index := self._open_index(event)) != len(self.content) - 1:
+            raise ProtocolError(f"Block {index} is incomplete, but others follow it.")
+        return self.content[index]
+
+    def add(self, event: Block) -> None:
+        """Take one of `EVENTS`, as data. `message_stop` only checks that the stream is whole."""
+        self.content += self.started_by(event)
+        getattr(self, f"_{event['type']}")(event)
 
     def _message_start(self, event: Block) -> None:
-        message = _part(event, "message")
-        content = message.get("content") or []
-        if not isinstance(content, list):
-            raise ProtocolError("The content of message_start is not a list.")
-        for index, block in enumerate(content):
-            check_block(block, index)
-        self.message, self.content = {**message, "content": []}, list(content)
+        self.message = {**_part(event, "message"), "content": []}
 
-    def _content_block_start(self, event: Block) -> None:
-        block, index = _part(event, "content_block"), len(self.content)
-        if event.get("index") != index:
-            raise ProtocolError(f"Block {event.get('index')!r} started where {index} was due.")
-        if block.get("type") in ("tool_use", *SERVER_CALLS):
-            block = {"input": {}, **block}
-        check_block(block, index)
-        self.content.append(block)
-        self.open[index] = OpenBlock(*_PIECES.get(block["type"], (None, "")))
+    def _content_block_start(self, _event: Block) -> None:
+        pieces = _PIECES.get(self.content[-1]["type"], (None, ""))
+        self.open[len(self.content) - 1] = OpenBlock(*pieces)
 
     def _open_index(self, event: Block) -> int:
         index = event.get("index")
@@ -116,9 +133,7 @@ class Stream:
 
     def _content_block_stop(self, event: Block) -> None:
         index = self._open_index(event)
-        if event.get("incomplete"):
-            if index != len(self.content) - 1:
-                raise ProtocolError(f"Block {index} is incomplete, but others follow it.")
+        if self.withdrawn_by(event):
             self.content.pop()
         elif (block := self._joined(index)) is None:
             self.unparsed.append(index)
@@ -166,8 +181,10 @@ class Stream:
                 content.append(block)
         return {**(self.message or {}), "content": content}
 
-    def so_far(self, model: str, *, whole: bool) -> Response:
+    def so_far(self, model: str, *, whole: bool) -> Response | None:
         """`response`, read for its cost. It never raises, so nothing can block `fail`."""
+        if not self.has_begun:
+            return None
         data = without(self.response(), "role", "type")
         stop_reason = data.get("stop_reason")
         data["stop_reason"] = stop_reason if whole and isinstance(stop_reason, str) else None

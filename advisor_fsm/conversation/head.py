@@ -1,5 +1,6 @@
-"""The one mechanism behind every change: make what the model sees match what the host wants.
+"""The head of a request: its tools and system prompt, over which bound thinking is signed.
 
+Every change of mind comes down to making what the model sees match what the host wants.
 Where the executor takes system messages, the declared tools stay and the difference is appended.
 Otherwise the head of the request is edited, and the history is made to fit it.
 """
@@ -7,20 +8,48 @@ Otherwise the head of the request is edited, and the history is made to fit it.
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
+
 from ..history import edits
-from ..history.messages import Cursor
-from ..spend.budget import OFF
-from ..wire.blocks import Block, as_blocks, is_advisor_tool, text_block, tool_change, without
+from ..history.cursor import Cursor
+from ..machine.offer import Action, Offer
+from ..wire.blocks import (
+    Block,
+    Request,
+    advisor_in,
+    as_blocks,
+    is_advisor_tool,
+    text_block,
+    tool_change,
+    without,
+)
 from ..wire.frozen import freeze, given
 from ..wire.models import accepts, executors_of, lookup
-from .facts import Head
 from .settings import Settings
 
 
-def wanted_tools(settings: Settings, max_uses: int | None) -> list[Block]:
-    if not settings.advisor or max_uses == OFF:
+@attrs.frozen
+class Head:
+    settings: Settings
+    tools: tuple[Block, ...]
+    system: Any
+    advisor: Block | None = attrs.field(init=False, eq=False, repr=False)
+
+    @advisor.default
+    def _declared_advisor(self) -> Block | None:
+        return advisor_in(self.tools)
+
+    def request(self) -> Request:
+        """All of the request but its messages."""
+        own = {"system": self.system, "tools": list(self.tools) or None}
+        return given({**self.settings.params, **own})
+
+
+def wanted_tools(settings: Settings, offer: Offer) -> list[Block]:
+    if not settings.advisor or offer.action is not Action.OFFER:
         return list(settings.tools)
-    return [*settings.tools, freeze(given(settings.advisor.to_tool() | {"max_uses": max_uses}))]
+    advisor = given(settings.advisor.to_tool() | {"max_uses": offer.max_uses})
+    return [*settings.tools, freeze(advisor)]
 
 
 def _key(tool: Block) -> str:

@@ -1,0 +1,258 @@
+"""Building the next request: hold the budget, apply what was waiting, and fill in the rest."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from attrs import evolve
+
+from .. import prompts
+from ..errors import ConfigError
+from ..history import edits, voiding
+from ..history.edits import Messages
+from ..machine import tables
+from ..machine.exchange import Exchange
+from ..machine.offer import Action, Offer
+from ..machine.tables import Outcome
+from ..rules.params import doubts_force, why_no_force
+from ..wire import blocks
+from ..wire.blocks import ADVISOR, Block, Message, Request, field, text_block, user_message
+from ..wire.frozen import freeze
+from . import turns
+from .facts import Facts, Flight, Plan
+from .head import Head, by_appending, by_editing, system_with_instructions, wanted_tools
+
+
+def take_off(facts: Facts, overrides: Mapping[str, Any]) -> Request:
+    """Bring the history up to date, and put the request in flight. It lacks only its messages."""
+    is_paused = facts.state is tables.PAUSED
+    offer = facts.decide() if facts.is_under_way else None
+    goes_on = offer is not None and offer.action is not Action.END_TURN
+    is_consulting = goes_on and facts.history.cursor.open_calls.advisor_ids
+
+    facts.move("next_request", Outcome.ADVISOR_WORKS if is_consulting else Outcome.EXECUTOR_WORKS)
+    goes_on = offer is not None and _carry_on(facts, offer)
+    asked = facts.force and not goes_on
+    forced = not goes_on and _catch_up(facts, overrides)
+    assert facts.head
+    request = _request(facts, facts.head, overrides)
+    if forced:
+        request["tool_choice"] = {"type": "tool", "name": ADVISOR}
+    elif asked and "tool_choice" not in overrides:
+        request.pop("tool_choice", None)  # It could stand in the way of the reminder.
+    exchange = Exchange(request["model"], facts.head.advisor, facts.history.cursor)
+    facts.flight = Flight(exchange, is_paused and goes_on, forced)
+    facts.requests += 1
+    return request
+
+
+def preview(facts: Facts, overrides: Mapping[str, Any]) -> Request:
+    """The next request, built on a copy."""
+    facts = facts.copy()
+    if facts.state in tables.SENDABLE:
+        return take_off(facts, overrides) | {"messages": facts.history.messages}
+    facts.advisor_state = tables.ON  # Until there is new input, the last turn keeps its advice.
+    _catch_up(facts, overrides)
+    return {"messages": facts.history.messages}
+
+
+def check_overrides(facts: Facts, overrides: Mapping[str, Any]) -> None:
+    settings = facts.head.settings if facts.head and facts.is_under_way else facts.settings
+    changed = settings.overridden(overrides).checked().params
+    if settings is not facts.settings:
+        facts.settings.overridden(overrides).checked()
+    drops = blocks.drops_invalid_thinking
+    forces = field(overrides, "tool_choice", "type") in ("tool", "any")
+    faults = {
+        "mcp_servers cannot be overridden.": "mcp_servers" in overrides,
+        "A turn cannot be compacted half-way.": facts.is_under_way and "compaction" in overrides,
+        "A pause is resumed with the same betas.": facts.state is tables.PAUSED
+        and not {*changed.get("betas", ())} <= {*settings.params.get("betas", ()), *blocks.BETAS},
+        "drop_block must stay on once it is sent, so set it with set_executor.": drops(changed)
+        and not drops(settings.params),
+        "tool_choice asks for a tool that is not on offer.": forces
+        and "tool_choice" not in preview(facts, overrides),
+    }
+    for fault, present in faults.items():
+        if present:
+            raise ConfigError(fault)
+
+
+def _request(facts: Facts, head: Head, overrides: Mapping[str, Any]) -> Request:
+    if overrides or not facts.plan:
+        settings = head.settings.overridden(overrides) if overrides else head.settings
+        request = _params(facts, evolve(head, settings=settings))
+    else:
+        request = dict(facts.plan.params)
+    for name in ("tools", "betas", "extra_headers", "extra_query"):
+        if name in request:
+            request[name] = request[name].copy()
+    if "betas" in overrides:
+        # If this request pauses, its resume needs the same betas.
+        settings = head.settings.with_params({"betas": overrides["betas"]})
+        facts.head, facts.plan = evolve(head, settings=settings), None
+    if facts.container and "container" not in overrides:
+        given = request.get("container")
+        with_id = {**given, "id": facts.container} if isinstance(given, dict) else facts.container
+        request["container"] = with_id
+    facts.history.fit_breakpoints(request)
+    return request
+
+
+def _carry_on(facts: Facts, offer: Offer) -> bool:
+    """Go on with a turn that is under way. False if it has to start again from a user message."""
+    head, could_resume = facts.head, facts.history.cursor.ends_in_pause
+    assert head
+    facts.move_advisor(offer.state)
+    if offer.action is Action.END_TURN:
+        facts.leave_out_open_calls("The turn cannot go on within the budget or the tools.")
+        facts.end_pause()
+        return False
+    if offer.action is Action.OFFER:
+        lowered = freeze({**(head.advisor or {}), "max_uses": offer.max_uses})
+        tools = tuple(lowered if tool is head.advisor else tool for tool in head.tools)
+        facts.head, facts.plan = evolve(head, tools=tools), None
+    if not facts.plan or facts.plan.revision != facts.history.cursor.revision:
+        _settle_history(facts, head)
+        facts.plan = None
+    cursor = facts.history.cursor
+    if cursor.open_calls:
+        return True
+    is_refused = _is_refused_prefill(facts, head.settings.executor.prefill and not could_resume)
+    if cursor.role != "assistant" or is_refused or _changes_have_lapsed(facts):
+        facts.end_pause()
+        return False
+    return True
+
+
+def _changes_have_lapsed(facts: Facts) -> bool:
+    """A compaction may undo tool changes, and only a user message can come before new ones."""
+    compacted = facts.stop_reason == "compaction" or None in facts.history.cursor.offered.values()
+    return compacted and facts.terms.appends and bool(_next_head(facts, facts.decide("open"))[1])
+
+
+def _catch_up(facts: Facts, overrides: Mapping[str, Any]) -> bool:
+    """Apply all that was waiting. True if the request is to force a consultation."""
+    if facts.cut:
+        turns.apply_cut(facts)
+    if facts.held:
+        facts.release()
+    executor = facts.settings.executor
+    # An unknown model is trusted with the host's own prefill. `fail` cures it if that is wrong.
+    if _is_refused_prefill(facts, executor.prefill or not executor.known) and facts.stage != "over":
+        facts.end_pause()
+    forced = facts.force and _force(facts, overrides)
+    offer, plan = facts.decide("open"), facts.plan
+    if not (
+        plan
+        and plan.settings is facts.settings
+        and (plan.revision, plan.offer) == (facts.history.cursor.revision, offer)
+    ):
+        offer = _declare(facts, offer)
+    facts.move_advisor(offer.state)
+    return forced
+
+
+def _is_refused_prefill(facts: Facts, takes_prefill: bool) -> bool:
+    cursor = facts.history.cursor
+    if cursor.role != "assistant" or cursor.resumes:
+        return False
+    last = list(blocks.all_blocks(facts.history.last_run()))
+    return not takes_prefill or any(block.get("text", "")[-1:].isspace() for block in last[-1:])
+
+
+def _force(facts: Facts, overrides: Mapping[str, Any]) -> bool:
+    """Ask for a consultation. True if `tool_choice` can do that; otherwise a reminder is added."""
+    settings, used = facts.settings, facts.history.cursor.used
+    facts.force = False
+    if facts.decide("over").action is not Action.OFFER:
+        facts.record("A forced consultation was skipped, because the advisor is off.")
+        return False
+    offer, params = facts.decide("open"), {**settings.params, **overrides}
+    if (
+        settings.executor.forced_choice
+        and not (why_no_force(params) or doubts_force(params))
+        and "tool_choice" not in overrides
+        and offer.action is Action.OFFER
+        and (offer.max_uses is None or offer.max_uses > used)
+    ):
+        return True
+    facts.say(user_message(prompts.CONSULT_NOW))
+    return False
+
+
+def _declare(facts: Facts, offer: Offer) -> Offer:
+    """Give the request a new head, and make the history fit it."""
+    head, changes, appended = _next_head(facts, offer)
+    if changes and facts.history.cursor.used:
+        offer = facts.decide("over")  # The system message may start a new turn.
+        head, changes, appended = _next_head(facts, offer)
+    if not appended and facts.history.cursor.has_system:
+        edit = edits.leave_out_tool_changes if facts.terms.appends else partial(_fold_system, facts)
+        facts.edit(edit, "Rewrote the system messages, to fit the model and the declared tools.")
+    old = facts.head
+    if old and voiding.voids_all_thinking(old.request(), head.request()):
+        if facts.bound:
+            facts.edit(edits.leave_out_thinking, "Left out the thinking bound to the old tools.")
+        facts.bound = False
+    before, now = (each.settings.executor.text_after_calls for each in (old or head, head))
+    if now == "no" and before != now:
+        facts.edit(edits.text_before_calls, "Moved text before the tool calls, for this model.")
+    facts.bound |= head.settings.executor.binds
+    facts.head = head
+    _settle_history(facts, head)
+    if changes and facts.stage != "over":
+        facts.end_pause()
+        facts.say({"role": "system", "content": changes})
+    params = _params(facts, head)
+    facts.plan = Plan(head.settings, offer, facts.history.cursor.revision, params)
+    return offer
+
+
+def _next_head(facts: Facts, offer: Offer) -> tuple[Head, list[Block], bool]:
+    """The head, the blocks to append as a system message, and whether the tools needed no edit."""
+    settings, cursor = facts.settings, facts.history.cursor
+    wanted = wanted_tools(settings, offer)
+    if not facts.terms.appends:
+        system = system_with_instructions(settings)
+        return by_editing(settings, wanted, facts.head, system), [], False
+    given = iter(cursor.instructions)  # `in` consumes it, so each is looked for after the last.
+    due = [text_block(text) for text in settings.instructions if text not in given]
+    if facts.head and (found := by_appending(settings, wanted, facts.head, cursor)):
+        return found[0], [*found[1], *due], True
+    head = by_editing(settings, wanted, facts.head, settings.params.get("system"))
+    return head, due, False
+
+
+def _fold_system(facts: Facts, messages: Messages) -> list[Message]:
+    """The host's instructions have moved to the system prompt. Other text stays in its place."""
+
+    def change(block: Block, at: blocks.At) -> Block | None:
+        ours = block["type"] == "text" and block["text"] in facts.settings.instructions
+        return None if ours and messages[at[0]]["role"] == "system" else block
+
+    return edits.system_as_user_text(edits.map_blocks(messages, change))
+
+
+def _settle_history(facts: Facts, head: Head) -> None:
+    """Leave out whatever points at a tool that this head does not declare."""
+    cursor = facts.history.cursor
+    is_declared = head.advisor or blocks.advisor_in(cursor.inline_tools.values())
+    if cursor.has_advisor_blocks and not (is_declared or facts.terms.keeps_blocks):
+        facts.edit(edits.leave_out_advisor, "Left out the advisor's blocks, since it is off.")
+    request = head.request() | {"messages": facts.history.messages}
+    kept = voiding.without_void_references(request, facts.history.cursor)
+    facts.edit(lambda _: kept, "Left out references to tools that are gone.")
+
+
+def _params(facts: Facts, head: Head) -> Request:
+    params, cursor = head.request(), facts.history.cursor
+    if head.settings.advisor:
+        params["betas"] = list(dict.fromkeys([*params.get("betas", ()), blocks.ADVISOR_BETA]))
+    if (
+        head.settings.advisor
+        or head.tools
+        or field(params, "tool_choice", "type") in ("any", "tool")
+    ):
+        params = voiding.without_void_choice(params, cursor)
+    return cursor.with_betas(params)

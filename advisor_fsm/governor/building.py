@@ -1,0 +1,109 @@
+"""From the host's request to the one that is sent."""
+
+from ..history import edits, trimming
+from ..history.cursor import Cursor
+from ..history.voiding import without_void_choice
+from ..rules.catalog import Problem
+from ..rules.check import errors_in
+from ..spend.scope import LOCK
+from ..wire import blocks
+from ..wire.blocks import Request, advisor_in, field, is_advisor_tool, mark_of, user_message
+from .memory import Memories, Memory, Thread
+from .offering import hold_budget
+from .outgoing import Outgoing, Policy, ReplayNeeded
+
+
+def build(
+    request: Request, policy: Policy, memories: Memories, failed: Outgoing | None
+) -> Outgoing:
+    if field(request, "thread", "type") == "continue":
+        out = _continue_thread(request, policy, memories)
+    else:
+        out = _with_whole_history(request, policy, memories, failed)
+    if policy.limited:
+        hold_budget(out)
+    if out.memory.drop_block:
+        out.request = out.dropping_blocks(out.request)
+    return out
+
+
+def _with_whole_history(
+    request: Request, policy: Policy, memories: Memories, failed: Outgoing | None
+) -> Outgoing:
+    tools, is_added = request.get("tools") or [], False
+    if isinstance(tools, list):
+        if policy.advisor:
+            others = [tool for tool in tools if not is_advisor_tool(tool)]
+            request, is_added = (
+                {**request, "tools": [*others, policy.advisor.to_tool()]},
+                others == tools,
+            )
+        request = Cursor().with_betas(request)
+    problems, cursor = policy.examine(request)
+    advice = set(cursor.advice_ids)
+    with LOCK:
+        shows_advisor = cursor.has_advisor_blocks
+        memory = failed.memory if failed else memories.recall(request, shows_advisor=shows_advisor)
+    if memory.hidden and not shows_advisor:
+        request = {**request, "messages": memory.hidden.restore(request["messages"])}
+        problems, cursor = policy.examine(request)
+    policy.refuse_unless_repairing(problems)
+    out = Outgoing(policy, memory, request, cursor, None, request["messages"] if is_added else None)
+    if policy.repair and (problems or memory.left_out or memory.cures):
+        out.edit(_with_cures(request, memory))
+    if failed and failed.cure:
+        out.edit(failed.cure.mend(out.request))
+    out.advisor = advisor_in(out.request.get("tools"))
+    _count_earlier(out, advice)
+    return out
+
+
+def _with_cures(request: Request, memory: Memory) -> Request:
+    if gone := memory.left_out:
+        messages = edits.leave_out_advisor(request["messages"], gone)
+        messages = edits.map_blocks(messages, lambda b, _: None if mark_of(b) in gone else b)
+        request = {**request, "messages": messages}
+    for rule in memory.cures:
+        request = rule.mend(request)
+    return request
+
+
+def _count_earlier(out: Outgoing, advice: set[str]) -> None:
+    """Charge the consultations that the history shows, and that were not seen to happen."""
+    for spend in out.charged:
+        if advice - spend.advice_ids:
+            size = trimming.rough_size(out.request["messages"]) if out.policy.budget.max_cost else 0
+            with LOCK:
+                spend.ledger.add_earlier(len(advice - spend.advice_ids), out.advisor, size)
+                spend.advice_ids |= advice
+
+
+def _continue_thread(request: Request, policy: Policy, memories: Memories) -> Outgoing:
+    """The server holds the history and the tools, so this is sent as it is, or not at all."""
+    previous = str(field(request, "thread", "previous_message_id"))
+    memory = memories.get(previous) or Memory()
+    thread, problems = memory.thread, errors_in(request, policy.platform)
+    if thread is None or thread.response_id != previous:
+        if policy.limited:
+            raise ReplayNeeded("the budget cannot be held on a thread whose history is unknown")
+        thread = Thread(previous, Cursor(), policy.advisor.to_tool() if policy.advisor else None)
+    elif not problems and request["messages"]:
+        problems = _problems_after(thread.cursor, request)
+    if problems := [problem for problem in problems if problem.rule != "missing-beta"]:
+        policy.refuse_unless_repairing(problems)
+        raise ReplayNeeded(f"the history needs a repair ({problems[0]})")
+    cursor = thread.cursor.copy()
+    for message in request["messages"]:
+        cursor.see(message)
+    # A toolset has no name, and so stands for the thread's other tools.
+    whole = cursor.with_betas({**request, "tools": [{}, *filter(None, [thread.advisor])]})
+    request = blocks.without(without_void_choice(whole, cursor), "tools")
+    return Outgoing(policy, memory, request, cursor, thread.advisor)
+
+
+def _problems_after(cursor: Cursor, request: Request) -> list[Problem]:
+    """Judge the new messages behind a stand-in for the calls that the thread has left open."""
+    calls = [*(call.block for call in cursor.open_calls.values()), *cursor.owed.values()]
+    held = [user_message("…"), {"role": "assistant", "content": calls or "…"}]
+    waived = ("unknown-reference", "system-placement")
+    return [p for p in errors_in([*held, *request["messages"]]) if p.rule not in waived]

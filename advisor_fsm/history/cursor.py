@@ -1,0 +1,150 @@
+"""What follows from a history, kept up one message at a time."""
+
+from collections.abc import Iterable
+from typing import Self
+
+from attrs import Factory, define, evolve
+
+from ..wire import blocks
+from ..wire.blocks import Block, Message, Request
+from .calls import OpenCalls
+
+
+@define
+class Cursor:
+    """What the server would know after reading the messages so far."""
+
+    role: str = ""
+    open_calls: OpenCalls = Factory(OpenCalls)
+    owed: dict[str, Block] = Factory(dict)
+    used: int = 0
+    """The advice in this turn. Where readings differ it is the lowest, which is the safe one."""
+    advice_ids: list[str] = Factory(list)
+    resumes: bool = False
+    """Whether the last assistant message would pass for a paused one."""
+    run_ids: set[str] = Factory(set)
+    offered: dict[str, bool | None] = Factory(dict)
+    """Each tool that was switched on or off. None where a compaction may have undone that."""
+    inline_tools: dict[str, Block] = Factory(dict)
+    instructions: list[str] = Factory(list)
+    referenced: set[str] = Factory(set)
+    has_advisor_blocks: bool = False
+    has_system: bool = False
+    revision: int = 0
+    """Goes up whenever something happens that the declared tools must answer to."""
+
+    def see(self, message: Message) -> None:
+        role, content = message["role"], message.get("content")
+        if role == "assistant":
+            if self.role != role:
+                self.role, self.resumes = role, False
+                self.run_ids.clear()
+            for block in () if isinstance(content, str) else content or ():
+                if block["type"] == "tool_use":
+                    self.owed[block["id"]] = block
+                elif block["type"] != "text":
+                    self._see_server_block(block)
+        elif role == "user":
+            self.role = role
+            if isinstance(content, str):
+                self.used = 0
+                return
+            for block in content or ():
+                if block["type"] != "tool_result":
+                    self.used = 0
+                    continue
+                self.owed.pop(block["tool_use_id"], None)
+                if type(block.get("content")) is not str:
+                    self._see_references(blocks.references(block))
+        else:
+            self._see_system(message)
+
+    def _see_server_block(self, block: Block) -> None:
+        kind = block["type"]
+        self.open_calls.see(block)
+        if kind in blocks.SERVER_CALLS:
+            self.run_ids.add(block["id"])
+            self.resumes = True
+        elif blocks.is_server_result(block):
+            if blocks.is_advice(block):
+                self.used += 1
+                self.advice_ids.append(block["tool_use_id"])
+            self.resumes = True
+            if kind == "tool_search_tool_result":
+                self._see_references(blocks.references(block))
+        elif kind == "compaction":
+            self.resumes = True
+            if block.get("content"):
+                self.used, self.offered = 0, dict.fromkeys(self.offered)
+                self.instructions.clear()
+                self.revision += 1
+                for change in blocks.tool_changes_in(block):
+                    self._see_tool_change(change)
+        if not self.has_advisor_blocks and blocks.is_advisor_block(block):
+            self.has_advisor_blocks = True
+            self.revision += 1
+
+    def _see_references(self, names: list[str]) -> None:
+        if not self.referenced.issuperset(names):
+            self.referenced.update(names)
+            self.revision += 1
+
+    def _see_system(self, message: Message) -> None:
+        self.has_system, self.used = True, 0
+        self.revision += 1
+        if not blocks.is_directive(message):
+            self.role = "system"
+        for block in blocks.blocks_of(message):
+            if block["type"] == "text":
+                self.instructions.append(block["text"])
+            elif block["type"] in blocks.TOOL_CHANGES:
+                self._see_tool_change(block)
+
+    def _see_tool_change(self, change: Block) -> None:
+        name, definition = blocks.changed_tool(change)
+        self.offered[name or ""] = change["type"] == "tool_addition"
+        if name and definition:
+            self.inline_tools[name] = definition
+        elif name:
+            self.referenced.add(name)
+
+    def calls_after_response(self, content: Iterable[Block]) -> OpenCalls:
+        """The calls that a response would leave open. Raises if it cannot follow this history."""
+        return self.open_calls.after_response(
+            content, self.run_ids if self.role == "assistant" else ()
+        )
+
+    def with_betas(self, request: Request) -> Request:
+        """The request, with the betas added that its tools and this history need."""
+        betas = request.get("betas", [])
+        tools = (*(request.get("tools") or ()), *self.inline_tools.values())
+        is_inline = self.inline_tools or blocks.INLINE_TOOLS_BETA in betas
+        needs = {
+            blocks.ADVISOR_BETA: self.has_advisor_blocks or blocks.advisor_in(tools),
+            blocks.INLINE_TOOLS_BETA: self.inline_tools,
+            blocks.TOOL_CHANGES_BETA: self.offered and not is_inline,
+            blocks.BINDING_BETA: blocks.field(request, "thinking", "block_binding"),
+        }
+        missing = [beta for beta, is_needed in needs.items() if is_needed and beta not in betas]
+        return {**request, "betas": [*betas, *missing]} if missing else request
+
+    @property
+    def ends_in_pause(self) -> bool:
+        return self.role == "assistant" and self.resumes
+
+    @property
+    def advisor_removed(self) -> bool:
+        return self.offered.get(blocks.ADVISOR) is False
+
+    @classmethod
+    def after(cls, messages: Iterable[Message]) -> Self:
+        cursor = cls()
+        for message in messages:
+            cursor.see(message)
+        return cursor
+
+    def copy(self) -> Self:
+        containers = (
+            "open_calls owed advice_ids run_ids offered inline_tools instructions referenced"
+        )
+        return evolve(self, **{name: getattr(self, name).copy() for name in containers.split()})

@@ -1,0 +1,153 @@
+"""What an edit voids: thinking, references to tools, and `tool_choice`.
+
+On the models that *bind thinking*, each thinking block is signed over the system prompt, the tools
+and all content before it. So an edit makes the API refuse the thinking after it.
+"""
+
+from itertools import zip_longest
+
+from .. import prompts
+from ..wire import blocks
+from ..wire.blocks import At, Block, Message, Request, all_blocks, blocks_of, field, without
+from . import edits
+from .calls import OpenCalls
+from .cursor import Cursor
+from .edits import Messages
+
+
+def finish_request(before: Request, after: Request, *, bound: bool) -> Request:
+    """End an edit to someone else's request. `bound` is whether its thinking may be bound."""
+    messages = after["messages"]
+    if after.get("tools") != before.get("tools"):
+        cursor = Cursor.after(messages)
+        after, messages = without_void_choice(after, cursor), without_void_references(after, cursor)
+    if bound and voids_all_thinking(before, after):
+        messages = edits.leave_out_thinking(messages)
+    messages = finish(before["messages"], messages, bound=bound, merged=True)
+    if is_prefill(messages) and not is_prefill(before["messages"]):
+        messages.append(blocks.user_message(prompts.CONTINUE))
+    return {**after, "messages": messages}
+
+
+def voids_all_thinking(before: Request, after: Request) -> bool:
+    """Whether the system prompt or the tools were edited. Adding a deferred tool is no edit."""
+    old, new = (
+        [*map(_signed, (*blocks.as_blocks(each.get("system")), *each.get("tools", ())))]
+        for each in (before, after)
+    )
+    return new[: len(old)] != old or not all(tool.get("defer_loading") for tool in new[len(old) :])
+
+
+def without_void_references(request: Request, cursor: Cursor) -> list[Message]:
+    """The messages without what points at a tool that is not declared. Often the same list."""
+    names = blocks.tool_names(request, cursor.inline_tools.values())
+    messages: list[Message] = request["messages"]
+    if names is None or cursor.referenced <= names:
+        return messages
+    return edits.leave_out_references(messages, names)
+
+
+def without_void_choice(request: Request, cursor: Cursor) -> Request:
+    """The request without a `tool_choice` that asks for a tool which is not on offer."""
+    tools = (*request.get("tools", ()), *cursor.inline_tools.values())
+    offered = [t.get("name") for t in tools if cursor.offered.get(t.get("name", "")) is not False]
+    name = field(request, "tool_choice", "name")
+    if None in offered or request.get("mcp_servers"):
+        # A toolset brings names that the request does not show.
+        is_void = name == blocks.ADVISOR and name not in offered
+    else:
+        is_void = name not in offered if name else not offered
+    return without(request, "tool_choice") if is_void else request
+
+
+def is_prefill(messages: Messages) -> bool:
+    """Whether these end with the assistant, in a way that does not resume a pause."""
+    spoken = [message for message in messages if message["role"] != "system"]
+    reply = spoken[blocks.reply_start(spoken, len(spoken)) :]
+    return bool(reply) and not any(map(blocks.resumes, all_blocks(reply)))
+
+
+def finish(
+    before: Messages, after: Messages, *, bound: bool, merged: bool = False
+) -> list[Message]:
+    """End an edit: leave out the thinking that it invalidated, and tidy what that leaves.
+
+    `merged` tidies less, by judging neighbouring messages of one role together as the API does.
+    """
+    result = _tidy(after, merged)
+    if bound and (start := _first_difference(before, result)):
+        result = _tidy(edits.leave_out_thinking(result, start), merged)
+    return result
+
+
+def _first_difference(before: Messages, after: Messages) -> At | None:
+    for i, (old, new) in enumerate(zip(before, after, strict=False)):
+        if old is not new and old != new:
+            if old["role"] != new["role"]:
+                return i, 0
+            for j, (a, b) in enumerate(zip_longest(blocks_of(old), blocks_of(new))):
+                if a is None or b is None or _signed(a) != _signed(b):
+                    return i, j
+    return None
+
+
+def _signed(block: Block) -> Block:
+    """A block without its cache breakpoints, which signatures do not cover."""
+    if block.get("type") == "tool_result":
+        block = {**block, "content": [without(part, "cache_control") for part in blocks_of(block)]}
+    return without(block, "cache_control")
+
+
+def _tidy(messages: Messages, merged: bool) -> list[Message]:
+    kept = []
+    present = [
+        message for message in messages if blocks_of(message) or blocks.is_directive(message)
+    ]
+    for role, group in blocks.runs(present):
+        for run in [group] if merged and role != "system" else ([each] for each in group):
+            _strip_trailing_thinking(run)
+            if not all(map(blocks.is_blank, all_blocks(run))) or any(map(blocks.is_directive, run)):
+                kept += run
+    return _place_system_messages(kept)
+
+
+def _strip_trailing_thinking(run: list[Message]) -> None:
+    while run and (content := blocks_of(run[-1])) and content[-1]["type"] in blocks.THINKING:
+        message, rest = run.pop(), list(content)
+        while rest and rest[-1]["type"] in blocks.THINKING:
+            rest.pop()
+        run += [{**message, "content": rest}] if rest else []
+
+
+def _place_system_messages(messages: list[Message]) -> list[Message]:
+    """Move each system message to the next legal place, or else to the last one."""
+    if not any(message["role"] == "system" for message in messages):
+        return messages
+    result: list[Message] = []
+    waiting: list[Message] = []
+    open_calls = OpenCalls()
+    previous: Message | None = None
+    last_place, changes_tools = None, False
+    for message in (*messages, None):
+        if message and message["role"] == "system":
+            (result if blocks.is_directive(message) and not waiting else waiting).append(message)
+            changes_tools |= any(
+                block["type"] in blocks.TOOL_CHANGES for block in blocks_of(message)
+            )
+            continue
+        if previous and not open_calls and (not message or message["role"] == "assistant"):
+            after_user = previous["role"] == "user"
+            if after_user or (
+                blocks.is_server_result(blocks_of(previous)[-1]) and not changes_tools
+            ):
+                result += waiting
+                waiting, changes_tools = [], False
+            if after_user:
+                last_place = len(result)
+        if message:
+            result.append(previous := message)
+            for block in blocks_of(message):
+                open_calls.see(block)
+    if last_place is None and waiting:
+        return [blocks.user_message(prompts.CONTINUE), *waiting, *result]
+    return [*result[:last_place], *waiting, *result[last_place:]] if waiting else result

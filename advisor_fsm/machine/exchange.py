@@ -1,0 +1,75 @@
+"""One request and what comes back of it, and what that spent."""
+
+from typing import NamedTuple
+
+from attrs import Factory, define
+
+from ..history.calls import OpenCalls
+from ..history.cursor import Cursor
+from ..spend.ledger import Ledger
+from ..wire.blocks import Block, field, is_advisor_block, is_advisor_call
+from ..wire.responses import PAUSES, Response
+from ..wire.stream import Stream
+from .events import Consultation, abandoned, consultations_in
+
+
+@define
+class Exchange:
+    """A request in flight, and its stream so far."""
+
+    model: str
+    advisor: Block | None
+    """The advisor's entry in the request's `tools`."""
+    cursor: Cursor
+    """At the end of the request's history."""
+    calls: OpenCalls = Factory(lambda self: self.cursor.open_calls.copy(), takes_self=True)
+    stream: Stream = Factory(Stream)
+
+    def calls_after(self, event: Block) -> OpenCalls:
+        calls = self.calls.after(self.stream.started_by(event))
+        calls.pop(field(self.stream.withdrawn_by(event), "id"), None)
+        return calls
+
+    def add(self, event: Block) -> list[Consultation]:
+        """Take a stream event, and return what it shows of consultations."""
+        calls, content = self.calls_after(event), self.stream.content
+        shown = len(content)
+        self.stream.add(event)
+        before, self.calls = self.calls, calls
+        if len(content) < shown:
+            return abandoned(call_id for call_id in before.advisor_ids if call_id not in calls)
+        return consultations_in(content[shown:])
+
+
+class Settlement(NamedTuple):
+    spent: Ledger
+    events: list[Consultation]
+    """Those that the stream has not shown already."""
+    removal_was_ignored: bool
+
+
+def settle(
+    exchange: Exchange, response: Response | None, context_tokens: int, *, lost: bool = False
+) -> Settlement:
+    """What an exchange spent.
+
+    `response` is all that arrived, and has a stop reason only if it is whole. `lost` means that the
+    server may have done more than that. `context_tokens` is the last known size of the context.
+    """
+    spent, content = Ledger(context_tokens=context_tokens), response.content if response else ()
+    if response:
+        spent.record(response, exchange.advisor)
+    if not (lost or exchange.calls or any(map(is_advisor_block, content))):
+        return Settlement(spent, [], False)
+    unseen = content[len(exchange.stream.content) :]
+    still_open = exchange.calls.after(unseen).advisor_ids
+    if lost:
+        spent.add_unconfirmed(len(still_open), exchange.advisor)
+    if not response or not response.stop_reason:
+        # The calls that the request carried will be sent again.
+        still_open = [each for each in still_open if each not in exchange.cursor.open_calls]
+    elif response.stop_reason in (*PAUSES, "tool_use"):
+        still_open = []
+    is_removed = bool(exchange.advisor) and exchange.cursor.advisor_removed
+    events = [*consultations_in(unseen), *abandoned(still_open)]
+    return Settlement(spent, events, is_removed and any(map(is_advisor_call, content)))

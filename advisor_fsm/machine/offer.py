@@ -1,0 +1,141 @@
+"""What to do about the advisor in the next request.
+
+The API limits consultations only per turn, by the tool's `max_uses`. A budget for the whole
+conversation holds by one rule, `fits`: the advisor is offered only if what `max_uses` still allows
+in this turn fits in what is left.
+"""
+
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+from ..history.cursor import Cursor
+from ..spend.budget import Budget
+from ..wire.advisor import Advisor
+from ..wire.blocks import Block
+from ..wire.models import Model
+from .tables import ADVISOR, OFF, AdvisorState, Outcome
+
+Stage = Literal["over", "open", "paused", "in flight"]
+
+
+class Terms(NamedTuple):
+    """What the host asks for, and what the executor and the server allow."""
+
+    advisor: Advisor | None
+    """None if the host has none, or has switched it off."""
+    budget: Budget
+    executor: Model
+    distrust: bool
+    """Whether the server has refused or ignored a cheaper way of switching a tool off."""
+
+    @property
+    def appends(self) -> bool:
+        """Whether a tool can be switched by a system message, which is no edit to the history."""
+        return self.executor.system_messages and not self.distrust
+
+    @property
+    def keeps_blocks(self) -> bool:
+        """Whether the advisor's blocks may stay in a request that does not declare the tool."""
+        return self.budget.keep_history and not self.distrust
+
+
+class Turn(NamedTuple):
+    """The turn so far."""
+
+    stage: Stage
+    cursor: Cursor
+    declared: Block | None
+    """The advisor's entry in the `tools` of the last request."""
+    tools_are_fixed: bool
+    """Whether a lower `max_uses` would break this turn, if it is under way."""
+
+
+class Action(Enum):
+    OFFER = auto()
+    """Declare it with `max_uses`: as before, lower, or again after it was off."""
+    REMOVE = auto()
+    """Leave it in `tools`, and switch it off by a system message."""
+    UNDECLARE = auto()
+    """Leave it out of `tools`, and keep its blocks."""
+    DROP = auto()
+    """Leave it out of `tools`, and its blocks out of the history."""
+    KEEP = auto()
+    """The turn is under way, and goes on exactly as it began."""
+    END_TURN = auto()
+    """The turn is under way and cannot go on. Leave out its open calls, and decide again."""
+
+
+class Offer(NamedTuple):
+    state: AdvisorState
+    action: Action
+    max_uses: int | None = None
+    """For `OFFER`. None is no limit."""
+
+
+def decide(state: AdvisorState, terms: Terms, turn: Turn, left: int | None) -> Offer:
+    """The advisor's next state, and what the next request does about it.
+
+    `left` is how many consultations may still start: None for any number, negative if overspent.
+    """
+    cursor = turn.cursor
+    offered = None if cursor.advisor_removed else turn.declared
+    # Offering it anew takes a system message, which may start the server's count again.
+    used = cursor.used if offered and turn.stage != "over" else 0
+    is_under_way = turn.stage == "paused" or bool(cursor.open_calls)
+    can_go_on = is_under_way and _can_go_on(terms, cursor, offered, left)
+    if is_affordable(terms, left, used):
+        outcome = Outcome.WANTED
+    elif offered and (
+        turn.stage == "in flight" or can_go_on or _is_worth_keeping(terms, offered, used, left)
+    ):
+        outcome = Outcome.NEEDED
+    else:
+        outcome = Outcome.UNWANTED
+    state = ADVISOR.next(state, outcome)
+
+    if can_go_on and not (offered and state is OFF):
+        return Offer(state, Action.KEEP)
+    if is_under_way and (state is OFF or turn.tools_are_fixed or not offered):
+        return Offer(state, Action.END_TURN)
+    if state is OFF or not terms.advisor:
+        by_edit = Action.UNDECLARE if terms.keeps_blocks else Action.DROP
+        return Offer(state, Action.REMOVE if terms.appends else by_edit)
+    max_uses = terms.budget.max_uses(terms.advisor)
+    if left is not None and not fits(max_uses, used, left):
+        max_uses = used + left
+    return Offer(state, Action.OFFER, max_uses)
+
+
+def fits(max_uses: int | None, used: int, left: int | None) -> bool:
+    return left is None or (max_uses is not None and max(0, max_uses - used) <= left)
+
+
+def is_affordable(terms: Terms, left: int | None, used: int = 0) -> bool:
+    """Whether there is an advisor, and the budget lets a turn that has had `used` consult again."""
+    return (left is None or left > 0) and _can_be_declared(terms, used, left)
+
+
+def _can_be_declared(terms: Terms, used: int, left: int | None) -> bool:
+    """`max_uses` can be lowered to fit, unless the executor's thinking is signed over the tools."""
+    return terms.advisor is not None and (
+        not terms.executor.binds or fits(terms.budget.max_uses(terms.advisor), used, left)
+    )
+
+
+def _can_go_on(terms: Terms, cursor: Cursor, offered: Block | None, left: int | None) -> bool:
+    """Whether a turn that is under way may be sent on without any change."""
+    if terms.distrust and cursor.has_system:
+        return False
+    if not offered:
+        return not cursor.open_calls.advisor_ids
+    return fits(offered.get("max_uses"), cursor.used, left)
+
+
+def _is_worth_keeping(terms: Terms, offered: Block, used: int, left: int | None) -> bool:
+    """Dropping a spent advisor loses its advice, so it stays to the end of the turn.
+
+    That is safe only while the server is seen to count `max_uses` by turn.
+    """
+    if left != 0 or terms.appends or terms.budget.keep_history:
+        return False
+    return 0 < used <= (offered.get("max_uses") or used) and _can_be_declared(terms, used, left)

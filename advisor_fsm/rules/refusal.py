@@ -1,0 +1,39 @@
+"""Which rule the API enforced, going by the words of its error."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..wire.blocks import Request, field
+from .catalog import RULES, Rule
+
+# No recording shows how a switch is refused, so those patterns are loose, and come last.
+_RECOGNISED = sorted(
+    (rule for rule in RULES.values() if rule.pattern), key=lambda rule: rule.is_about_switching
+)
+
+
+class Refusal(NamedTuple):
+    status: int | None
+    text: str
+
+    @classmethod
+    def of(cls, error: Any) -> "Refusal":
+        """Read an exception, an error body or a message."""
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, Mapping):
+            # An error body comes with an error status, whichever that was.
+            return cls(400, str(field(error, "error", "message") or error.get("message")))
+        response = getattr(error, "response", None)
+        status = getattr(error, "status_code", None) or getattr(response, "status_code", None)
+        text = field(getattr(error, "body", None), "error", "message") or error or ""
+        return cls(status if isinstance(status, int) else None, str(text))
+
+    def rules_named(self) -> list[Rule]:
+        may_be_400 = self.text and self.status in (None, 400)
+        return [rule for rule in _RECOGNISED if may_be_400 and re.search(rule.pattern, self.text)]
+
+    def rule_behind(self, request: Request) -> Rule | None:
+        """The first rule that the words point to, and whose repair would change this request."""
+        return next((rule for rule in self.rules_named() if rule.mend(request) != request), None)
