@@ -285,7 +285,7 @@ def test_any_value_in_any_place_is_judged_and_then_mended_or_refused(rule, data)
 @given(strategies.histories())
 def test_the_outline_gives_the_same_state_as_the_whole_history(valid):
     problems, scan = survey(valid, None)
-    whole, outline = Cursor.after(valid["messages"]), Cursor.after(scan.outline())
+    whole, outline = Cursor().see(*valid["messages"]), Cursor().see(*scan.outline())
     assert problems == []
     for name in ("role", "open_calls", "owed", "used", "advice_ids", "resumes", "offered"):
         assert getattr(outline, name) == getattr(whole, name)

@@ -8,6 +8,9 @@ import pytest
 from advisor_fsm.cli import main
 from advisor_fsm.conversation import building, rewinding, turns
 from advisor_fsm.conversation.facts import Facts
+from advisor_fsm.governor import building as governor_building
+from advisor_fsm.governor.hidden import Hidden
+from advisor_fsm.governor.outgoing import Outgoing
 from advisor_fsm.history import edits
 from advisor_fsm.history.messages import History
 from advisor_fsm.machine import offer, tables
@@ -103,6 +106,23 @@ def change_before_refusing(patch):
     patch.setattr(rewinding, "can_rewind", lambda facts: facts.record("Looked."))
 
 
+def forget_the_removal(patch):
+    patch.setattr(governor_building, "with_insertions", lambda messages, _: list(messages))
+
+
+def lose_dropped_advice(patch):
+    patch.setattr(Hidden, "restore", lambda _, messages: messages)
+
+
+def charge_no_conversation(patch):
+    patch.setattr(Outgoing, "charged", [])
+
+
+def send_without_repair(patch):
+    patch.setattr(Outgoing, "edit", lambda *_: None)
+
+
+FAITHFUL, DROPS = "faithful host on claude-sonnet-5-6", "drops host on claude-sonnet-5-6"
 PLAIN, BINDING = "turns on claude-sonnet-4-6", "turns on claude-sonnet-5-6"
 
 
@@ -119,6 +139,11 @@ PLAIN, BINDING = "turns on claude-sonnet-4-6", "turns on claude-sonnet-5-6"
         (change_before_refusing, PLAIN, "Promise 2"),
         (forget_held_text, PLAIN, "Promise 3"),
         (overlook_encrypted_advice, BINDING, "Promise 4"),
+        (overlook_encrypted_advice, FAITHFUL, "Promise 4"),
+        (forget_the_removal, FAITHFUL, "Promise 1.*bound to a different conversation"),
+        (lose_dropped_advice, DROPS, "Promise 1"),
+        (charge_no_conversation, FAITHFUL, "Promise 4: 3 consultations"),
+        (send_without_repair, FAITHFUL, "Promise 1"),
         (ignore_the_budget, PLAIN, "Promise 4"),
     ],
 )

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import ClassVar
 
+from attrs import evolve
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -17,6 +18,7 @@ from advisor_fsm import Advisor, ConfigError, Conversation, State
 from advisor_fsm.machine import tables
 from advisor_fsm.sdk import run
 from advisor_fsm.testing import FakeAPI, Reply, strategies
+from advisor_fsm.testing.host import HostReferee
 from advisor_fsm.testing.judge import Setup, tool
 from advisor_fsm.testing.referee import Referee, start
 
@@ -163,6 +165,20 @@ def test_the_promises_hold_on_every_edge():
     assert every_edge - edges == set()
     assert all(counts[move, True] for move in tables.CHANGES)
     assert all(counts[move, False] for move in ("add_user", "next_request", "answer", "fail"))
+
+
+SIGNED = REPLIES.map(lambda r: Reply("think", *r.parts, stop=r.stop, status=r.status))
+"""The governor knows a conversation by its ids and signatures."""
+HOST_MOVES = st.one_of(
+    named("answer", SIGNED), named("answer", SIGNED, st.integers(0, 12)), named("add_user")
+)
+
+
+@given(setups(), st.sampled_from(["faithful", "drops"]), st.lists(HOST_MOVES, min_size=4))
+def test_the_promises_hold_through_the_governor(setup, host, moves):
+    referee = HostReferee(evolve(setup, host=host))
+    for move in moves:
+        referee.play(move)
 
 
 @given(strategies.histories(), strategies.budgets(), st.booleans())

@@ -32,19 +32,11 @@ def _verify(args: Namespace) -> int:
 
     started = time.perf_counter()
     try:
-        report = verify(progress=complain if sys.stderr.isatty() else str)
+        counts = verify(progress=complain if sys.stderr.isatty() else str)
     except BrokenPromise as error:
         print(error)
         return PROBLEMS
-    counts = {
-        "scenarios": report.scenarios,
-        "abstract_states": report.states,
-        "moves": report.moves,
-        "refused_moves": report.refused_moves,
-        "requests_judged": report.requests,
-        "edges_taken": len(report.edges),
-        "edges": len(tables.CONVERSATION.edges) + len(tables.ADVISOR_EDGES),
-    }
+    counts["edges"] = len(tables.CONVERSATION.edges) + len(tables.ADVISOR_EDGES)
     if args.json:
         say_json(counts)
         return CLEAN

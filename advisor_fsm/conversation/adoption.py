@@ -76,7 +76,7 @@ def history_faults(
         problem.rule == "shape" for problem in problems
     ):
         return problems
-    results = [error_result(call_id, "Pending.") for call_id in Cursor.after(messages).owed]
+    results = [error_result(call_id, "Pending.") for call_id in Cursor().see(*messages).owed]
     answered = errors_in({**params, "messages": [*messages, user_message(results)]}, platform)
     return problems if len(answered) >= len(problems) else answered
 

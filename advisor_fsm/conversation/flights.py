@@ -90,7 +90,7 @@ def fail(facts: Facts, error: Any) -> bool:
         cured = cure.mend(request)["messages"][: -1 if ends_pause else None]
         cured = voiding.finish(before, cured, bound=facts.bound)
         if flight.resumes_pause and exchange.cursor.resumes:
-            ends_pause = ends_pause or not Cursor.after(cured).resumes
+            ends_pause = ends_pause or not Cursor().see(*cured).resumes
     is_paused = flight.resumes_pause and not ends_pause
 
     facts.move("fail", Outcome.PAUSE if is_paused else Outcome.ANSWER_DUE)

@@ -9,8 +9,8 @@ from ..machine.exchange import Exchange, settle
 from ..machine.failure import Verdict, diagnose
 from ..spend.ledger import Ledger
 from ..spend.scope import LOCK
-from ..wire.blocks import THINKING, Request, all_blocks, is_advice, mark_of
-from ..wire.responses import CUT_OFF, Response, read_response
+from ..wire.blocks import Request, all_blocks, drops_invalid_thinking, is_advice, mark_of
+from ..wire.responses import CUT_OFF, PAUSES, Response, read_response
 from ..wire.stream import is_ignored, read_event
 from .memory import Memories, Thread
 from .outgoing import Outgoing, ReplayNeeded
@@ -48,13 +48,13 @@ class Attempt:
             return False
         out, exchange = self.out, self._exchange
         began = exchange.stream.has_begun
-        verdict = diagnose(error, self.request, distrust=out.memory.distrust, began=began)
+        verdict = diagnose(error, self.request, distrust=out.edits.distrust, began=began)
         self._settle(exchange.stream.so_far(exchange.model, whole=False), lost=verdict.lost)
         return out.policy.repair and self._learn(verdict)
 
     def _learn(self, verdict: Verdict) -> bool:
         """Remember a cure, since the host's later requests will need it as well."""
-        out, memory, rule = self.out, self.out.memory, verdict.cure
+        out, rule = self.out, verdict.cure
         if out.is_thread and verdict.is_history_fault:
             raise ReplayNeeded("the thread's history needs a repair")
         if not rule:
@@ -63,16 +63,19 @@ class Attempt:
             {mark for mark in map(mark_of, all_blocks(request["messages"])) if mark}
             for request in (self.request, rule.mend(self.request))
         )
-        if rule.name == "bound-thinking" and out.can_drop_blocks and not memory.drop_block:
-            memory.drop_block = True
-        elif verdict.ends_pause:
-            out.cure = rule
-            memory.left_out |= before - after
-        elif verdict.distrusts or before == after:
-            memory.distrust |= verdict.distrusts
-            memory.cures |= {rule}
+        out.edits = edits = out.memory.edits  # What this request added to them never took effect.
+        if (
+            rule.name == "bound-thinking"
+            and out.can_drop_blocks
+            and not drops_invalid_thinking(self.request)
+        ):
+            out.note(drop_block=True)
+        elif verdict.distrusts or (before == after and not verdict.ends_pause):
+            out.note(distrust=edits.distrust or verdict.distrusts, cures=edits.cures | {rule})
         else:
-            memory.left_out |= before - after
+            out.note(left_out=edits.left_out | (before - after))
+        out.cure = rule if verdict.ends_pause else None
+        out.memory.edits = out.edits
         log.warning("Retrying after a 400: %s", rule.repaired)
         return True
 
@@ -91,23 +94,22 @@ class Attempt:
                 spend.reserved -= out.reserved
                 spend.ledger.add(settlement.spent)
                 spend.advice_ids |= advice
-            out.memory.distrust |= settlement.removal_was_ignored
+            if settlement.removal_was_ignored:
+                out.note(distrust=True)
             if response:
                 self._remember(response, whole=not (lost or settlement.removal_was_ignored))
         announce(settlement.events, out.policy.listener)
 
     def _remember(self, response: Response, *, whole: bool) -> None:
         out, memory, content = self.out, self.out.memory, response.content
-        if response.stop_reason and out.unedited:
+        if response.stop_reason and out.is_added:
             memory.hidden.keep(out.unedited, content)
         if response.stop_reason in CUT_OFF:
-            memory.left_out |= {block["id"] for block in content if block["type"] == "tool_use"}
-        if (
-            self._asked["messages"][-1:]
-            and self._asked["messages"][-1]["role"] == "assistant" != out.cursor.role
-        ):
-            # This thinking is signed over a request to continue, which the host will never send.
-            memory.left_out |= {str(mark_of(b)) for b in content if b["type"] in THINKING}
+            cut = {block["id"] for block in content if block["type"] == "tool_use"}
+            out.note(left_out=out.edits.left_out | cut)
+        if response.stop_reason:
+            out.note(has_paused=response.stop_reason in PAUSES)
+            memory.edits = out.edits
         memory.thread = None
         if whole and response.id and self.request.get("thread"):
             out.cursor.see({"role": "assistant", "content": content})

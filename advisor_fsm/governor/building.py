@@ -1,16 +1,18 @@
 """From the host's request to the one that is sent."""
 
-from ..history import edits, trimming
+from ..errors import BudgetError
+from ..history import trimming
 from ..history.cursor import Cursor
 from ..history.voiding import without_void_choice
 from ..rules.catalog import Problem
 from ..rules.check import errors_in
 from ..spend.scope import LOCK
 from ..wire import blocks
-from ..wire.blocks import Request, advisor_in, field, is_advisor_tool, mark_of, user_message
+from ..wire.blocks import Request, advisor_in, field, is_advisor_tool, user_message
 from .memory import Memories, Memory, Thread
 from .offering import hold_budget
 from .outgoing import Outgoing, Policy, ReplayNeeded
+from .recurring import with_insertions
 
 
 def build(
@@ -20,9 +22,9 @@ def build(
         out = _continue_thread(request, policy, memories)
     else:
         out = _with_whole_history(request, policy, memories, failed)
-    if policy.limited:
-        hold_budget(out)
-    if out.memory.drop_block:
+    if policy.limited and out.advisor:
+        hold_budget(out, out.advisor)
+    if out.edits.drop_block:
         out.request = out.dropping_blocks(out.request)
     return out
 
@@ -40,32 +42,35 @@ def _with_whole_history(
             )
         request = Cursor().with_betas(request)
     problems, cursor = policy.examine(request)
-    advice = set(cursor.advice_ids)
+    if policy.limited and advisor_in(cursor.inline_tools.values()):
+        raise BudgetError("The advisor is defined inside the history. Declare it in tools instead.")
+    advice, shows_advisor, is_off = (
+        set(cursor.advice_ids),
+        cursor.has_advisor_blocks,
+        cursor.advisor_removed,
+    )
     with LOCK:
-        shows_advisor = cursor.has_advisor_blocks
         memory = failed.memory if failed else memories.recall(request, shows_advisor=shows_advisor)
-    if memory.hidden and not shows_advisor:
-        request = {**request, "messages": memory.hidden.restore(request["messages"])}
-        problems, cursor = policy.examine(request)
+    edits, messages = (failed or memory).edits, request["messages"]
+    unedited = memory.hidden.restore(messages) if memory.hidden and not shows_advisor else messages
+    inserted = [
+        each for each in edits.inserted if each.message["role"] == "user" or not edits.distrust
+    ]
+    if inserted or unedited is not messages:
+        request = {**request, "messages": with_insertions(unedited, inserted)}
+        problems, cursor = policy.examine(
+            request := Cursor().see(*(each.message for each in inserted)).with_betas(request)
+        )
     policy.refuse_unless_repairing(problems)
-    out = Outgoing(policy, memory, request, cursor, None, request["messages"] if is_added else None)
-    if policy.repair and (problems or memory.left_out or memory.cures):
-        out.edit(_with_cures(request, memory))
+    out = Outgoing(policy, memory, request, cursor, edits, unedited, is_added=is_added)
+    if policy.repair and (problems or edits.left_out or edits.cures):
+        out.edit(edits.cured(request))
     if failed and failed.cure:
         out.edit(failed.cure.mend(out.request))
-    out.advisor = advisor_in(out.request.get("tools"))
+    # Where the host has removed the advisor itself, there is nothing to hold.
+    out.advisor = None if is_off else advisor_in(out.request.get("tools"))
     _count_earlier(out, advice)
     return out
-
-
-def _with_cures(request: Request, memory: Memory) -> Request:
-    if gone := memory.left_out:
-        messages = edits.leave_out_advisor(request["messages"], gone)
-        messages = edits.map_blocks(messages, lambda b, _: None if mark_of(b) in gone else b)
-        request = {**request, "messages": messages}
-    for rule in memory.cures:
-        request = rule.mend(request)
-    return request
 
 
 def _count_earlier(out: Outgoing, advice: set[str]) -> None:
@@ -92,13 +97,11 @@ def _continue_thread(request: Request, policy: Policy, memories: Memories) -> Ou
     if problems := [problem for problem in problems if problem.rule != "missing-beta"]:
         policy.refuse_unless_repairing(problems)
         raise ReplayNeeded(f"the history needs a repair ({problems[0]})")
-    cursor = thread.cursor.copy()
-    for message in request["messages"]:
-        cursor.see(message)
+    cursor = thread.cursor.copy().see(*request["messages"])
     # A toolset has no name, and so stands for the thread's other tools.
     whole = cursor.with_betas({**request, "tools": [{}, *filter(None, [thread.advisor])]})
     request = blocks.without(without_void_choice(whole, cursor), "tools")
-    return Outgoing(policy, memory, request, cursor, thread.advisor)
+    return Outgoing(policy, memory, request, cursor, memory.edits, [], thread.advisor)
 
 
 def _problems_after(cursor: Cursor, request: Request) -> list[Problem]:

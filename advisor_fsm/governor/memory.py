@@ -14,11 +14,10 @@ from itertools import islice
 from attrs import Factory, define, evolve, frozen
 
 from ..history.cursor import Cursor
-from ..machine.offer import Offer
-from ..rules.catalog import Rule
 from ..spend.scope import Spend
 from ..wire.blocks import Block, Message, Request, all_blocks, mark_of, reply_start
 from .hidden import Hidden
+from .recurring import Recurring
 
 _LOOK_BACK = 8
 _DISTINCTIVE = 80
@@ -39,13 +38,7 @@ class Memory:
     """The spend, and the edits that must recur because the framework's history never shows them."""
 
     spend: Spend = Factory(Spend)
-    offer: Offer | None = None
-    max_uses: int | None = None
-    removal_at: int | None = None
-    distrust: bool = False
-    drop_block: bool = False
-    cures: frozenset[Rule] = frozenset()
-    left_out: frozenset[str] = frozenset()
+    edits: Recurring = Factory(Recurring)
     hidden: Hidden = Factory(Hidden)
     thread: Thread | None = None
     needs_wording: bool = True

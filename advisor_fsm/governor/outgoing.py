@@ -1,10 +1,12 @@
 """A request on its way through the governor, and how it is edited."""
 
-from attrs import Factory, define, frozen
+from typing import Any
+
+from attrs import Factory, define, evolve, frozen
 
 from ..errors import ConfigError, RepairError
 from ..history.cursor import Cursor
-from ..history.voiding import finish_request
+from ..history.voiding import CONTINUE, finish_request
 from ..machine.events import Listener, log
 from ..rules import repair
 from ..rules.catalog import Problem, Rule
@@ -15,6 +17,7 @@ from ..wire.advisor import Advisor
 from ..wire.blocks import Block, Message, Request, field
 from ..wire.models import traits_of
 from .memory import Memory
+from .recurring import Recurring, at_the_end
 
 
 class ReplayNeeded(Exception):
@@ -42,7 +45,7 @@ class Policy:
         if "advisor-pair" in rules and "platform" not in rules:
             raise ConfigError(str(rules["advisor-pair"]))
         repair.refuse_unmendable(problems)
-        return problems, Cursor.after(scan.outline() if scan else ())
+        return problems, Cursor().see(*(scan.outline() if scan else ()))
 
     def refuse_unless_repairing(self, problems: list[Problem]) -> None:
         if problems and not self.repair:
@@ -55,10 +58,13 @@ class Outgoing:
     memory: Memory
     request: Request
     cursor: Cursor
-    advisor: Block | None
+    edits: Recurring
+    unedited: list[Message]
+    """The host's history, with the blocks that it dropped."""
+    advisor: Block | None = None
     """The advisor's definition, as the server will go by it."""
-    unedited: list[Message] | None = None
-    """The history before any repair, where the host may not know of the advisor."""
+    is_added: bool = False
+    """Whether the host may not know of the advisor."""
     cure: Rule | None = None
     """What the API's answer to this request calls for."""
     reserved: int = 0
@@ -79,6 +85,10 @@ class Outgoing:
         thinking_on = field(self.request, "thinking", "type") in ("adaptive", "enabled")
         return executor.known and executor.binds and thinking_on
 
+    def note(self, **edits: Any) -> None:
+        """Change the edits in force. They last once a response has come."""
+        self.edits = evolve(self.edits, **edits)
+
     def edit(self, edited: Request) -> None:
         """Take an edited request, clear up after the edit, and repair what is left.
 
@@ -94,8 +104,11 @@ class Outgoing:
             for change in mended.changes:
                 log.warning("Repaired %s", change)
             edited = mended.request
-        self.memory.drop_block |= any(edited.get(k) != before.get(k) for k in ("messages", "tools"))
-        self.request, self.cursor = edited, Cursor.after(edited["messages"])
+        if any(edited.get(name) != before.get(name) for name in ("messages", "tools")):
+            self.note(drop_block=True)
+        if edited["messages"][-1] == CONTINUE != before["messages"][-1]:
+            self.note(inserted=(*self.edits.inserted, at_the_end(self.unedited, CONTINUE)))
+        self.request, self.cursor = edited, Cursor().see(*edited["messages"])
 
     def dropping_blocks(self, request: Request) -> Request:
         if not self.can_drop_blocks:

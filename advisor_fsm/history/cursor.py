@@ -33,7 +33,12 @@ class Cursor:
     revision: int = 0
     """Goes up whenever something happens that the declared tools must answer to."""
 
-    def see(self, message: Message) -> None:
+    def see(self, *messages: Message) -> Self:
+        for message in messages:
+            self._see_message(message)
+        return self
+
+    def _see_message(self, message: Message) -> None:
         role, content = message["role"], message.get("content")
         if role == "assistant":
             if self.role != role:
@@ -135,13 +140,6 @@ class Cursor:
     @property
     def advisor_removed(self) -> bool:
         return self.offered.get(blocks.ADVISOR) is False
-
-    @classmethod
-    def after(cls, messages: Iterable[Message]) -> Self:
-        cursor = cls()
-        for message in messages:
-            cursor.see(message)
-        return cursor
 
     def copy(self) -> Self:
         containers = (

@@ -14,18 +14,20 @@ from .calls import OpenCalls
 from .cursor import Cursor
 from .edits import Messages
 
+CONTINUE = blocks.user_message(prompts.CONTINUE)
+
 
 def finish_request(before: Request, after: Request, *, bound: bool) -> Request:
     """End an edit to someone else's request. `bound` is whether its thinking may be bound."""
     messages = after["messages"]
     if after.get("tools") != before.get("tools"):
-        cursor = Cursor.after(messages)
+        cursor = Cursor().see(*messages)
         after, messages = without_void_choice(after, cursor), without_void_references(after, cursor)
     if bound and voids_all_thinking(before, after):
         messages = edits.leave_out_thinking(messages)
     messages = finish(before["messages"], messages, bound=bound, merged=True)
     if is_prefill(messages) and not is_prefill(before["messages"]):
-        messages.append(blocks.user_message(prompts.CONTINUE))
+        messages.append(dict(CONTINUE))
     return {**after, "messages": messages}
 
 
@@ -149,5 +151,5 @@ def _place_system_messages(messages: list[Message]) -> list[Message]:
             for block in blocks_of(message):
                 open_calls.see(block)
     if last_place is None and waiting:
-        return [blocks.user_message(prompts.CONTINUE), *waiting, *result]
+        return [dict(CONTINUE), *waiting, *result]
     return [*result[:last_place], *waiting, *result[last_place:]] if waiting else result

@@ -89,20 +89,20 @@ def fold_system_messages(draft: Request) -> Request:
 
 
 def drop_references(draft: Request) -> Request:
-    cursor = Cursor.after(draft["messages"])
+    cursor = Cursor().see(*draft["messages"])
     return {**draft, "messages": voiding.without_void_references(draft, cursor)}
 
 
 def end_pause(draft: Request) -> Request:
     """Go on without the open calls, and from a user message."""
     messages = edits.leave_out_open_calls(draft["messages"])
-    if Cursor.after(messages).role == "assistant":
+    if Cursor().see(*messages).role == "assistant":
         messages.append(blocks.user_message(prompts.CONTINUE))
     return {**draft, "messages": messages}
 
 
 def ask_to_continue(draft: Request) -> Request:
-    return end_pause(draft) if Cursor.after(draft["messages"]).role == "assistant" else draft
+    return end_pause(draft) if Cursor().see(*draft["messages"]).role == "assistant" else draft
 
 
 def strip_prefill(draft: Request) -> Request:
@@ -119,7 +119,7 @@ def strip_prefill(draft: Request) -> Request:
 
 def add_betas(draft: Request) -> Request:
     betas = blocks.split_betas(",".join(draft["betas"]))
-    return Cursor.after(draft["messages"]).with_betas({**draft, "betas": betas})
+    return Cursor().see(*draft["messages"]).with_betas({**draft, "betas": betas})
 
 
 def fit_breakpoints(draft: Request) -> Request:

@@ -3,12 +3,14 @@
 docs/proof.md says what the abstraction keeps, and what closing it does and does not prove.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from itertools import product
 
-from attrs import Factory, define, frozen
+from attrs import evolve, frozen
 
 from .. import Advisor, Budget, Transition
+from .host import HostReferee
 from .judge import Move, Setup, tool
 from .referee import Referee
 from .script import Reading, Reply
@@ -32,6 +34,11 @@ _TURNS: tuple[Move, ...] = (
     ("stream", Reply("consult", "say"), 6),
     *_answers(Reply("say"), Reply("consult", "call"), Reply("say", stop="pause_turn")),
     *_answers(Reply("say", "call", stop="max_tokens"), Reply("consult:open", stop="end_turn")),
+)
+_HOSTS: tuple[Move, ...] = (
+    *[move for move in _TURNS if move[0] in ("add_user", "answer")],
+    *[("answer", Reply("consult", "say"), events) for events in (0, 3, 6)],
+    *_answers(Reply(status=529), Reply("consult", "search:open"), Reply("compact")),
 )
 _SERVER: tuple[Move, ...] = (
     *_BASICS,
@@ -75,6 +82,9 @@ def scenarios() -> Iterator[Scenario]:
     }.items():
         model = plain if reading.max_uses_per == "request" else binding
         yield Scenario(name, _setup(model, reading=reading), (*_BASICS, ("queue_user",)))
+    for host, model in (*product(("faithful", "drops"), (plain, binding)), ("faithful", unknown)):
+        yield Scenario(f"{host} host on {model}", evolve(_setup(model, 2, 2), host=host), _HOSTS)
+    yield Scenario("trims host", evolve(_setup(binding, 2, 99), host="trims"), _HOSTS)
     for model, other in ((plain, binding), (binding, plain)):
         changes: dict[str, tuple[Move, ...]] = {
             "executor": (("set_executor", other), ("set_executor", model)),
@@ -90,37 +100,24 @@ def scenarios() -> Iterator[Scenario]:
             yield Scenario(f"{name} on {model}", setup, (*_BASICS, *moves))
 
 
-@define
-class Report:
-    scenarios: int = 0
-    states: int = 0
-    moves: int = 0
-    refused_moves: int = 0
-    requests: int = 0
-    edges: set[Transition] = Factory(set)
-
-
 def verify(
     chosen: Iterable[Scenario] | None = None, progress: Callable[[str], object] = str
-) -> Report:
+) -> Counter[str]:
     """Explore each scenario to its end. Raises `BrokenPromise`, with a shortest story."""
-    report = Report()
+    counts, edges = Counter[str](), set[Transition]()
     for scenario in scenarios() if chosen is None else chosen:
         progress(scenario.name)
-        first = Referee(scenario.setup)
+        first = (HostReferee if scenario.setup.host else Referee)(scenario.setup, edges=edges)
         seen, frontier = {first.abstract(scenario.looks_back)}, deque([first])
+        counts.update(scenarios=1, abstract_states=1)
         while frontier:
             referee = frontier.popleft()
-            for move in referee.distinct(scenario.alphabet):
+            for move in scenario.alphabet:
                 after = referee.fork()
                 accepted = after.play(move)
-                report.moves += 1
-                report.refused_moves += not accepted
-                report.requests += after.judged
+                counts.update(moves=1, refused_moves=not accepted, requests_judged=after.judged)
                 if accepted and (state := after.abstract(scenario.looks_back)) not in seen:
+                    counts["abstract_states"] += 1
                     seen.add(state)
                     frontier.append(after)
-        report.scenarios += 1
-        report.states += len(seen)
-        report.edges |= first.edges
-    return report
+    return counts + Counter(edges_taken=len(edges))

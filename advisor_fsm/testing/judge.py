@@ -6,7 +6,7 @@ from typing import Any
 
 from attrs import Factory, define, frozen
 
-from .. import Advisor, Budget, prompts
+from .. import Advisor, Budget, Transition, prompts
 from .fake_api import FakeAPI, FakeAPIError
 from .script import Reading, Reply
 from .server_view import Json, ServerView, count_advice, every_block, is_advisor
@@ -32,16 +32,20 @@ class Setup:
     budget: Budget
     reading: Reading = Factory(Reading)
     params: Json = Factory(lambda: {"tools": [tool("read")]})
+    host: str | None = None
+    """What a host of the governor does to its history. None is for `Conversation`."""
 
 
 @define
 class Judge:
-    """Every field but `api` is replaced rather than changed, so a shallow copy is a fork."""
+    """Every field but `api` and `edges` is replaced, not changed, so a shallow copy is a fork."""
 
     setup: Setup
     api: FakeAPI = Factory(lambda self: FakeAPI(seed=0, reading=self.setup.reading), True)
     moves: tuple[Move, ...] = ()
-    request: Json = Factory(dict)
+    edges: set[Transition] = Factory(set)
+    """Every edge taken, by this referee and its forks."""
+    request: Json = Factory(lambda: {"messages": []})
     refusal: FakeAPIError | None = None
     response: Json = Factory(dict)
     returned: tuple[Json, ...] = ()

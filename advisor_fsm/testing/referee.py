@@ -31,8 +31,6 @@ class Referee(Judge):
     chat: Conversation = Factory(lambda self: start(self.setup), True)
     saved: Json = Factory(lambda self: self.chat.to_dict(), True)
     """The snapshot after the last move."""
-    edges: set[Transition] = Factory(set)
-    """Every edge taken, by this referee and its forks."""
     events: tuple[Json, ...] | None = None
     """The rest of the stream, once the request in flight has been answered."""
     undelivered: frozenset[str] = frozenset()
@@ -180,12 +178,6 @@ class Referee(Judge):
 
     def _now(self) -> ServerView:
         return ServerView({"messages": _history(self.saved)}, self.setup.reading)
-
-    def distinct(self, moves: tuple[Move, ...]) -> tuple[Move, ...]:
-        """Where no new response can be asked for, all answers are the same move."""
-        if self.chat.request_token and self.events is None:
-            return moves
-        return (*{m[0] if m[0] in ("answer", "stream") else id(m): m for m in moves}.values(),)
 
     def abstract(self, looks_back: bool) -> Hashable:
         """All that decides what the conversation does next. docs/proof.md lists it."""

@@ -1,0 +1,108 @@
+"""A host that keeps its own history and sends it through the governor, held to the promises."""
+
+import json
+from collections.abc import Hashable
+from copy import deepcopy
+from typing import Self
+
+from attrs import Factory, define, evolve
+
+from .. import trim
+from ..governor import Attempt, Governor
+from .fake_api import FakeAPI
+from .judge import Judge, Move
+from .script import Reply
+from .server_view import Json, every_block
+
+
+@define
+class HostReferee(Judge):
+    """`setup.host` is "faithful", "drops" (the advisor's blocks) or "trims"."""
+
+    governor: Governor = Factory(lambda self: Governor(self.setup.advisor, self.setup.budget), True)
+    history: tuple[Json, ...] = ()
+    stop_reason: str | None = None
+
+    def fork(self) -> Self:
+        return evolve(self, governor=deepcopy(self.governor))
+
+    def play(self, move: Move) -> bool:
+        self.moves, self.judged = (*self.moves, move), 0
+        getattr(self, move[0])(*move[1:])
+        counted = self.governor.usage.advisor_calls == self.advice_shown
+        self.require(counted, "Promise 4: the count of consultations is wrong.")
+        return True
+
+    def add_user(self) -> None:
+        """Careless: it waits neither for results nor for a pause to end."""
+        self.history += ({"role": "user", "content": f"<user {len(self.moves)}>"},)
+        self.stop_reason = "input"
+
+    def answer(self, reply: Reply, events: int | None = None, after: Attempt | None = None) -> None:
+        """Send what is due. With `events`, the response is a stream that breaks after so many."""
+        attempt = self.governor.start(self._due(), after)
+        self.judge(attempt.request, self.setup.budget)
+        sent = json.dumps(attempt.request["messages"])
+        for block in every_block(each for each in self.history if each["role"] == "user"):
+            self.require(
+                (block.get("text") or block["content"]) in sent, "Promise 3: input is gone."
+            )
+        if error := self.ask(reply):
+            cured = attempt.fail(error)
+            self.require(cured == (error is self.refusal), f"fail gave {cured} for: {error}")
+            if cured:
+                self.answer(reply, events, attempt)
+            # Only a response makes a conversation known, and with it what was cured.
+            self.was_refused = self.was_refused and cured and self.stop_reason != "input"
+        elif events is not None:
+            for event in list(FakeAPI.events(Reply(), self.response))[:-1][:events]:
+                attempt.feed(event)
+                self.show([event["content_block"]] if "content_block" in event else [])
+            attempt.fail()
+        else:
+            attempt.receive(self.response)
+            self._keep_response()
+
+    def _keep_response(self) -> None:
+        self.show(content := self.response["content"])
+        if self.setup.host == "drops":
+            content = [b for b in content if "advisor" not in (b.get("name"), b["type"][:7])]
+        self.history += ({"role": "assistant", "content": content},)
+        self.stop_reason = self.response["stop_reason"]
+
+    def _due(self) -> Json:
+        calls = [b["id"] for b in every_block(self.history[-1:]) if b["type"] == "tool_use"]
+        if self.stop_reason == "tool_use" and calls:
+            results = [
+                {"type": "tool_result", "tool_use_id": id, "content": f"<{id}>"} for id in calls
+            ]
+            self.history += ({"role": "user", "content": results},)
+            self.stop_reason = "input"
+        elif self.stop_reason not in ("input", "pause_turn", "compaction"):
+            self.add_user()
+        request = {"model": self.setup.model, "max_tokens": 1024, "betas": [], **self.setup.params}
+        if self.setup.host == "trims":
+            self.history = (
+                *trim(request | {"messages": self.history}, max_messages=4)["messages"],
+            )
+        return request | {"messages": list(self.history)}
+
+    def abstract(self, looks_back: bool) -> Hashable:
+        """What the host holds at its end, and what the governor last made of its history."""
+        usage, view = self.governor.usage, self.view()
+        for block in self.response.get("content", ()):
+            view.read(block)
+        return (
+            (self.stop_reason, self.was_refused, min(view.used, 3)),
+            min(usage.advisor_calls + usage.unconfirmed_calls, 3),
+            frozenset(call["name"] for call in view.open_calls.values()),
+            repr(
+                (
+                    view.offered().get("advisor"),
+                    "advisor" in view.tools,
+                    self.request.get("thinking"),
+                )
+            ),
+            {block["type"] for block in every_block(self.history[-1:])} >= {"tool_use"},
+            any(block["type"] == "thinking" for block in every_block(self.history)),
+        )
