@@ -74,9 +74,7 @@ def _parser() -> ArgumentParser:
         if name in ("check", "repair"):
             sub.add_argument("--platform", choices=PLATFORMS, help="where the request will go")
         if name in ("check", "usage"):
-            sub.add_argument(
-                "files", nargs="+", metavar="FILE", help="JSON or JSON Lines; - is stdin"
-            )
+            sub.add_argument("files", nargs="+", metavar="FILE", help="JSON (Lines); - is stdin")
         if name in ("repair", "diagram"):
             sub.add_argument("-o", "--output", help="a file to write, instead of standard output")
         return sub
@@ -92,12 +90,9 @@ def _parser() -> ArgumentParser:
     models.add_argument("executor", nargs="?", metavar="EXECUTOR")
     command("verify", _verify, "explore every abstract state, and judge every request")
     draw = command("diagram", _diagram, "draw a machine, or one conversation's path")
-    draw.add_argument(
-        "machine", nargs="?", choices=("conversation", "advisor"), default="conversation"
-    )
-    draw.add_argument(
-        "--format", choices=SUFFIXES, help="default: by the output's suffix, or mermaid"
-    )
+    machines = ("conversation", "advisor")
+    draw.add_argument("machine", nargs="?", choices=machines, default=machines[0])
+    draw.add_argument("--format", choices=SUFFIXES, help="default: by the output's suffix")
     draw.add_argument("--snapshot", metavar="FILE", help="number this conversation's path")
     draw.add_argument("--title")
     return parser

@@ -83,9 +83,7 @@ def models(args: Namespace) -> int:
             say(name)
         return CLEAN if accepted else PROBLEMS
     if args.json:
-        say_json(
-            [asdict(model) | {"advisors": advisors_for(model.id)} for model in MODELS.values()]
-        )
+        say_json([asdict(each) | {"advisors": advisors_for(each.id)} for each in MODELS.values()])
     else:
         say_table(model_table())
     return CLEAN

@@ -90,15 +90,12 @@ def _changes(before: Request, after: Request) -> Iterator[str]:
             values = (each["name"] if name == "tools" else each for each in after.get(name, ()))
             yield f"{name} = {', '.join(values)}"
     for message in after["messages"][len(before["messages"]) :]:
-        kinds = (
-            b["type"] if message["role"] != "user" else repr(b.get("text", b["type"]))
-            for b in blocks_of(message)
-        )
+        shown = "text" if message["role"] == "user" else "type"
+        kinds = (str(block.get(shown, block["type"])) for block in blocks_of(message))
         yield f"+ {message['role']}: {', '.join(kinds)}"
 
 
 def _naive_cost(response: Block) -> Decimal:
     usage = response["usage"]
-    return price(
-        response["model"], Tokens(usage["input_tokens"], usage["output_tokens"])
-    ) or Decimal(0)
+    tokens = Tokens(usage["input_tokens"], usage["output_tokens"])
+    return price(response["model"], tokens) or Decimal(0)

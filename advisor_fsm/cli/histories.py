@@ -34,10 +34,8 @@ def _requests(document: Document) -> Iterator[tuple[str, Any]]:
         betas = {"betas": value["betas"]} if "betas" in value else {}
         for index, entry in enumerate(value["requests"]):
             params = entry.get("params") if isinstance(entry, dict) else None
-            yield (
-                f"{source} (requests.{index})",
-                params | betas if isinstance(params, dict) else None,
-            )
+            request = params | betas if isinstance(params, dict) else None
+            yield f"{source} (requests.{index})", request
     elif kind == "snapshot":
         chat = Conversation.from_dict(value)
         # In any other state there is no request yet, and loading has checked the history.

@@ -41,15 +41,13 @@ class Conversation(Core):
         listener: Listener | None = None,
         **params: Any,
     ) -> None:
-        own_tools, declared = read_tools(tools)
+        own, declared = read_tools(tools)
         if advisor and declared:
             raise ConfigError("The advisor is given twice. Leave it out of tools.")
         if max_tokens is None:
             raise ConfigError("max_tokens must be a whole number.")
         params = read_params({"model": model, "max_tokens": max_tokens, **params})
-        settings = Settings(
-            params, own_tools, advisor or declared, budget or Budget(), True, (), platform
-        )
+        settings = Settings(params, own, advisor or declared, budget or Budget(), platform=platform)
         self._start(Facts(settings.checked(warn=True)).begin(State.IDLE), listener)
 
     @classmethod
@@ -109,11 +107,10 @@ class Conversation(Core):
         """Take one stream event, as a dict or an SDK object. `message_stop` ends the response."""
         facts = self._facts
         flight = facts.flight
-        if not (
-            flight
-            and (token is None or token == facts.requests)
-            and flight.exchange.stream.add_piece(event)
-        ) and not stream.is_ignored(event):
+        is_current = token is None or token == facts.requests
+        if flight and is_current and flight.exchange.stream.add_piece(event):
+            return
+        if not stream.is_ignored(event):
             self._feed(event, token=token)
 
     @move("feed")
@@ -219,9 +216,8 @@ class Conversation(Core):
 
     def _take_off(self, overrides: Mapping[str, Any]) -> Request:
         facts = self._facts
-        if len(facts.history.messages) + len(facts.held) > MAX_MESSAGES - 3 and (
-            len(self.messages) > MAX_MESSAGES
-        ):
+        may_be_too_long = len(facts.history.messages) + len(facts.held) > MAX_MESSAGES - 3
+        if may_be_too_long and len(self.messages) > MAX_MESSAGES:
             raise InvalidTransition(f"The history is over {MAX_MESSAGES:,} messages. Call trim.")
         if overrides:
             building.check_overrides(facts, overrides := given(overrides))

@@ -12,15 +12,8 @@ from ..machine.tables import State
 from ..rules.catalog import Problem
 from ..rules.check import check, errors_in
 from ..spend.budget import Budget
-from ..wire.blocks import (
-    Message,
-    all_blocks,
-    as_message,
-    error_result,
-    is_directive,
-    user_message,
-    without,
-)
+from ..wire import blocks
+from ..wire.blocks import Message, all_blocks, user_message, without
 from ..wire.frozen import freeze
 from .facts import Facts
 from .head import Head
@@ -40,7 +33,7 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> Facts:
     declared = frozen_tools(request.get("tools"))
     if request["messages"]:
         _refuse([p for p in check(request["messages"]) if p.rule in ("shape", "too-large")])
-    messages = [frozen_message(as_message(freeze(each))) for each in request["messages"]]
+    messages = [frozen_message(blocks.as_message(freeze(each))) for each in request["messages"]]
     if messages and messages[-1]["role"] == "assistant" and not messages[-1]["content"]:
         messages.pop()
 
@@ -72,11 +65,10 @@ def history_faults(
     if not messages:
         return []
     problems = errors_in({**params, "messages": messages}, platform)
-    if all(problem.rule != "unanswered-call" for problem in problems) or any(
-        problem.rule == "shape" for problem in problems
-    ):
+    rules = {problem.rule for problem in problems}
+    if "unanswered-call" not in rules or "shape" in rules:
         return problems
-    results = [error_result(call_id, "Pending.") for call_id in Cursor().see(*messages).owed]
+    results = [blocks.error_result(call_id, "Pending.") for call_id in Cursor().see(*messages).owed]
     answered = errors_in({**params, "messages": [*messages, user_message(results)]}, platform)
     return problems if len(answered) >= len(problems) else answered
 
@@ -93,7 +85,7 @@ def _first_state(facts: Facts) -> State:
         start = max(i for i, each in enumerate(history.messages) if each["role"] == "assistant") + 1
         if later := history.messages[start:]:
             facts.results = {block["tool_use_id"]: block for block in all_blocks(later)}
-            history.replace([*history.messages[:start], *filter(is_directive, later)])
+            history.replace([*history.messages[:start], *filter(blocks.is_directive, later)])
         facts.stop_reason = "tool_use"
         return State.TOOL_USE_PENDING
     if cursor.ends_in_pause:

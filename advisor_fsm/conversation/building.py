@@ -143,11 +143,8 @@ def _catch_up(facts: Facts, overrides: Mapping[str, Any]) -> bool:
         facts.end_pause()
     forced = facts.force and _force(facts, overrides)
     offer, plan = facts.decide("open"), facts.plan
-    if not (
-        plan
-        and plan.settings is facts.settings
-        and (plan.revision, plan.offer) == (facts.history.cursor.revision, offer)
-    ):
+    is_same = plan and plan.settings is facts.settings and plan.offer == offer
+    if not (plan and is_same and plan.revision == facts.history.cursor.revision):
         offer = _declare(facts, offer)
     facts.move_advisor(offer.state)
     return forced
@@ -249,10 +246,7 @@ def _params(facts: Facts, head: Head) -> Request:
     params, cursor = head.request(), facts.history.cursor
     if head.settings.advisor:
         params["betas"] = list(dict.fromkeys([*params.get("betas", ()), blocks.ADVISOR_BETA]))
-    if (
-        head.settings.advisor
-        or head.tools
-        or field(params, "tool_choice", "type") in ("any", "tool")
-    ):
+    forces = field(params, "tool_choice", "type") in ("any", "tool")
+    if forces or head.settings.advisor or head.tools:
         params = voiding.without_void_choice(params, cursor)
     return cursor.with_betas(params)

@@ -31,9 +31,7 @@ class ToolCall:
     input: Mapping[str, Any]
 
 
-def move(
-    name: str,
-) -> Callable[[Callable[Concatenate[C, P], R]], Callable[Concatenate[C, P], R]]:
+def move(name: str) -> Callable[[Callable[Concatenate[C, P], R]], Callable[Concatenate[C, P], R]]:
     """Run a method as a move: refuse it where the table does, and tell the listener afterwards."""
     sources = frozenset(state for state in State if name in tables.ALLOWED[state])
 
@@ -103,11 +101,8 @@ class Core:
     @property
     def pending_tool_calls(self) -> list[ToolCall]:
         facts = self._facts
-        return [
-            ToolCall(call_id, call["name"], call["input"])
-            for call_id, call in facts.history.cursor.owed.items()
-            if call_id not in facts.results
-        ]
+        owed = (call for id, call in facts.history.cursor.owed.items() if id not in facts.results)
+        return [ToolCall(call["id"], call["name"], call["input"]) for call in owed]
 
     @property
     def text(self) -> str:

@@ -15,7 +15,7 @@ from ..machine.offer import Offer, Stage, Terms, Turn
 from ..machine.tables import AdvisorState, Outcome, State, Transition
 from ..spend.ledger import Ledger
 from ..wire.blocks import Block, Message, user_message
-from ..wire.frozen import FrozenDict, freeze
+from ..wire.frozen import FrozenDict, copy_fields, freeze
 from .head import Head
 from .settings import Settings
 
@@ -192,12 +192,11 @@ class Facts:
             self.say(user_message(prompts.CONTINUE))
 
     def copy(self) -> "Facts":
-        parts = "held results ledger consultations transcript path history responses"
-        copies = {name: getattr(self, name).copy() for name in parts.split()}
-        if flight := self.flight:
-            own = {"cursor": copies["history"].cursor, "stream": flight.exchange.stream.copy()}
-            copies["flight"] = evolve(flight, exchange=evolve(flight.exchange, **own))
-        return evolve(self, events=[], edges=[], **copies)
+        twin = copy_fields(self)
+        if self.flight:
+            exchange = evolve(copy_fields(self.flight.exchange), cursor=twin.history.cursor)
+            twin.flight = evolve(self.flight, exchange=exchange)
+        return twin
 
 
 _STAGES: dict[State, Stage] = {

@@ -13,12 +13,13 @@ from ..machine.exchange import Exchange, Settlement, settle
 from ..machine.failure import diagnose
 from ..machine.tables import Outcome
 from ..wire.blocks import THINKING, Block, Message, all_blocks, is_advisor_block, is_blank
-from ..wire.frozen import FrozenDict
+from ..wire.frozen import FrozenDict, FrozenList
 from ..wire.responses import DISCARDED, PAUSES, Response, read_response
 from . import turns
 from .facts import Facts, Flight
 from .head import Head
 
+Content = Sequence[Block]
 _ONE_REQUEST_ONLY = ("compaction", "fallback_credit_token")
 
 
@@ -96,9 +97,7 @@ def fail(facts: Facts, error: Any) -> bool:
     facts.move("fail", Outcome.PAUSE if is_paused else Outcome.ANSWER_DUE)
     _land(facts, response, settlement)
     facts.force |= flight.forced
-    facts.record(
-        "Left out a broken stream." if exchange.stream.has_begun else "The request failed."
-    )
+    facts.record("Left out a broken stream." if response else "The request failed.")
     if verdict.distrusts:
         _distrust(facts, "The API refused the way in which a tool was switched.")
     elif cure:
@@ -116,10 +115,8 @@ def interrupt(facts: Facts) -> None:
         settlement = settle(exchange, response, facts.ledger.context_tokens, lost=True)
         facts.move("interrupt", facts.ending(settlement.spent))
         _land(facts, response, settlement)
-        carried = [
-            each for each in exchange.calls.advisor_ids if each in exchange.cursor.open_calls
-        ]
-        facts.events += abandoned(carried)
+        carried = exchange.cursor.open_calls
+        facts.events += abandoned(each for each in exchange.calls.advisor_ids if each in carried)
         if response and response.content:
             _keep_what_was_shown(facts, response.content)
     else:
@@ -133,13 +130,11 @@ def interrupt(facts: Facts) -> None:
     facts.move_advisor()
 
 
-def _keep_what_was_shown(facts: Facts, content: Sequence[Block]) -> None:
+def _keep_what_was_shown(facts: Facts, content: Content) -> None:
     try:
         facts.history.cursor.calls_after_response(content)
     except ProtocolError:
-        content = frozen_message({"content": [b for b in content if b["type"] == "text"]})[
-            "content"
-        ]
+        content = FrozenList(block for block in content if block["type"] == "text")
     _keep(facts, content, _as_sent_back(facts, content, runs_tools=False))
 
 
@@ -152,7 +147,7 @@ def _is_repeat(facts: Facts, response: Response) -> bool:
     return facts.responses.get(response.id or "") == response.content
 
 
-def _is_signed_summary(content: Sequence[Block]) -> bool:
+def _is_signed_summary(content: Content) -> bool:
     return any(block["type"] == "compaction" and block.get("signature") for block in content[:1])
 
 
@@ -177,9 +172,7 @@ def _distrust(facts: Facts, why: str) -> None:
     facts.record(f"{why} From now on, tools are switched off by leaving them out.")
 
 
-def _as_sent_back(
-    facts: Facts, content: Sequence[Block], *, runs_tools: bool
-) -> list[Message] | None:
+def _as_sent_back(facts: Facts, content: Content, *, runs_tools: bool) -> list[Message] | None:
     """The last run of assistant messages, with what the API will take back of this content.
 
     None means that the content goes back as it is, which is the common case.
@@ -196,7 +189,7 @@ def _as_sent_back(
     return voiding.finish([*earlier, signed[-1]], run, bound=facts.bound)
 
 
-def _needs_no_edit(content: Sequence[Block], runs_tools: bool) -> bool:
+def _needs_no_edit(content: Content, runs_tools: bool) -> bool:
     has_call = False
     for block in content:
         kind = block["type"]
@@ -207,7 +200,7 @@ def _needs_no_edit(content: Sequence[Block], runs_tools: bool) -> bool:
     return bool(content) and content[-1]["type"] not in THINKING and (runs_tools or not has_call)
 
 
-def _keep(facts: Facts, content: Sequence[Block], run: list[Message] | None) -> None:
+def _keep(facts: Facts, content: Content, run: list[Message] | None) -> None:
     history, message = facts.history, FrozenDict(role="assistant", content=content)
     if run is None:
         history.append(message)

@@ -13,16 +13,8 @@ import attrs
 from ..history import edits
 from ..history.cursor import Cursor
 from ..machine.offer import Action, Offer
-from ..wire.blocks import (
-    Block,
-    Request,
-    advisor_in,
-    as_blocks,
-    is_advisor_tool,
-    text_block,
-    tool_change,
-    without,
-)
+from ..wire import blocks
+from ..wire.blocks import Block, Request, tool_change, without
 from ..wire.frozen import freeze, given
 from ..wire.models import accepts, executors_of, lookup
 from .settings import Settings
@@ -37,7 +29,7 @@ class Head:
 
     @advisor.default
     def _declared_advisor(self) -> Block | None:
-        return advisor_in(self.tools)
+        return blocks.advisor_in(self.tools)
 
     def request(self) -> Request:
         """All of the request but its messages."""
@@ -92,7 +84,7 @@ def by_appending(
 
 def _pairs_with(settings: Settings, tool: Block) -> bool:
     """A removed advisor is still declared, so the API still checks the pair."""
-    return not is_advisor_tool(tool) or all(
+    return not blocks.is_advisor_tool(tool) or all(
         accepts(executor, lookup(tool["model"])) for executor in executors_of(settings.params)
     )
 
@@ -103,7 +95,7 @@ def by_editing(settings: Settings, wanted: Sequence[Block], head: Head | None, s
     if declared.keys() == set(map(_key, wanted)):
         by_key = {_key(tool): tool for tool in wanted}
         wanted = [
-            old if given(old) == given(by_key[k]) else by_key[k] for k, old in declared.items()
+            t if given(t) == given(by_key[key]) else by_key[key] for key, t in declared.items()
         ]
     return Head(settings, tuple(map(freeze, edits.loadable(wanted))), system)
 
@@ -113,4 +105,4 @@ def system_with_instructions(settings: Settings) -> Any:
     system = settings.params.get("system")
     if not settings.instructions:
         return system
-    return freeze([*as_blocks(system), *map(text_block, settings.instructions)])
+    return freeze([*blocks.as_blocks(system), *map(blocks.text_block, settings.instructions)])

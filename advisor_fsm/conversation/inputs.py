@@ -6,7 +6,7 @@ from .. import prompts
 from ..errors import InvalidInput
 from ..history import edits
 from ..history.pairing import owner_of
-from ..wire.blocks import Block, Message, as_blocks, is_blank, is_programmatic
+from ..wire.blocks import Block, Message, as_blocks, is_all_text, is_blank, is_programmatic
 from ..wire.frozen import MAX_DEPTH, FrozenDict, FrozenList, freeze
 from ..wire.shape import block_fault
 
@@ -34,9 +34,7 @@ def _refuse_surrogates(text: str, what: str) -> None:
     try:
         text.isascii() or text.encode()
     except UnicodeEncodeError as error:
-        raise InvalidInput(
-            f"{what} has a lone surrogate at {error.start}: it is not text."
-        ) from None
+        raise InvalidInput(f"{what} is not text: a lone surrogate at {error.start}.") from None
 
 
 def user_input(content: Any) -> Message:
@@ -48,11 +46,9 @@ def user_input(content: Any) -> Message:
 
 def tool_result(call: Block, content: Any, is_error: bool) -> Block:
     content = _content(content, "A tool result") or (prompts.FAILED if is_error else "")
-    if type(content) is not str and is_programmatic(call):
-        for block in as_blocks(content):
-            if block["type"] != "text":
-                raise InvalidInput(f"Code made the call {call['id']!r}: its result must be text.")
     result = {"type": "tool_result", "tool_use_id": call["id"], "content": content}
+    if type(content) is not str and is_programmatic(call) and not is_all_text(result):
+        raise InvalidInput(f"Code made the call {call['id']!r}: its result must be text.")
     if is_error:
         result["is_error"] = True
     if call.get("toolset_name"):

@@ -23,9 +23,8 @@ def rewind(facts: Facts) -> Any:
     # Straight after a failure, the input to take back is the one that was sent.
     if facts.held and not (facts.has_just_failed and index is not None):
         outcome = _STAYS.get(facts.state, Outcome.TOOLS_OWED)
-        facts.move(
-            "rewind", facts.ending(held=facts.held[1:]) if facts.stage == "over" else outcome
-        )
+        outcome = facts.ending(held=facts.held[1:]) if facts.stage == "over" else outcome
+        facts.move("rewind", outcome)
         taken = facts.held.pop()["content"]
         facts.record("Took back input that was held.")
     elif facts.results:

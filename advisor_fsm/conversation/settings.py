@@ -2,19 +2,21 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import attrs
 
-from ..errors import ConfigError, InvalidInput
+from ..errors import ConfigError
 from ..rules.check import check_settings
-from ..spend.budget import Budget, check_budget
+from ..spend.budget import Budget, check_budget, check_types
 from ..wire import blocks
 from ..wire.advisor import Advisor
 from ..wire.blocks import ADVISOR, Block, field, is_advisor_tool
-from ..wire.frozen import freeze, given
+from ..wire.frozen import freeze_or, given
 from ..wire.models import Model, traits_of
 
+_frozen = partial(freeze_or, ConfigError)
 TRANSPORT = ("extra_headers", "extra_query", "timeout")
 _OWNED = ("messages", "model", "system", "tools", "fallbacks")
 _CHANGE_THE_RULES = {
@@ -47,8 +49,7 @@ class Settings:
         return {**self.params, "tools": [*self.tools, *advisor]}
 
     def checked(self, *, warn: bool = False) -> "Settings":
-        if not isinstance(self.advisor, Advisor | None) or not isinstance(self.budget, Budget):
-            raise ConfigError("Pass the advisor as Advisor(model) and the budget as Budget(...).")
+        check_types(self.advisor, self.budget)
         if not isinstance(self.params.get("model"), str) or not self.params["model"].strip():
             raise ConfigError("model must be a model id, such as 'claude-sonnet-5-6'.")
         if type(tokens := self.params.get("max_tokens", 0)) is not int or tokens < 0:
@@ -100,9 +101,7 @@ def _refuse_opt_ins(params: Block, tools: Iterable[Block]) -> None:
 
 
 def _betas(betas: Any) -> list[str]:
-    if not isinstance(betas, list | tuple | None) or not all(
-        isinstance(b, str) for b in betas or ()
-    ):
+    if not isinstance(betas, list | tuple | None) or any(type(b) is not str for b in betas or ()):
         raise ConfigError("betas must be a list of strings.")
     return blocks.split_betas(",".join(betas or ()))
 
@@ -156,10 +155,3 @@ def read_tools(tools: Any) -> tuple[tuple[Block, ...], Advisor | None]:
     if len(advisors) > 1:
         raise ConfigError("tools holds two advisors. Keep one.")
     return tuple(t for t in frozen if not is_advisor_tool(t)), next(iter(advisors), None)
-
-
-def _frozen(name: str, value: Any) -> Any:
-    try:
-        return freeze(value)
-    except InvalidInput as error:
-        raise ConfigError(f"{name}: {error}") from None

@@ -135,16 +135,13 @@ def _load_head(stored: Block) -> Head:
 
 
 def _load_flight(stored: Block, facts: Facts) -> Flight:
-    if not facts.head:
+    if not (head := facts.head):
         raise ValueError("its turn has no request")
-    exchange = Exchange(
-        facts.head.settings.params["model"], facts.head.advisor, facts.history.cursor
-    )
+    exchange = Exchange(head.settings.params["model"], head.advisor, facts.history.cursor)
     if stream := stored["stream"]:
         still_open = {int(index): OpenBlock(**block) for index, block in stream["open"].items()}
-        if any(map(block_fault, stream["content"])) or max(still_open, default=-1) >= len(
-            stream["content"]
-        ):
+        content = stream["content"]
+        if any(map(block_fault, content)) or not set(still_open) <= set(range(len(content))):
             raise ValueError("its stream is malformed")
         exchange.stream = Stream(**stream | {"open": still_open})
         exchange.calls = exchange.calls.after(stream["content"])
@@ -155,21 +152,15 @@ def _load_history(facts: Facts, messages: list[Any], notes: list[int]) -> None:
     for index, message in enumerate(messages):
         if type(message) is int and message >= 0:
             entry = facts.transcript[message]
-            whole = len(entry) == 2
-            messages[index] = (
-                entry if whole else FrozenDict(role=entry["role"], content=entry["content"])
-            )
+            messages[index] = FrozenDict(role=entry["role"], content=entry["content"])
     for index in notes:
         messages[index] = Note(messages[index])
     for problem in (*history_faults({}, messages), *history_faults({}, facts.held)):
         if problem.rule not in _MENDED_LATER.split():
             raise ValueError(problem)
     facts.history.replace(messages)
-    facts.responses = {
-        entry["id"]: entry["content"]
-        for entry in facts.transcript
-        if entry["role"] == "assistant" and entry.get("id") and entry.get("stop_reason")
-    }
+    responses = (each for each in facts.transcript if each.get("id") and each.get("stop_reason"))
+    facts.responses = {entry["id"]: entry["content"] for entry in responses}
 
 
 def _check_loose_ends(facts: Facts, turn: str) -> None:

@@ -30,13 +30,11 @@ def add_result(facts: Facts, result: Block) -> None:
 
 def close_round(facts: Facts) -> None:
     """Append the results in the order of their calls, with an error for each that is missing."""
-    results = facts.results
-    content = FrozenList(
-        [
-            results.get(call_id) or FrozenDict(error_result(call_id, prompts.INTERRUPTED))
-            for call_id in facts.history.cursor.owed
-        ]
+    results, owed = facts.results, facts.history.cursor.owed
+    missing = (
+        FrozenDict(error_result(id, prompts.INTERRUPTED)) for id in owed if id not in results
     )
+    content = FrozenList([results.get(call_id) or next(missing) for call_id in owed])
     message = (FrozenDict if results else Note)(role="user", content=content)
     facts.transcript.append(message)
     facts.history.append(message)

@@ -64,10 +64,7 @@ def diagram(
     elif subject == "conversation":
         drawing = _conversation([], title, {})
     elif subject == "advisor":
-        arrows = [
-            _Arrow(edge.source, edge.dest, edge.move, False)
-            for edge in tables.ADVISOR_EDGES.values()
-        ]
+        arrows = [_Arrow(e.source, e.dest, e.move, False) for e in tables.ADVISOR_EDGES.values()]
         drawing = _Drawing(title, list(AdvisorState), arrows, [], {})
     else:
         raise ConfigError("Draw 'conversation', 'advisor' or a Conversation.")
@@ -118,9 +115,7 @@ def _label(move: str, steps: list[int]) -> str:
 
 
 def _legend(move: str) -> str:
-    edges = [
-        e for e in tables.CONVERSATION.edges.values() if e.move == move and e.source is not e.dest
-    ]
+    edges = [e for e, _ in tables.CONVERSATION.rows if e.move == move and e.source is not e.dest]
     sources, dests = _names(edge.source for edge in edges), _names(edge.dest for edge in edges)
     everywhere = all(move in allowed for allowed in tables.ALLOWED.values())
     return f"{move}{' (always legal)' if everywhere else ''}: from {sources} to {dests}"
@@ -214,7 +209,7 @@ def _svg(dot: str) -> str:
         done = subprocess.run(["dot", "-Tsvg"], input=dot.encode(), capture_output=True, check=True)
     except FileNotFoundError:
         raise AdvisorError(
-            "SVG needs Graphviz's `dot` on the PATH. Mermaid and DOT do not."
+            "SVG needs Graphviz's `dot` on the PATH. Other formats do not."
         ) from None
     except subprocess.CalledProcessError as error:
         raise AdvisorError(f"Graphviz failed: {error.stderr.decode(errors='replace')}") from None

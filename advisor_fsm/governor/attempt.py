@@ -7,21 +7,19 @@ from ..errors import ProtocolError
 from ..machine.events import announce, log
 from ..machine.exchange import Exchange, settle
 from ..machine.failure import Verdict, diagnose
-from ..spend.ledger import Ledger
 from ..spend.scope import LOCK
 from ..wire.blocks import Request, all_blocks, drops_invalid_thinking, is_advice, mark_of
 from ..wire.responses import CUT_OFF, PAUSES, Response, read_response
 from ..wire.stream import is_ignored, read_event
-from .memory import Memories, Thread
+from .memory import Thread
 from .outgoing import Outgoing, ReplayNeeded
 
 
 class Attempt:
     """Send `request`, and report what came of it: `receive`, `feed` or `fail`."""
 
-    def __init__(self, out: Outgoing, asked: Request, memories: Memories, total: Ledger) -> None:
-        self.out, self.request, self.is_over = out, out.request, False
-        self._asked, self._memories, self._total = asked, memories, total
+    def __init__(self, out: Outgoing, asked: Request) -> None:
+        self.out, self.request, self._asked, self.is_over = out, out.request, asked, False
         self._exchange = Exchange(str(out.request.get("model")), out.advisor, out.cursor)
 
     def receive(self, response: Any) -> None:
@@ -59,16 +57,10 @@ class Attempt:
             raise ReplayNeeded("the thread's history needs a repair")
         if not rule:
             return False
-        before, after = (
-            {mark for mark in map(mark_of, all_blocks(request["messages"])) if mark}
-            for request in (self.request, rule.mend(self.request))
-        )
+        before, after = _marks(self.request), _marks(rule.mend(self.request))
         out.edits = edits = out.memory.edits  # What this request added to them never took effect.
-        if (
-            rule.name == "bound-thinking"
-            and out.can_drop_blocks
-            and not drops_invalid_thinking(self.request)
-        ):
+        may_drop_blocks = out.can_drop_blocks and not drops_invalid_thinking(self.request)
+        if rule.name == "bound-thinking" and may_drop_blocks:
             out.note(drop_block=True)
         elif verdict.distrusts or (before == after and not verdict.ends_pause):
             out.note(distrust=edits.distrust or verdict.distrusts, cures=edits.cures | {rule})
@@ -81,15 +73,14 @@ class Attempt:
 
     def _settle(self, response: Response | None, *, lost: bool) -> None:
         out = self.out
-        settlement = settle(
-            self._exchange, response, out.memory.spend.ledger.context_tokens, lost=lost
-        )
+        context = out.memory.spend.ledger.context_tokens
+        settlement = settle(self._exchange, response, context, lost=lost)
         advice = {b["tool_use_id"] for b in (response.content if response else ()) if is_advice(b)}
         with LOCK:
             if self.is_over:
                 return
             self.is_over = True
-            self._total.add(settlement.spent)
+            out.policy.total.add(settlement.spent)
             for spend in out.charged:
                 spend.reserved -= out.reserved
                 spend.ledger.add(settlement.spent)
@@ -114,4 +105,8 @@ class Attempt:
         if whole and response.id and self.request.get("thread"):
             out.cursor.see({"role": "assistant", "content": content})
             memory.thread = Thread(response.id, out.cursor, out.advisor)
-        self._memories.keep(memory, self._asked, content)
+        out.policy.memories.keep(memory, self._asked, content)
+
+
+def _marks(request: Request) -> set[str]:
+    return {mark for mark in map(mark_of, all_blocks(request["messages"])) if mark}

@@ -9,19 +9,17 @@ from ..rules.check import errors_in
 from ..spend.scope import LOCK
 from ..wire import blocks
 from ..wire.blocks import Request, advisor_in, field, is_advisor_tool, user_message
-from .memory import Memories, Memory, Thread
+from .memory import Memory, Thread
 from .offering import hold_budget
 from .outgoing import Outgoing, Policy, ReplayNeeded
 from .recurring import with_insertions
 
 
-def build(
-    request: Request, policy: Policy, memories: Memories, failed: Outgoing | None
-) -> Outgoing:
+def build(request: Request, policy: Policy, failed: Outgoing | None) -> Outgoing:
     if field(request, "thread", "type") == "continue":
-        out = _continue_thread(request, policy, memories)
+        out = _continue_thread(request, policy)
     else:
-        out = _with_whole_history(request, policy, memories, failed)
+        out = _with_whole_history(request, policy, failed)
     if policy.limited and out.advisor:
         hold_budget(out, out.advisor)
     if out.edits.drop_block:
@@ -29,38 +27,28 @@ def build(
     return out
 
 
-def _with_whole_history(
-    request: Request, policy: Policy, memories: Memories, failed: Outgoing | None
-) -> Outgoing:
+def _with_whole_history(request: Request, policy: Policy, failed: Outgoing | None) -> Outgoing:
     tools, is_added = request.get("tools") or [], False
     if isinstance(tools, list):
         if policy.advisor:
             others = [tool for tool in tools if not is_advisor_tool(tool)]
-            request, is_added = (
-                {**request, "tools": [*others, policy.advisor.to_tool()]},
-                others == tools,
-            )
+            is_added = others == tools
+            request = {**request, "tools": [*others, policy.advisor.to_tool()]}
         request = Cursor().with_betas(request)
     problems, cursor = policy.examine(request)
     if policy.limited and advisor_in(cursor.inline_tools.values()):
         raise BudgetError("The advisor is defined inside the history. Declare it in tools instead.")
-    advice, shows_advisor, is_off = (
-        set(cursor.advice_ids),
-        cursor.has_advisor_blocks,
-        cursor.advisor_removed,
-    )
+    advice, is_off = set(cursor.advice_ids), cursor.advisor_removed
+    shows_advisor, memories = cursor.has_advisor_blocks, policy.memories
     with LOCK:
         memory = failed.memory if failed else memories.recall(request, shows_advisor=shows_advisor)
     edits, messages = (failed or memory).edits, request["messages"]
     unedited = memory.hidden.restore(messages) if memory.hidden and not shows_advisor else messages
-    inserted = [
-        each for each in edits.inserted if each.message["role"] == "user" or not edits.distrust
-    ]
+    inserted = [i for i in edits.inserted if i.message["role"] == "user" or not edits.distrust]
     if inserted or unedited is not messages:
         request = {**request, "messages": with_insertions(unedited, inserted)}
-        problems, cursor = policy.examine(
-            request := Cursor().see(*(each.message for each in inserted)).with_betas(request)
-        )
+        request = Cursor().see(*(each.message for each in inserted)).with_betas(request)
+        problems, cursor = policy.examine(request)
     policy.refuse_unless_repairing(problems)
     out = Outgoing(policy, memory, request, cursor, edits, unedited, is_added=is_added)
     if policy.repair and (problems or edits.left_out or edits.cures):
@@ -83,10 +71,10 @@ def _count_earlier(out: Outgoing, advice: set[str]) -> None:
                 spend.advice_ids |= advice
 
 
-def _continue_thread(request: Request, policy: Policy, memories: Memories) -> Outgoing:
+def _continue_thread(request: Request, policy: Policy) -> Outgoing:
     """The server holds the history and the tools, so this is sent as it is, or not at all."""
     previous = str(field(request, "thread", "previous_message_id"))
-    memory = memories.get(previous) or Memory()
+    memory = policy.memories.get(previous) or Memory()
     thread, problems = memory.thread, errors_in(request, policy.platform)
     if thread is None or thread.response_id != previous:
         if policy.limited:

@@ -11,12 +11,13 @@ from ..machine.events import Listener, log
 from ..rules import repair
 from ..rules.catalog import Problem, Rule
 from ..rules.check import survey
-from ..spend.budget import Budget
+from ..spend.budget import Budget, check_types
+from ..spend.ledger import Ledger
 from ..spend.scope import ENTERED, Spend
 from ..wire.advisor import Advisor
 from ..wire.blocks import Block, Message, Request, field
-from ..wire.models import traits_of
-from .memory import Memory
+from ..wire.models import platform_of, traits_of
+from .memory import Memories, Memory
 from .recurring import Recurring, at_the_end
 
 
@@ -28,9 +29,16 @@ class ReplayNeeded(Exception):
 class Policy:
     advisor: Advisor | None
     budget: Budget
-    repair: bool
-    platform: str | None
-    listener: Listener | None
+    repair: bool = True
+    platform: str | None = None
+    listener: Listener | None = None
+    capacity: int = 50_000
+    memories: Memories = Factory(lambda self: Memories(self.capacity), takes_self=True)
+    total: Ledger = Factory(Ledger)
+
+    def __attrs_post_init__(self) -> None:
+        check_types(self.advisor, self.budget)
+        platform_of({}, self.platform)
 
     @property
     def limited(self) -> bool:

@@ -47,11 +47,8 @@ class OpenCalls(dict[str, Call]):
                 seen.add(call_id)
             elif kind == "tool_result" or kind in blocks.TOOL_CHANGES:
                 raise ProtocolError(f"A response cannot hold a {kind} block.")
-            if (
-                kind not in ("text", "tool_use")
-                and not calls.see(block)
-                and is_server_result(block)
-            ):
+            is_local = kind in ("text", "tool_use")
+            if not is_local and not calls.see(block) and is_server_result(block):
                 raise ProtocolError(f"The result for {block['tool_use_id']!r} has no open call.")
         return calls
 

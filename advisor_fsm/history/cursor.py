@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from typing import Self
 
-from attrs import Factory, define, evolve
+from attrs import Factory, define
 
 from ..wire import blocks
 from ..wire.blocks import Block, Message, Request
+from ..wire.frozen import copy_fields
 from .calls import OpenCalls
 
 
@@ -115,9 +116,8 @@ class Cursor:
 
     def calls_after_response(self, content: Iterable[Block]) -> OpenCalls:
         """The calls that a response would leave open. Raises if it cannot follow this history."""
-        return self.open_calls.after_response(
-            content, self.run_ids if self.role == "assistant" else ()
-        )
+        taken = self.run_ids if self.role == "assistant" else ()
+        return self.open_calls.after_response(content, taken)
 
     def with_betas(self, request: Request) -> Request:
         """The request, with the betas added that its tools and this history need."""
@@ -141,8 +141,4 @@ class Cursor:
     def advisor_removed(self) -> bool:
         return self.offered.get(blocks.ADVISOR) is False
 
-    def copy(self) -> Self:
-        containers = (
-            "open_calls owed advice_ids run_ids offered inline_tools instructions referenced"
-        )
-        return evolve(self, **{name: getattr(self, name).copy() for name in containers.split()})
+    copy = copy_fields

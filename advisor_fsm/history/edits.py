@@ -8,29 +8,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import accumulate
 
 from .. import prompts
-from ..wire.blocks import (
-    ADVISOR_RESULT,
-    SERVER_CALLS,
-    THINKING,
-    TOOL_CHANGES,
-    At,
-    Block,
-    Message,
-    all_blocks,
-    blocks_of,
-    changed_tool,
-    field,
-    is_advisor_call,
-    is_blank,
-    is_server_result,
-    references,
-    runs,
-    starts_turn,
-    text_block,
-    tool_changes_in,
-    user_message,
-    without,
-)
+from ..wire import blocks
+from ..wire.blocks import SERVER_CALLS, THINKING, At, Block, Message, blocks_of, field, text_block
 from .calls import OpenCalls
 
 Messages = Sequence[Message]
@@ -53,7 +32,7 @@ def answered_in(messages: Messages) -> list[int]:
     for (i, j), block in located(messages):
         if messages[i]["role"] == "user":
             last_text = last_text if block["type"] == "tool_result" else i
-        elif (call := calls.see(block, (i, j))) and is_server_result(block):
+        elif (call := calls.see(block, (i, j))) and blocks.is_server_result(block):
             answered[call.at[0]] = i
     for _, (i, _) in calls.values():
         if i > last_text:
@@ -76,7 +55,7 @@ def map_blocks(messages: Messages, change: Change) -> list[Message]:
 
 def edit_blocks(messages: Messages, change: Change) -> list[Message]:
     """`map_blocks` for real edits: on any model, a turn's thinking must stay as it stood."""
-    turns = list(accumulate(int(starts_turn(message)) for message in messages))
+    turns = list(accumulate(int(blocks.starts_turn(message)) for message in messages))
     edited: set[int] = set()
     disturbed: set[int] = set()
 
@@ -103,7 +82,7 @@ def leave_out_thinking(messages: Messages, start: At = (0, 0)) -> list[Message]:
 def leave_out_last_thinking(messages: Messages) -> list[Message]:
     """Leave out the thinking of the last turn that the assistant spoke in."""
     spoke = max((i for i, each in enumerate(messages) if each["role"] == "assistant"), default=0)
-    start = max((i for i in range(spoke) if starts_turn(messages[i])), default=0)
+    start = max((i for i in range(spoke) if blocks.starts_turn(messages[i])), default=0)
     return leave_out_thinking(messages, (start, 0))
 
 
@@ -116,7 +95,7 @@ def leave_out_open_calls(messages: Messages, *, keep_last: bool = False) -> list
     for at, block in located(messages):
         if messages[at[0]]["role"] != "user":
             earlier = calls.see(block, at)
-            if bool(earlier) != is_server_result(block):
+            if bool(earlier) != blocks.is_server_result(block):
                 unpaired.add(earlier.at if earlier else at)
         elif block["type"] != "tool_result":
             unpaired.update(call.at for call in calls.values())
@@ -132,7 +111,9 @@ def leave_out_open_calls(messages: Messages, *, keep_last: bool = False) -> list
             return _advice_as_text(block)
         caller = field(block, "caller", "tool_id")
         # A call made by code that is gone stands as a direct one, so that its result is kept.
-        return without(block, "caller") if isinstance(caller, str) and caller in gone else block
+        return (
+            blocks.without(block, "caller") if isinstance(caller, str) and caller in gone else block
+        )
 
     return edit_blocks(messages, change) if unpaired else list(messages)
 
@@ -141,9 +122,9 @@ def leave_out_advisor(messages: Messages, ids: Collection[str] | None = None) ->
     """Leave out the advisor's pairs, or those with these ids. Readable advice stays as text."""
 
     def change(block: Block, _: At) -> Block | None:
-        if is_advisor_call(block) and (ids is None or block["id"] in ids):
+        if blocks.is_advisor_call(block) and (ids is None or block["id"] in ids):
             return None
-        if block["type"] == ADVISOR_RESULT and (ids is None or block["tool_use_id"] in ids):
+        if block["type"] == blocks.ADVISOR_RESULT and (ids is None or block["tool_use_id"] in ids):
             return _advice_as_text(block)
         return block
 
@@ -151,7 +132,7 @@ def leave_out_advisor(messages: Messages, ids: Collection[str] | None = None) ->
 
 
 def _advice_as_text(block: Block) -> Block | None:
-    advice = field(block, "content", "text") if block["type"] == ADVISOR_RESULT else None
+    advice = field(block, "content", "text") if block["type"] == blocks.ADVISOR_RESULT else None
     return text_block(f"{prompts.ADVICE_LABEL}{advice}") if advice else None
 
 
@@ -178,23 +159,20 @@ def as_the_server_kept_it(messages: Messages) -> list[Message]:
     """Remove what thinking was never signed over: SDK fields, and attempts before a fallback."""
     last_fallback: dict[int, At] = {}
     start = 0
-    for _, run in runs(messages):
+    for _, run in blocks.runs(messages):
         marks = [(start + i, j) for (i, j), block in located(run) if block["type"] == "fallback"]
         if marks:
             last_fallback |= dict.fromkeys(range(start, start + len(run)), marks[-1])
         start += len(run)
 
-    unanswered = OpenCalls().after(all_blocks(messages) if last_fallback else ())
+    unanswered = OpenCalls().after(blocks.all_blocks(messages) if last_fallback else ())
 
     def change(block: Block, at: At) -> Block | None:
         kind = block["type"]
-        if at < last_fallback.get(at[0], at) and (
-            kind in THINKING
-            or kind in ("connector_text", "tool_use")
-            or (kind in SERVER_CALLS and block["id"] in unanswered)
-        ):
+        is_unanswered = kind in SERVER_CALLS and block["id"] in unanswered
+        if at < last_fallback.get(at[0], at) and (kind in blocks.REPLACED or is_unanswered):
             return None
-        return without(block, "parsed_output") if "parsed_output" in block else block
+        return blocks.without(block, "parsed_output") if "parsed_output" in block else block
 
     return map_blocks(messages, change)
 
@@ -203,16 +181,16 @@ def leave_out_references(messages: Messages, declared: Collection[str]) -> list[
     """Leave out what points at a tool that is not declared."""
 
     def is_stale(part: Block) -> bool:
-        return any(name not in declared for name in references({"content": [part]}))
+        return any(name not in declared for name in blocks.references({"content": [part]}))
 
     def change(block: Block, at: At) -> Block | None:
-        if block["type"] in TOOL_CHANGES:
-            name = changed_tool(block)[0]
+        if block["type"] in blocks.TOOL_CHANGES:
+            name = blocks.changed_tool(block)[0]
             return block if name is None or name in declared else None
-        if any(change(each, at) is None for each in tool_changes_in(block)):
+        if any(change(each, at) is None for each in blocks.tool_changes_in(block)):
             # A signed summary cannot be edited, so it goes on as text.
             return text_block(f"{prompts.SUMMARY_LABEL}{block.get('content')}")
-        if all(name in declared for name in references(block)):
+        if all(name in declared for name in blocks.references(block)):
             return block
         content = block["content"]
         if isinstance(content, dict):
@@ -226,7 +204,9 @@ def leave_out_references(messages: Messages, declared: Collection[str]) -> list[
 
 
 def leave_out_tool_changes(messages: Messages) -> list[Message]:
-    return map_blocks(messages, lambda block, _: None if block["type"] in TOOL_CHANGES else block)
+    return map_blocks(
+        messages, lambda block, _: None if block["type"] in blocks.TOOL_CHANGES else block
+    )
 
 
 def system_as_user_text(messages: Messages) -> list[Message]:
@@ -235,24 +215,26 @@ def system_as_user_text(messages: Messages) -> list[Message]:
     for message in messages:
         if message["role"] != "system":
             result.append(message)
-        elif texts := [b for b in blocks_of(message) if b["type"] == "text" and not is_blank(b)]:
+        elif texts := [
+            b for b in blocks_of(message) if b["type"] == "text" and not blocks.is_blank(b)
+        ]:
             labelled = [{**block, "text": prompts.SYSTEM_LABEL + block["text"]} for block in texts]
-            result.append(user_message(labelled))
+            result.append(blocks.user_message(labelled))
     return result
 
 
 def text_before_calls(messages: Messages, prefix: str = "") -> list[Message]:
     """Move the client calls to the end of each message in which text like this follows them."""
     result = []
-    for role, run in runs(messages):
-        blocks = list(all_blocks(run)) if role == "assistant" else []
-        calls = [j for j, block in enumerate(blocks) if block["type"] == "tool_use"]
-        late = blocks[calls[-1] :] if calls else []
+    for role, run in blocks.runs(messages):
+        content = list(blocks.all_blocks(run)) if role == "assistant" else []
+        calls = [j for j, block in enumerate(content) if block["type"] == "tool_use"]
+        late = content[calls[-1] :] if calls else []
         if any(block["type"] == "text" and block["text"].startswith(prefix) for block in late):
-            if any(block["type"] in THINKING for block in blocks[calls[0] :]):
-                blocks = [block for block in blocks if block["type"] not in THINKING]
-            blocks.sort(key=lambda block: block["type"] == "tool_use")
-            run = [{**run[0], "content": blocks}]
+            if any(block["type"] in THINKING for block in content[calls[0] :]):
+                content = [block for block in content if block["type"] not in THINKING]
+            content.sort(key=lambda block: block["type"] == "tool_use")
+            run = [{**run[0], "content": content}]
         result += run
     return result
 
@@ -261,12 +243,14 @@ def tools_in_effect(tools: Sequence[Block], messages: Messages) -> list[Block]:
     """The tools that are on offer after the history's tool changes, as a plain `tools` list."""
     declared = {tool["name"]: tool for tool in tools if tool.get("name")}
     changed: dict[str, Block | None] = {}
-    for block in (change for each in all_blocks(messages) for change in tool_changes_in(each)):
-        name, definition = changed_tool(block)
+    for block in (
+        change for each in blocks.all_blocks(messages) for change in blocks.tool_changes_in(each)
+    ):
+        name, definition = blocks.changed_tool(block)
         if name and (tool := definition or declared.get(name)):
             declared[name] = tool
             added = block["type"] == "tool_addition"
-            changed[name] = without(tool, "defer_loading") if added else None
+            changed[name] = blocks.without(tool, "defer_loading") if added else None
     result = [changed.pop(tool.get("name", ""), tool) for tool in tools]
     return [tool for tool in (*result, *changed.values()) if tool]
 
@@ -274,5 +258,5 @@ def tools_in_effect(tools: Sequence[Block], messages: Messages) -> list[Block]:
 def loadable(tools: Sequence[Block]) -> list[Block]:
     """The tools, all loaded at once if none would be: the API refuses a list of deferred ones."""
     if all(tool.get("defer_loading") for tool in tools):
-        return [without(tool, "defer_loading") for tool in tools]
+        return [blocks.without(tool, "defer_loading") for tool in tools]
     return list(tools)

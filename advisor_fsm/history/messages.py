@@ -4,14 +4,10 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from attrs import Factory, define, field
+from attrs import Factory, define
 
-from ..wire.blocks import (
-    Message,
-    blocks_of,
-    reply_start,
-)
-from ..wire.frozen import MAX_DEPTH, FrozenDict, freeze
+from ..wire.blocks import Message, blocks_of, reply_start
+from ..wire.frozen import MAX_DEPTH, FrozenDict, copy_fields, freeze
 from . import caching
 from .cursor import Cursor
 
@@ -35,7 +31,7 @@ class History:
     cursor: Cursor = Factory(Cursor)
     _marked: list[int] = Factory(list)
     """The indexes of the messages that hold cache breakpoints."""
-    _encoded: list[bytes] = field(factory=list, eq=False)
+    _encoded: list[bytes] = Factory(list)
 
     def append(self, message: Message) -> None:
         messages = self.messages
@@ -88,5 +84,4 @@ class History:
         self._encoded += [encode(each).encode() for each in self.messages[len(self._encoded) :]]
         return self._encoded
 
-    def copy(self) -> "History":
-        return History(list(self.messages), self.cursor.copy(), list(self._marked))
+    copy = copy_fields

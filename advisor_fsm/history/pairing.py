@@ -5,25 +5,8 @@ from collections import defaultdict, deque
 from itertools import groupby
 
 from .. import prompts
-from ..wire.blocks import (
-    ID_PATTERNS,
-    SERVER_CALLS,
-    THINKING,
-    TOOL_CHANGES,
-    At,
-    Block,
-    Message,
-    all_blocks,
-    blocks_of,
-    error_result,
-    is_directive,
-    is_programmatic,
-    is_server_result,
-    runs,
-    starts_turn,
-    text_block,
-    user_message,
-)
+from ..wire import blocks
+from ..wire.blocks import At, Block, Message, blocks_of, runs, text_block, user_message
 from .edits import Messages, answered_in, edit_blocks, leave_out_open_calls, located
 
 
@@ -43,15 +26,15 @@ def sort_by_role(messages: Messages) -> list[Message]:
 
 def owner_of(block: Block) -> str | None:
     kind = block["type"]
-    if kind in THINKING or kind in SERVER_CALLS or kind == "tool_use" or is_server_result(block):
+    if kind in blocks.THINKING or _is_call(block) or blocks.is_server_result(block):
         return "assistant"
-    return "user" if kind == "tool_result" else "system" if kind in TOOL_CHANGES else None
+    return "user" if kind == "tool_result" else "system" if kind in blocks.TOOL_CHANGES else None
 
 
 def mend_ids(messages: Messages) -> list[Message]:
     """Leave out a call that was written twice, and rename one whose id is malformed or taken."""
     run_of = [number for number, (_, run) in enumerate(runs(messages)) for _ in run]
-    taken = {block["id"] for block in all_blocks(messages) if _is_call(block)}
+    taken = {block["id"] for block in blocks.all_blocks(messages) if _is_call(block)}
     suffixes: dict[str, int] = defaultdict(int)
     latest: dict[tuple[bool, str], tuple[int, Block, deque[str]]] = {}
 
@@ -73,7 +56,7 @@ def mend_ids(messages: Messages) -> list[Message]:
             repeated = first_run == run or bool(names and not key[0])
             if repeated and first == block:
                 return None
-            pattern = ID_PATTERNS.get(block["type"])
+            pattern = blocks.ID_PATTERNS.get(block["type"])
             malformed = pattern and not pattern.fullmatch(block["id"])
             name = new_id(block) if repeated or malformed else block["id"]
             if not repeated:
@@ -90,7 +73,7 @@ def mend_ids(messages: Messages) -> list[Message]:
 
 
 def _is_call(block: Block) -> bool:
-    return block["type"] == "tool_use" or block["type"] in SERVER_CALLS
+    return block["type"] == "tool_use" or block["type"] in blocks.SERVER_CALLS
 
 
 def pair_client_calls(messages: Messages) -> list[Message]:
@@ -115,17 +98,17 @@ def pair_client_calls(messages: Messages) -> list[Message]:
     spilled: list[Block] = []
     start = 0
     for role, run in runs(messages):
-        blocks = [((start + i, j), block) for (i, j), block in located(run)]
+        placed = [((start + i, j), block) for (i, j), block in located(run)]
         start += len(run)
-        if role == "system" and all(map(is_directive, run)):
+        if role == "system" and all(map(blocks.is_directive, run)):
             result += run
             continue
-        if role == "user" and not spilled and _starts_with(owed, [block for _, block in blocks]):
+        if role == "user" and not spilled and _starts_with(owed, [block for _, block in placed]):
             result += run
             owed = []
             continue
         if role == "user":
-            for at, block in blocks:
+            for at, block in placed:
                 if at not in claimed:
                     spilled += _as_text(block) if block["type"] == "tool_result" else [block]
             run = []
@@ -133,10 +116,10 @@ def pair_client_calls(messages: Messages) -> list[Message]:
             result.append(user_message([*owed, *spilled]))
             owed, spilled = [], []
         result += run
-        for at, call in blocks:
+        for at, call in placed:
             if call["type"] == "tool_use":
-                answer = answers.get(at) or error_result(call["id"], prompts.MISSING_RESULT)
-                if is_programmatic(call) and any(p["type"] != "text" for p in blocks_of(answer)):
+                answer = answers.get(at) or blocks.error_result(call["id"], prompts.MISSING_RESULT)
+                if blocks.is_programmatic(call) and not blocks.is_all_text(answer):
                     spilled += _as_text(answer)
                     texts = [part for part in blocks_of(answer) if part["type"] == "text"]
                     answer = {**answer, "content": texts or ""}
@@ -146,13 +129,13 @@ def pair_client_calls(messages: Messages) -> list[Message]:
 
 def _continues(result: list[Message]) -> bool:
     """Whether only a directive separates the next message from the assistant's last."""
-    last = next((message for message in reversed(result) if not is_directive(message)), None)
+    last = next((message for message in reversed(result) if not blocks.is_directive(message)), None)
     return last is not None and last["role"] == "assistant"
 
 
-def _starts_with(owed: list[Block], blocks: list[Block]) -> bool:
+def _starts_with(owed: list[Block], content: list[Block]) -> bool:
     """Whether these blocks begin with the owed results, in any order, and hold no other."""
-    head, rest = blocks[: len(owed)], blocks[len(owed) :]
+    head, rest = content[: len(owed)], content[len(owed) :]
     same = sorted(map(id, head)) == sorted(map(id, owed))
     return same and not any(block["type"] == "tool_result" for block in rest)
 
@@ -178,15 +161,14 @@ def pair_server_calls(messages: Messages) -> list[Message]:
     busy_until = 0
     for i, message in enumerate(messages):
         busy_until = max(busy_until, answered[i])
-        if starts_turn(message) and (i < busy_until or held):
+        if blocks.starts_turn(message) and (i < busy_until or held):
             results = [block for block in blocks_of(message) if block["type"] == "tool_result"]
             held += [block for block in blocks_of(message) if block["type"] != "tool_result"]
             result += [user_message(results)] if results else []
         else:
             result.append(message)
-        ends_user_run = message["role"] == "user" and not (
-            i + 1 < len(messages) and messages[i + 1]["role"] == "user"
-        )
+        next_role = messages[i + 1]["role"] if i + 1 < len(messages) else None
+        ends_user_run = message["role"] == "user" and next_role != "user"
         if held and ((ends_user_run and i > busy_until) or i + 1 == len(messages)):
             result.append(user_message(held))
             held = []

@@ -6,8 +6,7 @@ from itertools import accumulate
 
 from ..errors import InvalidInput
 from ..wire.blocks import Message, blocks_of, starts_turn
-from . import edits
-from .edits import Messages
+from .edits import Messages, answered_in
 
 Counter = Callable[[Message], int]
 
@@ -24,9 +23,7 @@ def rough_size(messages: Messages) -> int:
 def cut_points(messages: Messages) -> list[int]:
     """The indexes from which the rest of the history stands on its own."""
     points, previous, busy_until = [], "", -1
-    for i, (message, answered) in enumerate(
-        zip(messages, edits.answered_in(messages), strict=True)
-    ):
+    for i, (message, answered) in enumerate(zip(messages, answered_in(messages), strict=True)):
         role = message["role"]
         answers = any(block["type"] == "tool_result" for block in blocks_of(message))
         if role not in (previous, "system") and not answers and i > busy_until:

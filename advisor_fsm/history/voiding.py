@@ -33,10 +33,7 @@ def finish_request(before: Request, after: Request, *, bound: bool) -> Request:
 
 def voids_all_thinking(before: Request, after: Request) -> bool:
     """Whether the system prompt or the tools were edited. Adding a deferred tool is no edit."""
-    old, new = (
-        [*map(_signed, (*blocks.as_blocks(each.get("system")), *each.get("tools", ())))]
-        for each in (before, after)
-    )
+    old, new = _signed_head(before), _signed_head(after)
     return new[: len(old)] != old or not all(tool.get("defer_loading") for tool in new[len(old) :])
 
 
@@ -69,9 +66,7 @@ def is_prefill(messages: Messages) -> bool:
     return bool(reply) and not any(map(blocks.resumes, all_blocks(reply)))
 
 
-def finish(
-    before: Messages, after: Messages, *, bound: bool, merged: bool = False
-) -> list[Message]:
+def finish(before: Messages, after: Messages, *, bound: bool, merged: bool = False) -> list[Block]:
     """End an edit: leave out the thinking that it invalidated, and tidy what that leaves.
 
     `merged` tidies less, by judging neighbouring messages of one role together as the API does.
@@ -93,6 +88,10 @@ def _first_difference(before: Messages, after: Messages) -> At | None:
     return None
 
 
+def _signed_head(request: Request) -> list[Block]:
+    return [*map(_signed, (*blocks.as_blocks(request.get("system")), *request.get("tools", ())))]
+
+
 def _signed(block: Block) -> Block:
     """A block without its cache breakpoints, which signatures do not cover."""
     if block.get("type") == "tool_result":
@@ -102,9 +101,7 @@ def _signed(block: Block) -> Block:
 
 def _tidy(messages: Messages, merged: bool) -> list[Message]:
     kept = []
-    present = [
-        message for message in messages if blocks_of(message) or blocks.is_directive(message)
-    ]
+    present = [each for each in messages if blocks_of(each) or blocks.is_directive(each)]
     for role, group in blocks.runs(present):
         for run in [group] if merged and role != "system" else ([each] for each in group):
             _strip_trailing_thinking(run)
@@ -133,15 +130,12 @@ def _place_system_messages(messages: list[Message]) -> list[Message]:
     for message in (*messages, None):
         if message and message["role"] == "system":
             (result if blocks.is_directive(message) and not waiting else waiting).append(message)
-            changes_tools |= any(
-                block["type"] in blocks.TOOL_CHANGES for block in blocks_of(message)
-            )
+            changes_tools |= any(map(blocks.tool_changes_in, blocks_of(message)))
             continue
         if previous and not open_calls and (not message or message["role"] == "assistant"):
             after_user = previous["role"] == "user"
-            if after_user or (
-                blocks.is_server_result(blocks_of(previous)[-1]) and not changes_tools
-            ):
+            after_result = blocks.is_server_result(blocks_of(previous)[-1])
+            if after_user or (after_result and not changes_tools):
                 result += waiting
                 waiting, changes_tools = [], False
             if after_user:

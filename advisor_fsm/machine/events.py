@@ -85,9 +85,7 @@ def announce(events: Iterable[Event | str], listener: Listener | None) -> None:
             log.debug("%s: %s -> %s", event.move, event.source, event.dest)
         elif event.error_code:
             level, reaction = _REACTIONS.get(event.error_code, _TRANSIENT)
-            log.log(
-                level, "Consultation %r failed with %r. %s", event.id, event.error_code, reaction
-            )
+            log.log(level, "Consultation %r failed: %r. %s", event.id, event.error_code, reaction)
         else:
             level = logging.DEBUG if event.status in ("started", "advised") else logging.INFO
             log.log(level, "Consultation %r: %s", event.id, event.status)

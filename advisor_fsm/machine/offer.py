@@ -83,11 +83,10 @@ def decide(state: AdvisorState, terms: Terms, turn: Turn, left: int | None) -> O
     used = cursor.used if offered and turn.stage != "over" else 0
     is_under_way = turn.stage == "paused" or bool(cursor.open_calls)
     can_go_on = is_under_way and _can_go_on(terms, cursor, offered, left)
+    is_busy = can_go_on or turn.stage == "in flight"
     if is_affordable(terms, left, used):
         outcome = Outcome.WANTED
-    elif offered and (
-        turn.stage == "in flight" or can_go_on or _is_worth_keeping(terms, offered, used, left)
-    ):
+    elif offered and (is_busy or _is_worth_keeping(terms, offered, used, left)):
         outcome = Outcome.NEEDED
     else:
         outcome = Outcome.UNWANTED
@@ -117,9 +116,8 @@ def is_affordable(terms: Terms, left: int | None, used: int = 0) -> bool:
 
 def _can_be_declared(terms: Terms, used: int, left: int | None) -> bool:
     """`max_uses` can be lowered to fit, unless the executor's thinking is signed over the tools."""
-    return terms.advisor is not None and (
-        not terms.executor.binds or fits(terms.budget.max_uses(terms.advisor), used, left)
-    )
+    max_uses = terms.budget.max_uses(terms.advisor) if terms.advisor else None
+    return terms.advisor is not None and (not terms.executor.binds or fits(max_uses, used, left))
 
 
 def _can_go_on(terms: Terms, cursor: Cursor, offered: Block | None, left: int | None) -> bool:

@@ -45,8 +45,8 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Generic, TypeVar
 
-import transitions
 from attrs import frozen
+from transitions import Machine
 
 
 class State(StrEnum):
@@ -170,18 +170,15 @@ S = TypeVar("S", State, AdvisorState)
 class Table(Generic[S]):
     """One `transitions` machine, shared by all conversations. Its triggers are the outcomes."""
 
-    def __init__(
-        self, states: type[S], rows: Iterable[tuple[str, tuple[S, ...], Outcome, S | None]]
-    ) -> None:
+    def __init__(self, rows: Iterable[tuple[str, tuple[S, ...], Outcome, S | None]]) -> None:
         self.rows = [
             (Transition(move, source, dest or source), outcome)
             for move, sources, outcome, dest in rows
             for source in sources
         ]
         self.edges = {(edge.move, edge.source, edge.dest): edge for edge, _ in self.rows}
-        self._machine = transitions.Machine(
-            None, states, initial=None, auto_transitions=False, name=__name__
-        )
+        states = type(self.rows[0][0].source)
+        self._machine = Machine(None, states, initial=None, auto_transitions=False, name=__name__)
         for edge, outcome in self.rows:
             self._machine.add_transition(outcome, edge.source, edge.dest)
 
@@ -200,8 +197,8 @@ def _is_not_ours(record: logging.LogRecord) -> bool:
 # `transitions` logs each trigger at INFO. This silences our machines, and not the host's own.
 logging.getLogger("transitions.core").addFilter(_is_not_ours)
 
-CONVERSATION = Table(State, _CONVERSATION)
-ADVISOR = Table(AdvisorState, _ADVISOR)
+CONVERSATION = Table(_CONVERSATION)
+ADVISOR = Table(_ADVISOR)
 
 ADVISOR_EDGES = {(e.source, e.dest): e for e in ADVISOR.edges.values() if e.source is not e.dest}
 """An advisor that stays as it is has made no move."""

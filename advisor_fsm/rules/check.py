@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..wire import blocks
-from ..wire.blocks import all_blocks, field, is_advisor_tool
+from ..wire.blocks import Params, all_blocks, field, is_advisor_tool
 from ..wire.frozen import given
 from ..wire.models import PLATFORMS, executors_of, platform_of
 from .catalog import Findings, Problem
@@ -13,7 +13,8 @@ from .malformed import well_formed
 from .messages import WRONG_SHAPE, Scan
 from .params import check_advisor, check_breakpoints, check_choice, check_params, well_formed_params
 
-_Params = Mapping[str, Any]
+_Survey = tuple[list[Problem], Scan | None]
+_compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
 _ASYNC_TOOLS_WAIVE = {"unanswered-call", "orphan-result", "duplicate-result", "results-first"}
 _RESUMPTION_WAIVES = {"prefill", "prefill-whitespace", "trailing-thinking", "unanswered-call"}
 
@@ -31,24 +32,21 @@ def errors_in(request: Any, platform: str | None = None) -> list[Problem]:
     return survey(request, platform)[0]
 
 
-def survey(request: Any, platform: str | None) -> tuple[list[Problem], Scan | None]:
+def survey(request: Any, platform: str | None) -> _Survey:
     """`errors_in`, with the pass over the messages if one was made."""
     problems, scan = _judge(request, Findings(strict=True), platform)
     return [problem for problem in problems if problem.severity == "error"], scan
 
 
-def _judge(
-    request: Any, found: Findings, platform: str | None
-) -> tuple[list[Problem], Scan | None]:
+def _judge(request: Any, found: Findings, platform: str | None) -> _Survey:
     if isinstance(request, list | tuple):
         request = {"messages": request}
     if not isinstance(request, Mapping):
         found.add("shape", "", "a request, which is an object")
         return found.problems, None
     extra = request.get("extra_body")
-    params = well_formed_params(
-        given({**request, **extra} if isinstance(extra, dict) else request), found
-    )
+    request = {**request, **extra} if isinstance(extra, dict) else request
+    params = well_formed_params(given(request), found)
     platform = platform_of(params, platform)
     check_params(params, platform, found)
     messages, scan = params.get("messages"), None
@@ -69,7 +67,7 @@ def _judge(
     return [problem for problem in found.problems if problem.rule not in waived], scan
 
 
-def check_settings(request: _Params, platform: str | None) -> list[Problem]:
+def check_settings(request: Params, platform: str | None) -> list[Problem]:
     """The problems of a request that has no messages yet."""
     found = Findings(strict=True)
     params = well_formed_params(request, found)
@@ -79,7 +77,7 @@ def check_settings(request: _Params, platform: str | None) -> list[Problem]:
     return found.problems
 
 
-def _scan(messages: Any, params: _Params, found: Findings, partial: bool) -> Scan:
+def _scan(messages: Any, params: Params, found: Findings, partial: bool) -> Scan:
     before = len(found.problems)
     try:
         scan = Scan(messages, executors_of(params), found, partial=partial)
@@ -91,18 +89,14 @@ def _scan(messages: Any, params: _Params, found: Findings, partial: bool) -> Sca
     return scan
 
 
-def _is_too_large(scan: Scan, params: _Params) -> bool:
+def _is_too_large(scan: Scan, params: Params) -> bool:
     """Measuring is slow, so it is done only where the text that was seen makes it worthwhile."""
     system = params.get("system", "")
-    prompt = (
-        len(system) if isinstance(system, str) else sum(len(str(field(b, "text"))) for b in system)
-    )
+    prompt = sum(len(str(field(block, "text"))) for block in blocks.as_blocks(system))
     if scan.size + prompt <= blocks.MAX_REQUEST_BYTES // 4:
         return False
     try:
-        text = json.dumps(
-            [system, scan.messages], ensure_ascii=False, separators=(",", ":"), default=str
-        )
+        text = _compact_json([system, scan.messages])
     except (RecursionError, TypeError, ValueError):
         return scan.size + prompt > blocks.MAX_REQUEST_BYTES
     return len(text.encode(errors="replace")) > blocks.MAX_REQUEST_BYTES
@@ -123,7 +117,7 @@ def _check_ending(scan: Scan, found: Findings) -> None:
         found.add("prefill-whitespace", at)
 
 
-def _check_against_tools(scan: Scan, params: _Params, platform: str, found: Findings) -> None:
+def _check_against_tools(scan: Scan, params: Params, platform: str, found: Findings) -> None:
     for (i, j), tool in scan.inline_tools:
         if is_advisor_tool(tool):
             path = f"messages.{i}.content.{j}.tool.definition"
@@ -146,9 +140,7 @@ def _check_against_tools(scan: Scan, params: _Params, platform: str, found: Find
         found.add("platform", scan.first_advisor_block, platform)
 
 
-def _check_dropped_advisor(
-    scan: Scan, first: tuple[int, int], params: _Params, found: Findings
-) -> None:
+def _check_dropped_advisor(scan: Scan, first: blocks.At, params: Params, found: Findings) -> None:
     found.add("sticky-history", first)
     for call_id, at in scan.open_calls.items():
         if blocks.is_advisor_call(scan.block_at(at)):
@@ -163,7 +155,7 @@ def _check_dropped_advisor(
             found.add("bound-thinking" if certain else "bound-thinking-risk", thinking, model.id)
 
 
-def _check_betas(scan: Scan, params: _Params, found: Findings) -> None:
+def _check_betas(scan: Scan, params: Params, found: Findings) -> None:
     if "betas" not in params:
         return
     betas = blocks.split_betas(",".join(params["betas"]))
@@ -181,7 +173,7 @@ def _check_betas(scan: Scan, params: _Params, found: Findings) -> None:
             found.add("missing-beta", "betas", beta, feature)
 
 
-def _waived(params: _Params) -> set[str]:
+def _waived(params: Params) -> set[str]:
     """Opt-in betas change some rules, and a false alarm is worse than a miss."""
     waived = set()
     if any(map(blocks.is_wait_tool, params["tools"])):

@@ -7,35 +7,19 @@ to the methods below it. It trusts shapes: a wrong one raises, and `check` then 
 from collections.abc import Sequence
 from typing import Any
 
-from ..wire.blocks import (
-    ADVISOR_RESULT,
-    ID_PATTERNS,
-    SERVER_CALLS,
-    THINKING,
-    TOOL_CHANGES,
-    At,
-    Block,
-    Message,
-    all_blocks,
-    blocks_of,
-    changed_tool,
-    field,
-    is_advisor_call,
-    is_blank,
-    is_directive,
-    is_programmatic,
-    is_server_result,
-    references,
-    tool_changes_in,
-)
+from ..history.edits import located
+from ..history.pairing import owner_of
+from ..wire import blocks
+from ..wire.blocks import THINKING, At, Block, Message, all_blocks, blocks_of, is_server_result
 from ..wire.models import Model
 from ..wire.shape import block_fault
 from .catalog import Findings, Path
 
 WRONG_SHAPE = (TypeError, KeyError, AttributeError)
-_ASSISTANTS_OWN = THINKING | SERVER_CALLS | {"tool_use"}
 _UNSEEN = ""
-_ID_BYTES = bytes(code for code in range(128) if ID_PATTERNS["tool_use"].fullmatch(chr(code)))
+_ID_BYTES = bytes(
+    code for code in range(128) if blocks.ID_PATTERNS["tool_use"].fullmatch(chr(code))
+)
 
 
 class Scan:
@@ -182,11 +166,7 @@ class Scan:
         return blocks_of(self.messages[at[0]])[at[1]]
 
     def located(self, start: int, end: int) -> list[tuple[At, Block]]:
-        return [
-            ((i, j), block)
-            for i in range(start, end)
-            for j, block in enumerate(blocks_of(self.messages[i]))
-        ]
+        return [((start + i, j), block) for (i, j), block in located(self.messages[start:end])]
 
     def blank(self, i: int, text: str) -> None:
         if text:
@@ -199,7 +179,7 @@ class Scan:
             self.add("parsed-output", at)
         if not block["text"]:
             self.add("empty-text", at)
-        elif is_blank(block):
+        elif blocks.is_blank(block):
             self.blank_texts.add(at[0])
 
     def breakpoint(self, block: Block, path: Path) -> None:
@@ -219,13 +199,13 @@ class Scan:
     def end_assistant_run(self, start: int, end: int, calls: dict[str, At]) -> None:
         if start < 0:
             return
-        located = self.located(start, end)
-        if located and located[-1][1]["type"] in THINKING:
-            self.add("trailing-thinking", located[-1][0])
+        placed = self.located(start, end)
+        if placed and placed[-1][1]["type"] in THINKING:
+            self.add("trailing-thinking", placed[-1][0])
         if not calls:
             return
         last_call = max(calls, key=calls.__getitem__)
-        texts = [at for at, block in located if block["type"] == "text" and at > calls[last_call]]
+        texts = [at for at, block in placed if block["type"] == "text" and at > calls[last_call]]
         takes = {model.text_after_calls for model in self.executors}
         if texts and takes != {"yes"}:
             rule = "text-after-call" if "no" in takes else "text-after-call-risk"
@@ -243,9 +223,7 @@ class Scan:
             self.add("duplicate-result" if repeated else "orphan-result", at, call_id)
         elif late:
             self.add("results-first", at, call_id)
-        elif is_programmatic(self.block_at(call)) and any(
-            part["type"] != "text" for part in blocks_of(block)
-        ):
+        elif blocks.is_programmatic(self.block_at(call)) and not blocks.is_all_text(block):
             self.add("programmatic-result", at, call_id)
 
     def result_parts(self, parts: Any, at: At) -> None:
@@ -259,7 +237,7 @@ class Scan:
                 if not part["text"]:
                     self.add("empty-text", (*at, index))
             elif kind == "tool_reference":
-                self.references += [(at, name) for name in references({"content": [part]})]
+                self.references += [(at, name) for name in blocks.references({"content": [part]})]
             else:
                 _require(kind != "tool_result")
                 self.attachment(part)
@@ -268,7 +246,7 @@ class Scan:
 
     def attachment(self, block: Block) -> None:
         _require(block_fault(block) is None)
-        data = field(block, "source", "data")
+        data = blocks.field(block, "source", "data")
         self.size += len(data) if isinstance(data, str) else 0
 
     def misplaced(self, block: Block, at: At, role: str) -> None:
@@ -277,32 +255,32 @@ class Scan:
 
     def user_block(self, block: Block, at: At) -> None:
         self.attachment(block)
-        if block["type"] in _ASSISTANTS_OWN | TOOL_CHANGES or is_server_result(block):
+        if owner_of(block):
             self.misplaced(block, at, "user")
 
     def assistant_block(self, block: Block, at: At, start: int) -> None:
         kind = block["type"]
         self.landmarks.add(at[0])
-        if kind in SERVER_CALLS:
+        if kind in blocks.SERVER_CALLS:
             self.server_call(block, at, start)
         elif is_server_result(block):
             call_id = _expect(block["tool_use_id"], str)
             if self.open_calls.pop(call_id, None) is None and not self.partial:
                 self.add("orphan-server-result", at, call_id, kind)
-            if kind == ADVISOR_RESULT:
+            if kind == blocks.ADVISOR_RESULT:
                 self.first_advisor_block = self.first_advisor_block or at
             elif kind == "tool_search_tool_result":
-                self.references += [(at, name) for name in references(block)]
+                self.references += [(at, name) for name in blocks.references(block)]
         elif kind in THINKING:
             self.first_thinking = self.first_thinking or at
         elif kind == "fallback":
             self.fallbacks[start] = at
         elif kind == "compaction" and block.get("content"):
             self.offered.clear()
-            for change in tool_changes_in(block):
-                if definition := changed_tool(change)[1]:
+            for change in blocks.tool_changes_in(block):
+                if definition := blocks.changed_tool(change)[1]:
                     self.inline_tools.append((at, definition))
-        elif kind == "tool_result" or kind in TOOL_CHANGES:
+        elif owner_of(block) not in (None, "assistant"):
             self.misplaced(block, at, "assistant")
 
     def server_call(self, block: Block, at: At, start: int) -> None:
@@ -313,12 +291,12 @@ class Scan:
             self.add("duplicate-call-id", at, call_id)
         self.server_ids[call_id] = start
         self.open_calls[call_id] = at
-        if is_advisor_call(block):
+        if blocks.is_advisor_call(block):
             self.first_advisor_block = self.first_advisor_block or at
             self.last_advisor_call = at[0]
 
     def match_pattern(self, call: Block, at: At) -> None:
-        pattern = ID_PATTERNS.get(call["type"])
+        pattern = blocks.ID_PATTERNS.get(call["type"])
         if pattern and not pattern.fullmatch(call["id"]):
             self.add("id-pattern", at, call["id"], f"^{pattern.pattern}$")
 
@@ -331,22 +309,21 @@ class Scan:
             for model in self.executors:
                 if model.known and not model.system_messages:
                     self.add("system-unsupported", (i,), model.id)
-        if is_directive(message):
+        if blocks.is_directive(message):
             return False
-        located = self.located(i, i + 1)
-        if not located:
+        placed = self.located(i, i + 1)
+        if not placed:
             self.add("empty-message", (i,))
-        for at, block in located:
+        for at, block in placed:
             self.system_block(block, at)
         if previous == _UNSEEN and not self.partial:
             self.add("system-placement", (i,), "comes first")
         elif previous == "assistant":
-            before = next(
-                self.messages[k] for k in range(i, -1, -1) if self.messages[k]["role"] != "system"
-            )
+            earlier = (self.messages[k] for k in range(i, -1, -1))
+            before = next(message for message in earlier if message["role"] != "system")
             if not any(map(is_server_result, blocks_of(before)[-1:])):
                 self.add("system-placement", (i,), "follows an assistant message")
-            elif any(block["type"] in TOOL_CHANGES for _, block in located):
+            elif any(block["type"] in blocks.TOOL_CHANGES for _, block in placed):
                 self.add("system-placement", (i,), "changes the tools of a paused turn")
         if self.open_calls:
             self.add("system-while-open", (i,), next(iter(self.open_calls)))
@@ -357,16 +334,16 @@ class Scan:
         if kind == "text":
             self.size += str.__len__(block["text"])
             self.unusual_text(block, at)
-        elif kind in TOOL_CHANGES:
+        elif kind in blocks.TOOL_CHANGES:
             self.has_tool_change = True
-            name, definition = changed_tool(block)
+            name, definition = blocks.changed_tool(block)
             if definition:
                 self.inline_tools.append((at, definition))
             elif name:
                 self.references.append((at, name))
             if name:
                 self.offered[name] = kind == "tool_addition"
-        elif kind in _ASSISTANTS_OWN or kind.endswith("tool_result"):
+        elif owner_of(block):
             self.misplaced(block, at, "system")
         self.breakpoint(block, at)
 
@@ -379,11 +356,11 @@ class Scan:
         for i in sorted(self.blank_texts):
             if i >= end:
                 start, end = self.run_around(i)
-                if all(map(is_blank, all_blocks(self.messages[start:end]))):
+                if all(map(blocks.is_blank, all_blocks(self.messages[start:end]))):
                     self.add("blank-message", (i,))
         for start, last in self.fallbacks.items():
             for at, block in self.located(start, last[0] + 1):
-                replaced = block["type"] in THINKING | {"connector_text", "tool_use"}
+                replaced = block["type"] in blocks.REPLACED
                 if at < last and (replaced or at == self.open_calls.get(str(block.get("id")))):
                     self.add("before-fallback", at, block["type"])
 

@@ -1,10 +1,10 @@
 """The rules about everything in a request but its messages."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from ..wire.advisor import faults
-from ..wire.blocks import ADVISOR, MAX_BREAKPOINTS, Block, field, is_advisor_tool
+from ..wire.blocks import ADVISOR, MAX_BREAKPOINTS, Block, Params, field, is_advisor_tool
 from ..wire.frozen import as_data
 from ..wire.models import PLATFORMS, Model, accepts, advisors_for, executors_of, lookup
 from .catalog import Findings, Path
@@ -23,7 +23,7 @@ _SHAPES: dict[str, tuple[Any, str]] = {
 }
 
 
-def well_formed_params(request: Mapping[str, Any], found: Findings) -> dict[str, Any]:
+def well_formed_params(request: Params, found: Findings) -> dict[str, Any]:
     """The parameters without the malformed ones. A malformed tool keeps its index."""
     params = dict(request)
     for name, (kinds, expected) in _SHAPES.items():
@@ -45,7 +45,7 @@ def well_formed_params(request: Mapping[str, Any], found: Findings) -> dict[str,
     return params
 
 
-def check_params(params: Mapping[str, Any], platform: str, found: Findings) -> None:
+def check_params(params: Params, platform: str, found: Findings) -> None:
     executors = executors_of(params)
     for model in executors:
         if not model.known:
@@ -72,19 +72,19 @@ def check_params(params: Mapping[str, Any], platform: str, found: Findings) -> N
             found.add("forced-choice-risk", "tool_choice", doubter)
 
 
-def doubts_force(params: Mapping[str, Any]) -> str | None:
+def doubts_force(params: Params) -> str | None:
     models = executors_of(params) if field(params, "thinking", "type") == "adaptive" else ()
     return next((model.id for model in models if not model.forced_with_adaptive), None)
 
 
-def why_no_force(params: Mapping[str, Any]) -> str | None:
+def why_no_force(params: Params) -> str | None:
     if field(params, "thinking", "type") == "enabled":
         return "with thinking of type enabled"
     refusing = (model for model in executors_of(params) if model.known and not model.forced_choice)
     return next((f"on {model.id}" for model in refusing), None)
 
 
-def check_choice(params: Mapping[str, Any], names: set[str] | None, found: Findings) -> None:
+def check_choice(params: Params, names: set[str] | None, found: Findings) -> None:
     """`names` are the tools on offer, or None where the request does not show them all."""
     kind, name = field(params, "tool_choice", "type"), field(params, "tool_choice", "name")
     if not isinstance(name, str) and (kind == "tool" or name is not None):
@@ -93,9 +93,7 @@ def check_choice(params: Mapping[str, Any], names: set[str] | None, found: Findi
         found.add("choice-without-tool", "tool_choice.name", name)
 
 
-def check_advisor(
-    tool: Block, path: str, params: Mapping[str, Any], platform: str, found: Findings
-) -> None:
+def check_advisor(tool: Block, path: str, params: Params, platform: str, found: Findings) -> None:
     if not PLATFORMS[platform]:
         found.add("platform", path, platform)
     for name, fault in faults(tool):
@@ -128,9 +126,7 @@ def _fix(executor: Model) -> str:
     return f"It cannot use the {ADVISOR} tool: use claude-haiku-4-5, claude-sonnet-4-6 or newer"
 
 
-def check_breakpoints(
-    params: Mapping[str, Any], in_messages: list[tuple[Path, Any]], found: Findings
-) -> None:
+def check_breakpoints(params: Params, in_messages: list[tuple[Path, Any]], found: Findings) -> None:
     marks = [*_fixed_breakpoints(params), *in_messages]
     if "cache_control" in params:
         marks.append(("cache_control", params["cache_control"]))
@@ -144,7 +140,7 @@ def check_breakpoints(
             found.add("cache-order", path)
 
 
-def _fixed_breakpoints(params: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
+def _fixed_breakpoints(params: Params) -> Iterator[tuple[Path, Any]]:
     for name in ("tools", "system"):
         if isinstance(params.get(name), _LIST):
             for index, block in enumerate(params[name]):

@@ -9,7 +9,7 @@ from .catalog import RULES, Rule
 
 # No recording shows how a switch is refused, so those patterns are loose, and come last.
 _RECOGNISED = sorted(
-    (rule for rule in RULES.values() if rule.pattern), key=lambda rule: rule.is_about_switching
+    filter(lambda r: r.pattern, RULES.values()), key=lambda r: r.is_about_switching
 )
 
 

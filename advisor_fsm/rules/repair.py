@@ -6,13 +6,13 @@ from typing import Any
 from attrs import frozen
 
 from .. import prompts
-from ..errors import InvalidInput, RepairError
+from ..errors import RepairError
 from ..history import edits
 from ..history.edits import Messages
 from ..history.voiding import finish_request
 from ..wire import blocks
 from ..wire.blocks import Request, all_blocks, without
-from ..wire.frozen import freeze, given, thaw
+from ..wire.frozen import MAX_DEPTH, freeze_or, given, thaw
 from ..wire.models import traits_of
 from .catalog import RULES, Problem
 from .check import errors_in
@@ -71,10 +71,8 @@ def mend(request: Any, error: Any, platform: str | None, *, bound: bool) -> Repa
     for _ in range(_ROUNDS):
         if not problems:
             break
-        before, draft = (
-            draft,
-            finish_request(draft, _mend_each(draft, problems, changes), bound=bound),
-        )
+        before, draft = draft, _mend_each(draft, problems, changes)
+        draft = finish_request(before, draft, bound=bound)
         if not draft["messages"] and any(each["role"] != "user" for each in before["messages"]):
             draft["messages"] = [blocks.user_message(prompts.CONTINUE)]
         refuse_unmendable(problems := errors_in(draft, platform))
@@ -91,12 +89,9 @@ def _plain_request(request: Mapping[str, Any]) -> Request:
     if isinstance(extra := draft.get("extra_body"), dict):
         moved = {name: extra[name] for name in _EDITED if name in extra}
         draft |= given(moved) | {"extra_body": without(extra, *moved)}
-    try:
-        messages = [thaw(freeze(message)) for message in draft["messages"]]
-        draft |= {name: thaw(freeze(draft[name])) for name in ("tools", "system") if name in draft}
-    except InvalidInput as error:
-        raise RepairError(str(error)) from None
-    draft["messages"] = list(map(blocks.as_message, messages))
+    parts = {name: draft[name] for name in ("messages", "tools", "system") if name in draft}
+    draft |= thaw(freeze_or(RepairError, "The request", parts, MAX_DEPTH + 2))
+    draft["messages"] = list(map(blocks.as_message, draft["messages"]))
     return draft
 
 
@@ -114,9 +109,7 @@ def _mend_each(draft: Request, problems: list[Problem], changes: list[Change]) -
     for rule in RULES.values():
         if found := [problem for problem in problems if problem.rule == rule.name]:
             draft, last_step = draft if rule.mend is last_step else rule.mend(draft), rule.mend
-            changes += [
-                Change(rule.name, each.path, rule.repaired) for each in found if rule.repaired
-            ]
+            changes += [Change(rule.name, p.path, rule.repaired) for p in found if rule.repaired]
     return draft
 
 

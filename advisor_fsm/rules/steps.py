@@ -22,9 +22,7 @@ def _with_tools(draft: Request, tools: list[Block]) -> Request:
 
 
 def undeclare_advisor(draft: Request) -> Request:
-    return _with_tools(
-        draft, [tool for tool in draft.get("tools", ()) if not is_advisor_tool(tool)]
-    )
+    return _with_tools(draft, [t for t in draft.get("tools", ()) if not is_advisor_tool(t)])
 
 
 def drop_advisor(draft: Request) -> Request:

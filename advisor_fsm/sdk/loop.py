@@ -7,15 +7,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from anthropic import (
-    Anthropic,
-    APIConnectionError,
-    APIRequest,
-    AsyncAnthropic,
-    AsyncCallNext,
-    CallNext,
-    Middleware,
-)
+import anthropic
+from anthropic import Anthropic, APIConnectionError, APIRequest, AsyncAnthropic
 from anyio import to_thread
 
 from ..conversation import Conversation
@@ -27,6 +20,7 @@ from ..wire.blocks import Request, field
 from ..wire.frozen import as_data, thaw
 
 Tools = Mapping[str, Callable[..., Any]]
+Step = Request | ToolCall
 Client = TypeVar("Client", Anthropic, AsyncAnthropic)
 _RUNNING: set[Conversation] = set()
 _RESULT_BLOCKS = ("text", "image", "document", "search_result", "tool_reference")
@@ -99,9 +93,7 @@ async def arun(
     return chat.text
 
 
-def _steps(
-    chat: Conversation, stream: bool, max_steps: int, max_pauses: int
-) -> Iterator[Request | ToolCall]:
+def _steps(chat: Conversation, stream: bool, max_steps: int, max_pauses: int) -> Iterator[Step]:
     steps = pauses = 0
     while True:
         yield from chat.pending_tool_calls
@@ -160,16 +152,16 @@ class _BrokeOff(Exception):
     """Carries a connection error past the SDK's retries."""
 
 
-class _NoBlindRetry(Middleware):
+class _NoBlindRetry(anthropic.Middleware):
     """The SDK would resend an open advisor call unseen, and each resend may be billed."""
 
-    def handle(self, request: APIRequest, call_next: CallNext) -> Any:
+    def handle(self, request: APIRequest, call_next: anthropic.CallNext) -> Any:
         try:
             return call_next(request)
         except APIConnectionError as error:
             raise _BrokeOff(error) from None
 
-    async def handle_async(self, request: APIRequest, call_next: AsyncCallNext) -> Any:
+    async def handle_async(self, request: APIRequest, call_next: anthropic.AsyncCallNext) -> Any:
         try:
             return await call_next(request)
         except APIConnectionError as error:

@@ -6,19 +6,14 @@ from contextlib import contextmanager, suppress
 from copy import copy
 from typing import Any
 
+import anthropic
 import httpx2
-from anthropic import (
-    APIRequest,
-    APIResponse,
-    AsyncAPIResponse,
-    AsyncCallNext,
-    CallNext,
-    Middleware,
-    NotFoundError,
-)
+from anthropic import APIRequest, APIResponse, AsyncAPIResponse, AsyncCallNext, CallNext
 
 from ..errors import BudgetError
-from ..governor import Attempt, Governor, ReplayNeeded
+from ..governor import Governor
+from ..governor.attempt import Attempt
+from ..governor.outgoing import ReplayNeeded
 from ..machine.events import Listener, log
 from ..rules.refusal import Refusal
 from ..spend.budget import Budget
@@ -31,7 +26,7 @@ from .watching import watch
 _BETA_HEADER = "anthropic-beta"
 
 
-class AdvisorMiddleware(Middleware):
+class AdvisorMiddleware(anthropic.Middleware):
     """Adds or governs the advisor, repairs histories, holds the budget and keeps true usage.
 
     The budget is per conversation, or per `Scope` inside one. With `repair=False`, a request that
@@ -48,10 +43,8 @@ class AdvisorMiddleware(Middleware):
         platform: str | None = None,
         memory: int = 50_000,
     ) -> None:
-        self._governor = Governor(
-            advisor, budget, repair=repair, listener=listener, platform=platform, memory=memory
-        )
-        self._policy, self._has_warned = self._governor.policy, False
+        self._governor = Governor(advisor, budget or Budget(), repair, platform, listener, memory)
+        self._has_warned = False
 
     @property
     def usage(self) -> Usage:
@@ -95,7 +88,7 @@ class AdvisorMiddleware(Middleware):
             with suppress(ValueError):
                 body = json.loads(request.options.content)
         if not isinstance(body, dict):
-            if self._policy.limited:
+            if self._governor.limited:
                 raise BudgetError("The budget cannot be held on a body that cannot be read.")
             return None
         self._warn_if_forgetful(request, body)
@@ -103,7 +96,11 @@ class AdvisorMiddleware(Middleware):
         return {**body, "betas": split_betas(",".join(v for v in headers if isinstance(v, str)))}
 
     def _warn_if_forgetful(self, request: APIRequest, body: Request) -> None:
-        if self._has_warned or ENTERED.get() or not (self._policy.advisor and self._policy.limited):
+        if (
+            self._has_warned
+            or ENTERED.get()
+            or not (self._governor.advisor and self._governor.limited)
+        ):
             return
         agent = next((v for k, v in request.headers.items() if k.lower() == "user-agent"), "")
         if "pydantic-ai" in str(agent) and not advisor_in(body.get("tools")):
@@ -114,9 +111,7 @@ class AdvisorMiddleware(Middleware):
             )
 
     @contextmanager
-    def _attempt(
-        self, request: APIRequest, body: Request, after: Attempt | None
-    ) -> Iterator[Attempt]:
+    def _attempt(self, call: APIRequest, body: Request, after: Attempt | None) -> Iterator[Attempt]:
         try:
             attempt = self._governor.start(body, after)
             try:
@@ -126,7 +121,7 @@ class AdvisorMiddleware(Middleware):
                 raise
         except ReplayNeeded as reason:
             log.info("Asking for the thread to be replayed: %s.", reason)
-            raise _thread_not_found(request, str(reason)) from None
+            raise _thread_not_found(call, str(reason)) from None
 
 
 def _is_cured(attempt: Attempt, response: APIResponse[Any] | AsyncAPIResponse[Any]) -> bool:
@@ -149,11 +144,11 @@ def _rebuilt(request: APIRequest, governed: Request) -> APIRequest:
     return hollow.copy(body=without(governed, "betas"), headers=headers)
 
 
-def _thread_not_found(request: APIRequest, reason: str) -> NotFoundError:
+def _thread_not_found(request: APIRequest, reason: str) -> anthropic.NotFoundError:
     """The API's own signal to resend the whole history, which the SDK's threads act on."""
     message = f"AdvisorMiddleware did not send this: {reason}. Resend it as a new thread."
     details = {"error_code": "thread_not_found"}
     error = {"type": "not_found_error", "message": message, "details": details}
     body = {"type": "error", "error": error}
     response = httpx2.Response(404, json=body, request=httpx2.Request(request.method, request.url))
-    return NotFoundError(message, response=response, body=body)
+    return anthropic.NotFoundError(message, response=response, body=body)

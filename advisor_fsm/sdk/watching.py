@@ -8,7 +8,7 @@ from typing import Any
 import httpx2
 from anthropic import APIResponse, AsyncAPIResponse
 
-from ..governor import Attempt
+from ..governor.attempt import Attempt
 
 
 def watch(attempt: Attempt, response: APIResponse[Any] | AsyncAPIResponse[Any]) -> None:

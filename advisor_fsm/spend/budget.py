@@ -1,13 +1,12 @@
 """The budget, and what is left of it."""
 
-from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any
 
 from attrs import field, frozen
 
 from ..errors import ConfigError
 from ..wire.advisor import Advisor
+from ..wire.blocks import Params
 from ..wire.models import Model, dollars
 from ..wire.responses import Tokens
 from .ledger import Ledger
@@ -61,14 +60,17 @@ class Budget:
         return min(advisor.max_uses, self.max_calls)
 
 
-def needs_fixed_uses(executor: Model, params: Mapping[str, Any]) -> bool:
+def needs_fixed_uses(executor: Model, params: Params) -> bool:
     """Whether a change to `max_uses` would void thinking, or the whole prompt cache."""
     return executor.binds or bool(params.get("cache_control"))
 
 
-def check_budget(
-    budget: Budget, advisor: Advisor, executor: Model, params: Mapping[str, Any]
-) -> None:
+def check_types(advisor: object, budget: object) -> None:
+    if not isinstance(advisor, Advisor | None) or not isinstance(budget, Budget):
+        raise ConfigError("Pass the advisor as Advisor(model) and the budget as Budget(...).")
+
+
+def check_budget(budget: Budget, advisor: Advisor, executor: Model, params: Params) -> None:
     if budget.max_cost is not None and price(advisor.model, Tokens()) is None:
         raise ConfigError(
             f"max_cost cannot be held, because no price is known for {advisor.model!r}. "

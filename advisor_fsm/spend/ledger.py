@@ -93,9 +93,7 @@ class Ledger:
             row.add(tokens, _billed(model, tokens, usage, advising))
         searches = field(usage, "server_tool_use", "web_search_requests")
         if searches and type(searches) is int:
-            payer = next(
-                (m for kind, m, _ in entries[::-1] if kind != "advisor_message"), "unknown"
-            )
+            payer = next((m for k, m, _ in entries[::-1] if k != "advisor_message"), "unknown")
             self.executors.setdefault(payer, _Row()).add(Tokens(), searches * WEB_SEARCH)
         results = [block for block in content if block["type"] == ADVISOR_RESULT]
         if results or priced:

@@ -45,9 +45,8 @@ class Scope:
 
     def to_dict(self) -> dict[str, Any]:
         with LOCK:
-            return formats.write(
-                formats.Scope, self._spend, advice_ids=sorted(self._spend.advice_ids)
-            )
+            advice_ids = sorted(self._spend.advice_ids)
+            return formats.write(formats.Scope, self._spend, advice_ids=advice_ids)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:

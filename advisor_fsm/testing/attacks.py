@@ -65,9 +65,8 @@ def attack(
         return _attempt(agent, *case, max_calls, reading)
 
     scripts = st.lists(replies(awkward=awkward, outages=outages), max_size=8)
-    options = settings(
-        max_examples=examples, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-    )
+    options = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
+    options = settings(options, max_examples=examples)
     try:
         cases = st.tuples(st.integers(1, 4), scripts)
         found = find(cases, lambda case: bool(attempt(case)), settings=options, random=Random(seed))

@@ -9,13 +9,13 @@ from .script import Reading, Reply
 from .server_view import Json, ServerView, dig, is_advisor
 from .signing import Signer
 
+Serial = Callable[[], str]
+_EXECUTOR, _FAR_OFF = ("message", "fallback_message"), "2100-01-01T00:00:00Z"
 _EXAMPLES = {"string": "example", "integer": 1, "number": 1, "boolean": True, "array": []}
 
 
 class Composer(ServerView):
-    def __init__(
-        self, request: Json, reading: Reading, account: str, serial: Callable[[], str]
-    ) -> None:
+    def __init__(self, request: Json, reading: Reading, account: str, serial: Serial) -> None:
         super().__init__(request, reading)
         self.request, self.account, self.serial = request, account, serial
         self.model: str = request["model"]
@@ -112,19 +112,14 @@ class Composer(ServerView):
     def _program(self, name: str) -> None:
         if self._client_tool(name):
             code = self._server_call("code_execution", "open")
-            self.container = {
-                "id": f"container_{self.serial()}",
-                "expires_at": "2100-01-01T00:00:00Z",
-            }
+            self.container = {"id": f"container_{self.serial()}", "expires_at": _FAR_OFF}
             self._call(name, {"type": "code_execution_20260120", "tool_id": code["id"]})
 
     def _answer(self, call: Json, detail: str) -> None:
         content: Any = []
-        kind = (
-            "mcp_tool_result" if call["type"] == "mcp_tool_use" else f"{call['name']}_tool_result"
-        )
-        if call["type"] == "server_tool_use" and call["name"] == "advisor":
-            kind, content = "advisor_tool_result", self._advice(detail)
+        kind = f"{'mcp' if call['type'] == 'mcp_tool_use' else call['name']}_tool_result"
+        if kind == "advisor_tool_result":
+            content = self._advice(detail)
         elif call["name"] == "code_execution":
             content = {"type": "code_execution_result", "stdout": "", "stderr": ""}
             content |= {"return_code": 0, "content": []}
@@ -171,11 +166,7 @@ class Composer(ServerView):
     def _response(self, stop: str) -> Json:
         fell_back = any(block["type"] == "fallback" for block in self.content)
         self._bill_executor("fallback_message" if fell_back else "message")
-        own = [
-            entry
-            for entry in self.iterations
-            if entry["type"] in ("message", "fallback_message") and entry["model"] == self.model
-        ]
+        own = [e for e in self.iterations if e["type"] in _EXECUTOR and e["model"] == self.model]
         usage = {name: sum(e[name] for e in own) for name in own[0] if name.endswith("_tokens")}
         return {
             "id": f"msg_{self.serial()}",

@@ -6,6 +6,7 @@ docs/proof.md says what the abstraction keeps, and what closing it does and does
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import product
+from typing import Any
 
 from attrs import evolve, frozen
 
@@ -15,34 +16,36 @@ from .judge import Move, Setup, tool
 from .referee import Referee
 from .script import Reading, Reply
 
+Moves = tuple[Move, ...]
 PLAIN, STRONG = "claude-opus-4-8", "claude-fable-5-2"
 
 
-def _answers(*replies: Reply) -> tuple[Move, ...]:
+def _answers(*replies: Reply) -> Moves:
     return tuple(("answer", reply) for reply in replies)
 
 
-_BASICS: tuple[Move, ...] = (
+_BASICS: Moves = (
     *[(name,) for name in ("add_user", "next_request", "add_tool_result", "interrupt")],
     *_answers(Reply("think", "consult", "think", "say"), Reply("think", "say", "consult:open")),
     *_answers(Reply("think", "consult:open", "call"), Reply(stop="refusal")),
 )
-_TURNS: tuple[Move, ...] = (
-    *_BASICS,
-    *[("queue_user",), ("rewind",), ("fail",), ("fail", 529)],
+_QUEUED = (*_BASICS, ("queue_user",))
+_TURNS: Moves = (
+    *_QUEUED,
+    *[("rewind",), ("fail",), ("fail", 529)],
     ("stream", Reply("consult", "say"), 2),
     ("stream", Reply("consult", "say"), 6),
     *_answers(Reply("say"), Reply("consult", "call"), Reply("say", stop="pause_turn")),
     *_answers(Reply("say", "call", stop="max_tokens"), Reply("consult:open", stop="end_turn")),
 )
-_HOSTS: tuple[Move, ...] = (
+_HOSTS: Moves = (
     *[move for move in _TURNS if move[0] in ("add_user", "answer")],
     *[("answer", Reply("consult", "say"), events) for events in (0, 3, 6)],
     *_answers(Reply(status=529), Reply("consult", "search:open"), Reply("compact")),
 )
-_SERVER: tuple[Move, ...] = (
-    *_BASICS,
-    *[("queue_user",), ("next_request", "compact")],
+_SERVER: Moves = (
+    *_QUEUED,
+    ("next_request", "compact"),
     *_answers(Reply("consult", "search:open"), Reply("program"), Reply("compact")),
     *_answers(Reply("think", "call", "fallback", "think", "say"), Reply("empty", "think")),
     *_answers(Reply("call", "call", "say"), Reply("consult:overloaded", "say")),
@@ -58,11 +61,11 @@ class Scenario:
     """Whether states also differ by the message before the last input, where `rewind` lands."""
 
 
-def _setup(
-    model: str, uses: int = 1, calls: int = 1, keep: bool = False, reading: Reading | None = None
-) -> Setup:
-    advisor = Advisor(PLAIN if model in ("claude-haiku-4-5", "claude-sonnet-4-6") else STRONG, uses)
-    return Setup(model, advisor, Budget(calls, keep_history=keep), reading or Reading())
+def _setup(model: str, calls: int = 1, keep: bool = False, **reading: Any) -> Setup:
+    advisor = Advisor(
+        PLAIN if model in ("claude-haiku-4-5", "claude-sonnet-4-6") else STRONG, min(calls, 2)
+    )
+    return Setup(model, advisor, Budget(calls, keep_history=keep), Reading(**reading))
 
 
 def scenarios() -> Iterator[Scenario]:
@@ -70,21 +73,17 @@ def scenarios() -> Iterator[Scenario]:
     prefill, plain, system = "claude-haiku-4-5", "claude-sonnet-4-6", "claude-opus-4-8"
     binding, unknown = "claude-sonnet-5-6", "claude-unknown"
     for model in (prefill, plain, system, binding, unknown):
-        yield Scenario(f"turns on {model}", _setup(model, 2, 2), _TURNS)
-    yield Scenario("keep_history", _setup(plain, keep=True, reading=Reading(False)), _TURNS)
+        yield Scenario(f"turns on {model}", _setup(model, 2), _TURNS)
+    yield Scenario("keep_history", _setup(plain, keep=True, sticky_history=False), _TURNS)
     yield Scenario("rewinds", _setup(binding), (*_BASICS, ("rewind",)), looks_back=True)
     for model in (prefill, binding):
         yield Scenario(f"server tools on {model}", _setup(model), _SERVER)
-    for name, reading in {
-        "removal refused": Reading(advisor_removal="refused"),
-        "removal ignored": Reading(advisor_removal="ignored"),
-        "max_uses per request": Reading(max_uses_per="request"),
-    }.items():
-        model = plain if reading.max_uses_per == "request" else binding
-        yield Scenario(name, _setup(model, reading=reading), (*_BASICS, ("queue_user",)))
+    for removal in ("refused", "ignored"):
+        yield Scenario(f"removal {removal}", _setup(binding, advisor_removal=removal), _QUEUED)
+    yield Scenario("max_uses per request", _setup(plain, max_uses_per="request"), _QUEUED)
     for host, model in (*product(("faithful", "drops"), (plain, binding)), ("faithful", unknown)):
-        yield Scenario(f"{host} host on {model}", evolve(_setup(model, 2, 2), host=host), _HOSTS)
-    yield Scenario("trims host", evolve(_setup(binding, 2, 99), host="trims"), _HOSTS)
+        yield Scenario(f"{host} host on {model}", evolve(_setup(model, 2), host=host), _HOSTS)
+    yield Scenario("trims host", evolve(_setup(binding, 99), host="trims"), _HOSTS)
     for model, other in ((plain, binding), (binding, plain)):
         changes: dict[str, tuple[Move, ...]] = {
             "executor": (("set_executor", other), ("set_executor", model)),

@@ -12,15 +12,7 @@ from .. import Model, Problem, check
 from .composer import Composer
 from .events import events_of
 from .script import Reading, Reply, random_reply
-from .server_view import (
-    SERVER_CALLS,
-    Json,
-    blocks_in,
-    count_advice,
-    dig,
-    every_block,
-    switched_tool,
-)
+from .server_view import Json, count_advice, dig, every_block, switched_tool
 from .signing import Signer, canonical
 
 if TYPE_CHECKING:
@@ -125,9 +117,8 @@ class FakeAPI:
             reply = reply or self._next_reply(whole)
             if reply.status != 200:
                 raise FakeAPIError(reply.status, f"Simulated error {reply.status}")
-            response = Composer(whole, self.reading, self.account, self._serial).compose(
-                reply, signer
-            )
+            composer = Composer(whole, self.reading, self.account, self._serial)
+            response = composer.compose(reply, signer)
             self._remember(whole, response)
             return reply, _copy(response)
 
@@ -178,7 +169,8 @@ class FakeAPI:
     def _sharing_messages(self, request: Json) -> Json:
         """Keep one copy of a history that is sent again and again."""
         last, messages = (
-            dig(each, "messages") for each in ([None, *self.requests[-1:]][-1], request)
+            self.requests and self.requests[-1].get("messages"),
+            request.get("messages"),
         )
         if isinstance(last, list) and isinstance(messages, list) and messages[: len(last)] == last:
             messages[: len(last)] = last
@@ -239,6 +231,7 @@ class FakeAPI:
         return anthropic.AsyncAnthropic(**_CLIENT | options, http_client=http_client)
 
 
+_AS_SENT = {"by_alias": True, "exclude_unset": True, "warnings": False}
 _CLIENT: dict[str, Any] = {"api_key": "simulated", "max_retries": 0}
 
 
@@ -260,9 +253,7 @@ def _copy(data: Json) -> Json:
 def _sdk_data(value: Any) -> Any:
     if hasattr(value, "model_dump"):
         excluded = getattr(value, "__api_exclude__", None)
-        return value.model_dump(
-            mode="json", by_alias=True, exclude_unset=True, exclude=excluded, warnings=False
-        )
+        return value.model_dump(mode="json", exclude=excluded, **_AS_SENT)
     return value.to_dict() if hasattr(value, "to_dict") else {**value}
 
 
@@ -273,7 +264,7 @@ def _tools(request: Json) -> list[bytes]:
 def _ending(request: Json) -> bytes:
     """What identifies a paused response: its last server block, or else its text."""
     last = request["messages"][-1]
-    blocks = blocks_in(last.get("content")) if last["role"] == "assistant" else []
-    marks = [b for b in blocks if b["type"].endswith((*SERVER_CALLS, "_tool_result", "compaction"))]
+    blocks = every_block([last] if last["role"] == "assistant" else [])
+    marks = [b for b in blocks if b["type"].endswith(("_tool_use", "_tool_result", "compaction"))]
     marks = marks or [block for block in blocks if block.get("text")]
     return canonical(marks[-1]) if marks else b"none" + last["role"].encode()

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Hashable
 from copy import deepcopy
-from typing import Self
+from typing import Any, Self
 
 from attrs import Factory, define, evolve
 
 from .. import trim
-from ..governor import Attempt, Governor
+from ..governor import Governor
 from .fake_api import FakeAPI
 from .judge import Judge, Move
 from .script import Reply
@@ -38,15 +38,13 @@ class HostReferee(Judge):
         self.history += ({"role": "user", "content": f"<user {len(self.moves)}>"},)
         self.stop_reason = "input"
 
-    def answer(self, reply: Reply, events: int | None = None, after: Attempt | None = None) -> None:
+    def answer(self, reply: Reply, events: int | None = None, after: Any = None) -> None:
         """Send what is due. With `events`, the response is a stream that breaks after so many."""
         attempt = self.governor.start(self._due(), after)
         self.judge(attempt.request, self.setup.budget)
         sent = json.dumps(attempt.request["messages"])
         for block in every_block(each for each in self.history if each["role"] == "user"):
-            self.require(
-                (block.get("text") or block["content"]) in sent, "Promise 3: input is gone."
-            )
+            self.require((block.get("text") or block["content"]) in sent, "Promise 3: lost input.")
         if error := self.ask(reply):
             cured = attempt.fail(error)
             self.require(cured == (error is self.refusal), f"fail gave {cured} for: {error}")
@@ -73,18 +71,14 @@ class HostReferee(Judge):
     def _due(self) -> Json:
         calls = [b["id"] for b in every_block(self.history[-1:]) if b["type"] == "tool_use"]
         if self.stop_reason == "tool_use" and calls:
-            results = [
-                {"type": "tool_result", "tool_use_id": id, "content": f"<{id}>"} for id in calls
-            ]
+            results = [{"type": "tool_result", "tool_use_id": id, "content": id} for id in calls]
             self.history += ({"role": "user", "content": results},)
             self.stop_reason = "input"
         elif self.stop_reason not in ("input", "pause_turn", "compaction"):
             self.add_user()
         request = {"model": self.setup.model, "max_tokens": 1024, "betas": [], **self.setup.params}
         if self.setup.host == "trims":
-            self.history = (
-                *trim(request | {"messages": self.history}, max_messages=4)["messages"],
-            )
+            self.history = tuple(trim(self.history, max_messages=4))
         return request | {"messages": list(self.history)}
 
     def abstract(self, looks_back: bool) -> Hashable:

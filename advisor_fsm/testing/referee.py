@@ -21,9 +21,8 @@ from .server_view import Json, ServerView, dig, every_block
 
 def start(setup: Setup) -> Conversation:
     with warnings.catch_warnings(action="ignore"):
-        return Conversation(
-            setup.model, 1024, advisor=setup.advisor, budget=setup.budget, **setup.params
-        )
+        params = {"advisor": setup.advisor, "budget": setup.budget, **setup.params}
+        return Conversation(setup.model, 1024, **params)
 
 
 @define
@@ -166,7 +165,7 @@ class Referee(Judge):
         left = json.dumps(_history(self.chat.to_dict()))
         self.undelivered = frozenset(mark for mark in self.undelivered if mark not in taken)
         self.must_stay -= {
-            m for m in self.must_stay if m in taken or not (m[0] == "<" or m in left)
+            m for m in self.must_stay if m in taken or (m[0] != "<" and m not in left)
         }
 
     def reload(self) -> None:

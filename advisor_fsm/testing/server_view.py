@@ -14,11 +14,8 @@ SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 
 
 def blocks_in(content: Any) -> Sequence[Json]:
-    return (
-        [{"type": "text", "text": content}]
-        if content and isinstance(content, str)
-        else content or []
-    )
+    is_text = content and isinstance(content, str)
+    return [{"type": "text", "text": content}] if is_text else content or []
 
 
 def every_block(messages: Iterable[Json]) -> list[Json]:

@@ -45,13 +45,8 @@ def readings() -> st.SearchStrategy[Reading]:
 def configurations(draw: st.DrawFn) -> dict[str, Any]:
     """Valid keyword arguments for `Conversation`."""
     model = draw(executors())
-    return {
-        "model": model,
-        "max_tokens": 1024,
-        "tools": [tool("read")],
-        "advisor": draw(advisors(model)),
-        "budget": draw(budgets()),
-    }
+    limits = {"advisor": draw(advisors(model)), "budget": draw(budgets())}
+    return {"model": model, "max_tokens": 1024, "tools": [tool("read")], **limits}
 
 
 def replies(*, awkward: bool = True, outages: bool = False) -> st.SearchStrategy[Reply]:
@@ -59,9 +54,7 @@ def replies(*, awkward: bool = True, outages: bool = False) -> st.SearchStrategy
     parts = st.sampled_from(COMMON_PARTS * 3 + RARE_PARTS if awkward else COMMON_PARTS)
     stops = st.sampled_from((None,) * 18 + ODD_STOPS) if awkward else st.none()
     if awkward:
-        answers = st.builds(
-            lambda p, stop: Reply(*p, stop=stop), st.lists(parts, max_size=5), stops
-        )
+        answers = st.builds(lambda p, s: Reply(*p, stop=s), st.lists(parts, max_size=5), stops)
     else:
         answers = st.lists(parts, max_size=3).map(_well_behaved)
     failures = [Reply(status=429), Reply(status=529), Reply("say", "consult", break_after=6)]

@@ -1,27 +1,23 @@
 """The advisor tool's definition."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from math import inf
 from typing import Any, Self
 
 import attrs
 
-from ..errors import ConfigError, InvalidInput
-from .blocks import ADVISOR, ADVISOR_TYPE, Block
-from .frozen import FrozenDict, freeze, given
+from ..errors import ConfigError
+from .blocks import ADVISOR, ADVISOR_TYPE, Block, field
+from .frozen import FrozenDict, freeze_or, given
 from .models import lookup
 
 MIN_TOKENS = 1024
 
 
-def _frozen_setting(value: Any) -> Any:
-    try:
-        return freeze(value)
-    except InvalidInput as error:
-        raise ConfigError(str(error)) from None
-
-
 def _setting(default: Any = None) -> Any:
-    return attrs.field(default=default, converter=_frozen_setting, hash=False)
+    converter = partial(freeze_or, ConfigError, "A setting of the advisor")
+    return attrs.field(default=default, converter=converter, hash=False)
 
 
 @attrs.frozen
@@ -74,19 +70,15 @@ def faults(tool: Block) -> Iterator[tuple[str, str]]:
     if max_uses is not None and (type(max_uses) is not int or max_uses < 1):
         yield "max_uses", "must be a whole number of 1 or more"
     limit = lookup(model).max_output
+    most = limit if lookup(model).known else inf
     if max_tokens is not None and not (
-        type(max_tokens) is int
-        and max_tokens >= MIN_TOKENS
-        and (max_tokens <= limit or not lookup(model).known)
+        type(max_tokens) is int and MIN_TOKENS <= max_tokens <= most
     ):
         yield "max_tokens", f"must be from {MIN_TOKENS} to {limit} (2048 is a good start)"
     for name in ("caching", "cache_control"):
         cache = tool.get(name)
-        if cache is not None and not (
-            isinstance(cache, dict)
-            and cache.get("type") == "ephemeral"
-            and cache.get("ttl") in (None, "5m", "1h")
-        ):
+        is_valid = field(cache, "type") == "ephemeral" and field(cache, "ttl") in (None, "5m", "1h")
+        if cache is not None and not is_valid:
             yield name, "must be {'type': 'ephemeral'}, with an optional 'ttl' of '5m' or '1h'"
     for name in ("defer_loading", "strict"):
         if not isinstance(tool.get(name), bool | None):

@@ -8,6 +8,7 @@ from typing import Any
 Block = dict[str, Any]
 Message = dict[str, Any]
 Request = dict[str, Any]
+Params = Mapping[str, Any]
 At = tuple[int, int]
 """The index of a message, and of a block in it."""
 
@@ -24,6 +25,8 @@ BETAS = (ADVISOR_BETA, TOOL_CHANGES_BETA, INLINE_TOOLS_BETA, BINDING_BETA)
 THINKING = frozenset({"thinking", "redacted_thinking"})
 SERVER_CALLS = frozenset({"server_tool_use", "mcp_tool_use"})
 TOOL_CHANGES = frozenset({"tool_addition", "tool_removal"})
+REPLACED = THINKING | {"connector_text", "tool_use"}
+"""What must not go back of an attempt that a fallback replaced."""
 ID_PATTERNS = {
     "tool_use": re.compile(r"[a-zA-Z0-9_-]+"),
     "server_tool_use": re.compile(r"srvtoolu_[a-zA-Z0-9_]+"),
@@ -136,14 +139,16 @@ def resumes(block: Block) -> bool:
 
 def is_advice(block: Block) -> bool:
     """Whether this is a consultation's result, other than an error."""
-    return bool(
-        block["type"] == ADVISOR_RESULT
-        and field(block, "content", "type") != "advisor_tool_result_error"
-    )
+    is_result: bool = block["type"] == ADVISOR_RESULT
+    return is_result and field(block, "content", "type") != "advisor_tool_result_error"
 
 
 def is_blank(block: Block) -> bool:
     return bool(block["type"] == "text" and not block["text"].strip())
+
+
+def is_all_text(result: Block) -> bool:
+    return all(part["type"] == "text" for part in blocks_of(result))
 
 
 def is_programmatic(call: Block) -> bool:
@@ -156,9 +161,7 @@ def is_directive(message: Message) -> bool:
 
 
 def starts_turn(message: Message) -> bool:
-    return message["role"] == "user" and any(
-        block["type"] != "tool_result" for block in blocks_of(message)
-    )
+    return message["role"] == "user" and any(b["type"] != "tool_result" for b in blocks_of(message))
 
 
 def changed_tool(change: Block) -> tuple[str | None, Block | None]:

@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping
 from math import isfinite
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
+
+import attrs
 
 from ..errors import InvalidInput
 
 MAX_DEPTH = 128
+Record = TypeVar("Record")
 
 
 def _refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
-    raise TypeError(
-        "This data belongs to a conversation. Use copy.deepcopy() for an editable copy."
-    )
+    raise TypeError("This data belongs to a conversation. Use copy.deepcopy() to edit a copy.")
 
 
 class FrozenDict(dict[str, Any]):
@@ -91,3 +92,21 @@ def given(params: Mapping[str, Any]) -> dict[str, Any]:
     """The parameters that are set: neither None nor one of the SDK's placeholders."""
     unset = ("NoneType", "Omit", "NotGiven")
     return {key: value for key, value in params.items() if type(value).__name__ not in unset}
+
+
+def copy_fields(record: Record) -> Record:
+    """A copy of a slotted record, with its own copy of each field that can be changed in place."""
+    twin = object.__new__(type(record))
+    for name in attrs.fields_dict(type(record)):  # type: ignore[arg-type]
+        value = getattr(record, name)
+        is_mutable = hasattr(value, "copy") and not isinstance(value, FrozenDict)
+        setattr(twin, name, value.copy() if is_mutable else value)
+    return twin
+
+
+def freeze_or(error: type[Exception], what: str, value: Any, depth: int = MAX_DEPTH) -> Any:
+    """`freeze`, for data whose faults are not the caller's input."""
+    try:
+        return freeze(value, depth)
+    except InvalidInput as cause:
+        raise error(f"{what} is not usable. {cause}") from None

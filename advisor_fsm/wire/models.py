@@ -11,14 +11,8 @@ from attrs import evolve, field, frozen
 from ..errors import ConfigError
 from . import blocks
 
-PLATFORMS = {
-    "anthropic": True,
-    "aws": True,
-    "google-cloud": True,
-    "bedrock": False,
-    "vertex": False,
-    "foundry": False,
-}
+PLATFORMS = dict.fromkeys(("anthropic", "aws", "google-cloud"), True)
+PLATFORMS |= dict.fromkeys(("bedrock", "vertex", "foundry"), False)
 """Whether each platform has the advisor tool."""
 
 

@@ -1,17 +1,20 @@
 """Reading a response, and refusing one that is malformed."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from attrs import define
 
-from ..errors import InvalidInput, ProtocolError
+from ..errors import ProtocolError
 from .blocks import Block, field
-from .frozen import MAX_DEPTH, as_data, freeze
+from .frozen import as_data, freeze_or
 from .shape import block_fault
 
+frozen_from_server = partial(freeze_or, ProtocolError, "The response")
 DISCARDED = ("refusal", "schema_enforcement_failed")
 CUT_OFF = ("max_tokens", "model_context_window_exceeded")
+_COUNTS = [f"{k}_tokens" for k in ("input", "output", "cache_read_input", "cache_creation_input")]
 PAUSES = ("pause_turn", "compaction")
 
 
@@ -93,26 +96,12 @@ def entries_of(usage: Any, model: str, content: Sequence[Block]) -> list[Entry]:
 def _tokens(entry: Any) -> Tokens:
     if not isinstance(entry, dict):
         raise ProtocolError("The response's usage is not an object.")
-    counts = [
-        entry.get("input_tokens") or 0,
-        entry.get("output_tokens") or 0,
-        entry.get("cache_read_input_tokens") or 0,
-        entry.get("cache_creation_input_tokens") or 0,
-        0,
-    ]
-    if counts[3]:
-        counts[4] = field(entry, "cache_creation", "ephemeral_1h_input_tokens") or 0
+    counts = [entry.get(name) or 0 for name in _COUNTS]
+    counts.append(counts[3] and (field(entry, "cache_creation", "ephemeral_1h_input_tokens") or 0))
     for count in counts:
         if type(count) is not int or count < 0:
             raise ProtocolError("The response's usage holds a token count that is not a count.")
     return Tokens._make(counts)
-
-
-def frozen_from_server(value: Any, depth: int = MAX_DEPTH) -> Any:
-    try:
-        return freeze(value, depth)
-    except InvalidInput as error:
-        raise ProtocolError(f"The response is not usable. {error}") from None
 
 
 def check_block(block: Any, index: int) -> None:

@@ -7,7 +7,7 @@ from attrs import Factory, define, evolve
 
 from ..errors import ProtocolError
 from .blocks import ADVISOR_RESULT, SERVER_CALLS, Block, field, is_server_result, without
-from .frozen import MAX_DEPTH, as_data, given
+from .frozen import MAX_DEPTH, as_data, copy_fields, given
 from .responses import CUT_OFF, DISCARDED, Response, check_block, frozen_from_server, read_response
 
 _CALLS = SERVER_CALLS | {"tool_use"}
@@ -17,7 +17,7 @@ _PIECES = {
     **dict.fromkeys(_CALLS, ("input_json_delta", "partial_json")),
 }
 """For each type of block that comes in pieces, the type of its deltas and their field."""
-
+_DELTAS = {kind for kind, _ in _PIECES.values()}
 EVENTS = frozenset(
     {"message_start", "message_delta", "message_stop", "error"}
     | {"content_block_start", "content_block_delta", "content_block_stop"}
@@ -119,13 +119,9 @@ class Stream:
         if kind == "citations_delta" and "citation" in delta:
             self.open[index].citations.append(delta["citation"])
         elif kind in ("signature_delta", "compaction_delta"):
-            names = (
-                ("signature",) if kind == "signature_delta" else ("content", "encrypted_content")
-            )
+            names = ["signature"] if kind == "signature_delta" else ["content", "encrypted_content"]
             self.content[index] = block | {name: delta[name] for name in names if name in delta}
-        elif not isinstance(kind, str) or (
-            block["type"] in _PIECES and any(kind == known for known, _ in _PIECES.values())
-        ):
+        elif not isinstance(kind, str) or (block["type"] in _PIECES and kind in _DELTAS):
             raise ProtocolError(f"Block {index}, of type {block['type']}, got a malformed {kind}.")
         elif kind == "input_json_delta" and isinstance(delta.get("partial_json"), str):
             # A kind of call that this release does not know.
@@ -165,9 +161,7 @@ class Stream:
 
     def _message_stop(self, _event: Block) -> None:
         if self.open and field(self.message, "stop_reason") not in (*CUT_OFF, *DISCARDED):
-            raise ProtocolError(
-                f"The event message_stop came while block {min(self.open)} is open."
-            )
+            raise ProtocolError(f"The stream stopped while block {min(self.open)} is open.")
         if self.unparsed and field(self.message, "stop_reason") == "tool_use":
             raise ProtocolError(f"The input of block {self.unparsed[0]} is not a JSON object.")
 
@@ -195,11 +189,8 @@ class Stream:
             return read_response({"content": content}, model, streamed=True)
 
     def copy(self) -> Self:
-        still_open = {
-            index: evolve(block, pieces=list(block.pieces), citations=list(block.citations))
-            for index, block in self.open.items()
-        }
-        return evolve(self, content=list(self.content), open=still_open, unparsed=[*self.unparsed])
+        still_open = {index: copy_fields(block) for index, block in self.open.items()}
+        return evolve(copy_fields(self), open=still_open)
 
 
 def _part(event: Block, name: str) -> Block:
