@@ -15,7 +15,7 @@ from ..errors import AdvisorError
 from ..machine import tables
 from ..wire.models import PLATFORMS
 from . import costs, histories
-from .files import Unreadable, read
+from .files import read
 from .output import CLEAN, PROBLEMS, UNREADABLE, complain, say, say_json
 
 
@@ -53,10 +53,9 @@ def _diagram(args: Namespace) -> int:
     suffix = Path(args.output or "").suffix[1:]
     by_suffix = {known: name for name, known in SUFFIXES.items()}.get(suffix, "mermaid")
     text = diagram(subject, args.format or by_suffix, title=args.title)
+    histories.refuse_overwrite(args.output, args.snapshot)
     if not args.output:
         print(text, end="")
-    elif args.snapshot and histories.is_input(args.output, args.snapshot):
-        raise Unreadable("The output would overwrite the input. Choose another path.")
     else:
         Path(args.output).write_text(text, encoding="utf-8")
     return CLEAN

@@ -71,8 +71,7 @@ def _fields(record: Any) -> dict[str, str]:
 
 
 def repair_file(args: Namespace) -> int:
-    if args.output and is_input(args.output, args.file):
-        raise Unreadable("The output would overwrite the input. Choose another path.")
+    refuse_overwrite(args.output, args.file)
     # Nothing is written until all is mended, so that a failure leaves no half of a file.
     with TemporaryFile("w+", encoding="ascii") as spool:
         for document in documents(args.file):
@@ -98,11 +97,11 @@ def repair_file(args: Namespace) -> int:
     return CLEAN
 
 
-def is_input(output: str, path: str) -> bool:
-    if not Path(output).exists():
-        return False
-    source = os.fstat(0) if path == "-" else os.stat(path)
-    return os.path.samestat(os.stat(output), source)
+def refuse_overwrite(output: str | None, path: str | None) -> None:
+    if output and path and Path(output).exists():
+        source = os.fstat(0) if path == "-" else os.stat(path)
+        if os.path.samestat(os.stat(output), source):
+            raise Unreadable("The output would overwrite the input. Choose another path.")
 
 
 def _repaired(document: Document, args: Namespace) -> tuple[Any, list[Any]]:

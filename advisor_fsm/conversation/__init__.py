@@ -105,10 +105,8 @@ class Conversation(Core):
 
     def feed(self, event: Any, *, token: int | None = None) -> None:
         """Take one stream event, as a dict or an SDK object. `message_stop` ends the response."""
-        facts = self._facts
-        flight = facts.flight
-        is_current = token is None or token == facts.requests
-        if flight and is_current and flight.exchange.stream.add_piece(event):
+        flight = self._facts.flight
+        if flight and token in (None, self._facts.requests) and flight.stream.add_piece(event):
             return
         if not stream.is_ignored(event):
             self._feed(event, token=token)
@@ -150,7 +148,8 @@ class Conversation(Core):
     @move("set_executor")
     def set_executor(self, /, model: str, *, advisor: Advisor | None = None, **params: Any) -> None:
         """Switch the executor, with any advisor and parameters that it needs. None unsets one."""
-        changes.set_executor(self._facts, model, advisor, params)
+        params = self._facts.settings.with_params({**params, "model": model}).params
+        changes.change(self._facts, params=params, advisor=advisor or self.advisor, warn=True)
 
     @move("set_advisor")
     def set_advisor(self, advisor: Advisor | None) -> None:
@@ -170,7 +169,8 @@ class Conversation(Core):
     @move("enable_advisor")
     def enable_advisor(self) -> None:
         """Switch the advisor on again."""
-        changes.enable_advisor(self._facts)
+        changes.need_advisor(self._facts)
+        changes.change(self._facts, enabled=True)
 
     @move("force_consultation")
     def force_consultation(self) -> None:
@@ -201,7 +201,8 @@ class Conversation(Core):
         count: trimming.Counter = trimming.rough_tokens,
     ) -> None:
         """Leave out the oldest messages that do not fit, as `advisor_fsm.trim` does."""
-        changes.trim(self._facts, max_messages, max_tokens, count)
+        start = trimming.first_kept(self._facts.history.messages, max_messages, max_tokens, count)
+        changes.trim(self._facts, start)
 
     @move("replace_history")
     def replace_history(self, summary: str) -> None:

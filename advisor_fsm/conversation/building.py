@@ -11,7 +11,6 @@ from ..errors import ConfigError
 from ..history import edits, voiding
 from ..history.edits import Messages
 from ..machine import tables
-from ..machine.exchange import Exchange
 from ..machine.offer import Action, Offer
 from ..machine.tables import Outcome
 from ..rules.params import doubts_force, why_no_force
@@ -40,8 +39,8 @@ def take_off(facts: Facts, overrides: Mapping[str, Any]) -> Request:
         request["tool_choice"] = {"type": "tool", "name": ADVISOR}
     elif asked and "tool_choice" not in overrides:
         request.pop("tool_choice", None)  # It could stand in the way of the reminder.
-    exchange = Exchange(request["model"], facts.head.advisor, facts.history.cursor)
-    facts.flight = Flight(exchange, is_paused and goes_on, forced)
+    facts.flight = flight = Flight(request["model"], facts.head.advisor, facts.history.cursor)
+    flight.resumes_pause, flight.forced = is_paused and goes_on, forced
     facts.requests += 1
     return request
 
@@ -79,11 +78,8 @@ def check_overrides(facts: Facts, overrides: Mapping[str, Any]) -> None:
 
 
 def _request(facts: Facts, head: Head, overrides: Mapping[str, Any]) -> Request:
-    if overrides or not facts.plan:
-        settings = head.settings.overridden(overrides) if overrides else head.settings
-        request = _params(facts, evolve(head, settings=settings))
-    else:
-        request = dict(facts.plan.params)
+    own = evolve(head, settings=head.settings.overridden(overrides)) if overrides else head
+    request = dict(facts.plan.params) if facts.plan and not overrides else _params(facts, own)
     for name in ("tools", "betas", "extra_headers", "extra_query"):
         if name in request:
             request[name] = request[name].copy()
@@ -166,13 +162,9 @@ def _force(facts: Facts, overrides: Mapping[str, Any]) -> bool:
         facts.record("A forced consultation was skipped, because the advisor is off.")
         return False
     offer, params = facts.decide("open"), {**settings.params, **overrides}
-    if (
-        settings.executor.forced_choice
-        and not (why_no_force(params) or doubts_force(params))
-        and "tool_choice" not in overrides
-        and offer.action is Action.OFFER
-        and (offer.max_uses is None or offer.max_uses > used)
-    ):
+    is_refused = why_no_force(params) or doubts_force(params) or not settings.executor.forced_choice
+    has_room = offer.action is Action.OFFER and (offer.max_uses is None or offer.max_uses > used)
+    if has_room and not is_refused and "tool_choice" not in overrides:
         return True
     facts.say(user_message(prompts.CONSULT_NOW))
     return False
@@ -201,8 +193,7 @@ def _declare(facts: Facts, offer: Offer) -> Offer:
     if changes and facts.stage != "over":
         facts.end_pause()
         facts.say({"role": "system", "content": changes})
-    params = _params(facts, head)
-    facts.plan = Plan(head.settings, offer, facts.history.cursor.revision, params)
+    facts.plan = Plan(head.settings, offer, facts.history.cursor.revision, _params(facts, head))
     return offer
 
 
@@ -217,8 +208,7 @@ def _next_head(facts: Facts, offer: Offer) -> tuple[Head, list[Block], bool]:
     due = [text_block(text) for text in settings.instructions if text not in given]
     if facts.head and (found := by_appending(settings, wanted, facts.head, cursor)):
         return found[0], [*found[1], *due], True
-    head = by_editing(settings, wanted, facts.head, settings.params.get("system"))
-    return head, due, False
+    return by_editing(settings, wanted, facts.head, settings.params.get("system")), due, False
 
 
 def _fold_system(facts: Facts, messages: Messages) -> list[Message]:

@@ -1,6 +1,6 @@
-"""The changes of mind. Each checks the new settings whole, and leaves the rest to the planner."""
+"""The changes of mind. Each checks the new settings whole, and leaves the rest to `building`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from attrs import evolve
@@ -13,7 +13,7 @@ from ..spend.budget import Budget, needs_fixed_uses
 from ..wire.advisor import Advisor
 from . import turns
 from .facts import Cut, Facts
-from .settings import Settings, read_tools
+from .settings import read_tools
 
 
 def change(facts: Facts, *, warn: bool = False, **fields: Any) -> None:
@@ -27,34 +27,17 @@ def change(facts: Facts, *, warn: bool = False, **fields: Any) -> None:
     facts.move_advisor()
 
 
-def set_executor(
-    facts: Facts, model: str, advisor: Advisor | None, params: Mapping[str, Any]
-) -> None:
-    settings = facts.settings.with_params({**params, "model": model})
-    change(facts, params=settings.params, advisor=advisor or settings.advisor, warn=True)
-
-
 def set_budget(facts: Facts, budget: Budget) -> None:
-    settings = facts.settings
-    advisor = settings.advisor
-    declared = facts.head and facts.head.advisor
-    if (
-        advisor
-        and (declared or not advisor.max_uses)
-        and needs_fixed_uses(settings.executor, settings.params)
-    ):
+    settings, advisor = facts.settings, facts.settings.advisor
+    is_fixed = (facts.head and facts.head.advisor) or not (advisor and advisor.max_uses)
+    if advisor and is_fixed and needs_fixed_uses(settings.executor, settings.params):
         # A larger budget must not raise `max_uses`, which would be an edit to the tools.
-        advisor = evolve(advisor, max_uses=settings.budget.max_uses(advisor) or advisor.max_uses)
+        advisor = evolve(advisor, max_uses=settings.budget.max_uses(advisor))
     change(facts, advisor=advisor, budget=budget)
 
 
-def enable_advisor(facts: Facts) -> None:
-    _need_advisor(facts)
-    change(facts, enabled=True)
-
-
 def force_consultation(facts: Facts) -> None:
-    _need_advisor(facts)
+    need_advisor(facts)
     if not facts.settings.enabled:
         raise InvalidTransition("The advisor is switched off. Call enable_advisor first.")
     if facts.settings.advisor and facts.settings.advisor.defer_loading:
@@ -69,7 +52,7 @@ def add_instruction(facts: Facts, text: str) -> None:
     change(facts, instructions=(*earlier, text))
 
 
-def _need_advisor(facts: Facts) -> None:
+def need_advisor(facts: Facts) -> None:
     if not facts.settings.advisor:
         raise ConfigError("This conversation has no advisor. Call set_advisor first.")
     if facts.is_spent():
@@ -92,10 +75,7 @@ def remove_tools(facts: Facts, names: tuple[str, ...]) -> None:
     change(facts, tools=tuple(tool for tool in tools if tool.get("name") not in names))
 
 
-def trim(
-    facts: Facts, max_messages: int | None, max_tokens: int | None, count: trimming.Counter
-) -> None:
-    start = trimming.first_kept(facts.history.messages, max_messages, max_tokens, count)
+def trim(facts: Facts, start: int) -> None:
     waiting = facts.cut or Cut(0)
     _cut(facts, Cut(start, waiting.summary) if start > waiting.start else None)
 
@@ -116,13 +96,11 @@ def _cut(facts: Facts, cut: Cut | None) -> None:
 
 def inherited(facts: Facts, advisor: Advisor | bool | None) -> dict[str, Any]:
     """What a subagent starts with: the advisor if it is on, and what is left of the budget."""
-    settings: Settings = facts.settings
-    limits, ledger = settings.budget, facts.ledger
-    own = settings.advisor if settings.enabled else None
+    settings, limits, ledger = facts.settings, facts.settings.budget, facts.ledger
     calls, cost = Budget(limits.max_calls).left(ledger), limits.cost_left(ledger)
     return {
         "max_tokens": settings.params.get("max_tokens"),
         "platform": settings.platform,
-        "advisor": (own if advisor is True else advisor) or None,
+        "advisor": (facts.terms.advisor if advisor is True else advisor) or None,
         "budget": Budget(calls and max(calls, 0), cost, limits.keep_history),
     }

@@ -170,13 +170,12 @@ class Core:
                 facts.head = evolve(facts.head, settings=settings)
         return cls.__new__(cls)._start(facts, listener)
 
-    def __copy__(self) -> Self:
+    def __copy__(self, _memo: object = None) -> Self:
         """An independent conversation in the same state, with the same listener."""
         with self._lock:
             return type(self).__new__(type(self))._start(self._facts.copy(), self.listener)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self.__copy__()
+    __deepcopy__ = __copy__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).from_dict, (self.to_dict(),)

@@ -21,10 +21,9 @@ from .settings import Settings
 
 
 @define
-class Flight:
-    exchange: Exchange
-    resumes_pause: bool
-    forced: bool
+class Flight(Exchange):
+    resumes_pause: bool = False
+    forced: bool = False
     """Whether `tool_choice` forces a consultation, which a resend has to do as well."""
 
 
@@ -140,7 +139,11 @@ class Facts:
 
     @property
     def stage(self) -> Stage:
-        return "over" if self.held_past_turn else _STAGES[self.state]
+        if self.held_past_turn or self.state in tables.USERS_MOVE:
+            return "over"
+        if self.state in tables.IN_FLIGHT:
+            return "in flight"
+        return "paused" if self.state is tables.PAUSED else "open"
 
     @property
     def is_under_way(self) -> bool:
@@ -193,15 +196,6 @@ class Facts:
 
     def copy(self) -> "Facts":
         twin = copy_fields(self)
-        if self.flight:
-            exchange = evolve(copy_fields(self.flight.exchange), cursor=twin.history.cursor)
-            twin.flight = evolve(self.flight, exchange=exchange)
+        if twin.flight:
+            twin.flight.cursor = twin.history.cursor
         return twin
-
-
-_STAGES: dict[State, Stage] = {
-    **dict.fromkeys(tables.USERS_MOVE, "over"),
-    **dict.fromkeys(tables.IN_FLIGHT, "in flight"),
-    **dict.fromkeys((tables.READY, tables.TOOLS), "open"),
-    tables.PAUSED: "paused",
-}

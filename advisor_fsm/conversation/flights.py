@@ -9,7 +9,7 @@ from ..history.cursor import Cursor
 from ..history.messages import frozen_message
 from ..machine import tables
 from ..machine.events import abandoned, finished_in
-from ..machine.exchange import Exchange, Settlement, settle
+from ..machine.exchange import Settlement, settle
 from ..machine.failure import diagnose
 from ..machine.tables import Outcome
 from ..wire.blocks import THINKING, Block, Message, all_blocks, is_advisor_block, is_blank
@@ -23,32 +23,32 @@ Content = Sequence[Block]
 _ONE_REQUEST_ONLY = ("compaction", "fallback_credit_token")
 
 
-def _in_flight(facts: Facts) -> tuple[Flight, Exchange, Head]:
+def _in_flight(facts: Facts) -> tuple[Flight, Head]:
     assert facts.flight
     assert facts.head
-    return facts.flight, facts.flight.exchange, facts.head
+    return facts.flight, facts.head
 
 
 def feed(facts: Facts, event: Block) -> None:
-    _, exchange, _ = _in_flight(facts)
+    flight, _ = _in_flight(facts)
     # A stray advisor result is refused now, because it would count even if the stream then broke.
-    exchange.calls.after_response(filter(is_advisor_block, exchange.stream.started_by(event)))
-    is_consulting = bool(exchange.calls_after(event).advisor_ids)
+    flight.calls.after_response(filter(is_advisor_block, flight.stream.started_by(event)))
+    is_consulting = bool(flight.calls_after(event).advisor_ids)
     if is_consulting != (facts.state is tables.CONSULTING):
         facts.move("feed", Outcome.ADVISOR_WORKS if is_consulting else Outcome.EXECUTOR_WORKS)
-    facts.events += exchange.add(event)
+    facts.events += flight.add(event)
     if event["type"] == "message_stop":
-        receive(facts, exchange.stream.response(), streamed=True)
+        receive(facts, flight.stream.response(), streamed=True)
 
 
 def receive(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
-    _, exchange, head = _in_flight(facts)
-    response = read_response(raw, exchange.model, streamed=streamed)
+    flight, head = _in_flight(facts)
+    response = read_response(raw, flight.model, streamed=streamed)
     content, stop = response.content, response.stop_reason
     if _is_repeat(facts, response):
         raise ProtocolError(f"The response {response.id!r} has been received before.")
-    open_calls = exchange.cursor.calls_after_response(content)
-    settlement = settle(exchange, response, facts.ledger.context_tokens)
+    open_calls = flight.cursor.calls_after_response(content)
+    settlement = settle(flight, response, facts.ledger.context_tokens)
     run = _as_sent_back(facts, content, runs_tools=stop == "tool_use")
     kept = content if run is None else all_blocks(run)
     if stop == "tool_use" and "tool_use" in [block["type"] for block in kept]:
@@ -61,13 +61,13 @@ def receive(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
     facts.move("receive", outcome)
     _land(facts, response, settlement)
     facts.stop_reason, facts.container = stop, response.container or facts.container
-    if _ONE_REQUEST_ONLY & facts.settings.params.keys():
+    if not facts.settings.params.keys().isdisjoint(_ONE_REQUEST_ONLY):
         unset = dict.fromkeys(_ONE_REQUEST_ONLY)
         facts.settings, facts.plan = facts.settings.with_params(unset), None
         facts.head = Head(head.settings.with_params(unset), head.tools, head.system)
     if stop in DISCARDED:
         facts.record(f"Left out the response, which stopped with {stop}.")
-    elif stop == "compaction" and _is_signed_summary(content) and not exchange.cursor.open_calls:
+    elif stop == "compaction" and _is_signed_summary(content) and not flight.cursor.open_calls:
         facts.cut = None
         summary = {"role": "assistant", "content": content}
         facts.rewrite([summary], "Replaced the history with its signed summary.")
@@ -75,22 +75,25 @@ def receive(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
         _keep(facts, content, run)
     if facts.stage == "over":
         facts.leave_out_open_calls("The turn ended before their results.")
-    facts.move_advisor()
+    # Within a turn, an advisor that is on stays on for as long as it is not consulted.
+    is_settled = outcome is Outcome.TOOLS_OWED and facts.advisor_state is tables.ON
+    if not is_settled or settlement.spent.advisor_calls:
+        facts.move_advisor()
 
 
 def fail(facts: Facts, error: Any) -> bool:
-    flight, exchange, head = _in_flight(facts)
+    flight, head = _in_flight(facts)
     before = facts.history.messages
     request = head.request() | {"messages": before}
-    verdict = diagnose(error, request, distrust=facts.distrust, began=exchange.stream.has_begun)
-    response = _so_far(facts, exchange)
-    settlement = settle(exchange, response, facts.ledger.context_tokens, lost=verdict.lost)
+    verdict = diagnose(error, request, distrust=facts.distrust, began=flight.stream.has_begun)
+    response = _so_far(facts, flight)
+    settlement = settle(flight, response, facts.ledger.context_tokens, lost=verdict.lost)
     cure, cured, ends_pause = verdict.cure, before, verdict.ends_pause
     if cure and not verdict.distrusts:
         # Held input may take the place of the request to continue, so `end_pause` adds that.
         cured = cure.mend(request)["messages"][: -1 if ends_pause else None]
         cured = voiding.finish(before, cured, bound=facts.bound)
-        if flight.resumes_pause and exchange.cursor.resumes:
+        if flight.resumes_pause and flight.cursor.resumes:
             ends_pause = ends_pause or not Cursor().see(*cured).resumes
     is_paused = flight.resumes_pause and not ends_pause
 
@@ -109,14 +112,14 @@ def fail(facts: Facts, error: Any) -> bool:
 
 
 def interrupt(facts: Facts) -> None:
-    exchange, was_over = facts.flight and facts.flight.exchange, facts.stage == "over"
-    if exchange:
-        response = _so_far(facts, exchange)
-        settlement = settle(exchange, response, facts.ledger.context_tokens, lost=True)
+    flight, was_over = facts.flight, facts.stage == "over"
+    if flight:
+        response = _so_far(facts, flight)
+        settlement = settle(flight, response, facts.ledger.context_tokens, lost=True)
         facts.move("interrupt", facts.ending(settlement.spent))
         _land(facts, response, settlement)
-        carried = exchange.cursor.open_calls
-        facts.events += abandoned(each for each in exchange.calls.advisor_ids if each in carried)
+        carried = flight.cursor.open_calls
+        facts.events += abandoned(each for each in flight.calls.advisor_ids if each in carried)
         if response and response.content:
             _keep_what_was_shown(facts, response.content)
     else:
@@ -138,8 +141,8 @@ def _keep_what_was_shown(facts: Facts, content: Content) -> None:
     _keep(facts, content, _as_sent_back(facts, content, runs_tools=False))
 
 
-def _so_far(facts: Facts, exchange: Exchange) -> Response | None:
-    response = exchange.stream.so_far(exchange.model, whole=False)
+def _so_far(facts: Facts, flight: Flight) -> Response | None:
+    response = flight.stream.so_far(flight.model, whole=False)
     return None if not response or _is_repeat(facts, response) else response
 
 

@@ -94,9 +94,7 @@ def by_editing(settings: Settings, wanted: Sequence[Block], head: Head | None, s
     declared = {_key(tool): tool for tool in head.tools} if head else {}
     if declared.keys() == set(map(_key, wanted)):
         by_key = {_key(tool): tool for tool in wanted}
-        wanted = [
-            t if given(t) == given(by_key[key]) else by_key[key] for key, t in declared.items()
-        ]
+        wanted = [t if given(t) == given(by_key[k]) else by_key[k] for k, t in declared.items()]
     return Head(settings, tuple(map(freeze, edits.loadable(wanted))), system)
 
 

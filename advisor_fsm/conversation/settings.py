@@ -55,8 +55,8 @@ class Settings:
         if type(tokens := self.params.get("max_tokens", 0)) is not int or tokens < 0:
             raise ConfigError("max_tokens must be a whole number.")
         _refuse_opt_ins(self.params, self.tools)
-        if self.advisor:
-            refuse_name_clash(self.tools)
+        if self.advisor and any(tool.get("name") == ADVISOR for tool in self.tools):
+            raise ConfigError(f"The name {ADVISOR!r} is the advisor's. Rename the other tool.")
         for problem in check_settings(self.request(), self.platform):
             if problem.severity == "error":
                 raise ConfigError(f"{problem.path}: {problem.message}")
@@ -80,11 +80,6 @@ class Settings:
             if name in params:
                 raise ConfigError(f"{name} cannot be overridden. Use a move, such as set_executor.")
         return self.with_params(params)
-
-
-def refuse_name_clash(tools: Iterable[Block]) -> None:
-    if any(tool.get("name") == ADVISOR for tool in tools):
-        raise ConfigError(f"The name {ADVISOR!r} is the advisor's. Rename the other tool.")
 
 
 def _refuse_opt_ins(params: Block, tools: Iterable[Block]) -> None:

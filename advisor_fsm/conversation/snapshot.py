@@ -4,10 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from attrs import evolve
+
 from ..history.messages import Note
 from ..machine import tables
 from ..machine.events import Consultation
-from ..machine.exchange import Exchange
 from ..machine.tables import AdvisorState, State
 from ..rules.check import check_settings
 from ..spend.budget import Budget
@@ -50,7 +51,7 @@ def save(facts: Facts) -> dict[str, Any]:
         settings=_save_settings(facts.settings),
         head=head and formats.fields(formats.Head, head, settings=_save_settings(head.settings)),
         flight=facts.flight and _save_flight(facts.flight),
-        messages=map(stored, messages),
+        messages=list(map(stored, messages)),
         notes=[index for index, message in enumerate(messages) if isinstance(message, Note)],
         path=[f"{edge.source} {edge.move} {edge.dest}" for edge in facts.path],
     )
@@ -77,21 +78,17 @@ def _turn(facts: Facts) -> str:
 
 
 def _save_flight(flight: Flight) -> Block:
-    stream = flight.exchange.stream
-    still_open = {str(index): block for index, block in stream.open.items()}
     return {
         "resend_as": "paused" if flight.resumes_pause else "open",
         "forced": flight.forced,
-        "open_calls": flight.exchange.calls.advisor_ids,
-        "stream": formats.fields(formats.Stream, stream, open=still_open)
-        if stream.has_begun
-        else None,
+        "open_calls": flight.calls.advisor_ids,
+        "stream": flight.stream if flight.stream.has_begun else None,
     }
 
 
 def load(data: Mapping[str, Any]) -> Facts:
     with formats.reading(formats.Snapshot, data) as stored:
-        plain = "requests held results stop_reason container force bound distrust"
+        plain = "requests held results stop_reason container force bound distrust transcript"
         facts = Facts(
             _load_settings(stored["settings"]),
             head=stored["head"] and _load_head(stored["head"]),
@@ -100,7 +97,6 @@ def load(data: Mapping[str, Any]) -> Facts:
             cut=stored["cut"] and Cut(**stored["cut"]),
             ledger=Ledger.from_stored(stored["ledger"]),
             consultations=[Consultation(**each) for each in stored["consultations"]],
-            transcript=stored["transcript"],
             **{name: stored[name] for name in plain.split()},
         )
         _load_history(facts, stored["messages"], stored["notes"])
@@ -108,22 +104,15 @@ def load(data: Mapping[str, Any]) -> Facts:
         facts.state = State(stored["state"])
         _check_loose_ends(facts, stored["turn"])
         # A model that has been registered since can change what the budget affords.
-        is_as_saved = facts.begin(facts.state).state == stored["state"]
-        if is_as_saved:
+        if facts.begin(facts.state).state == stored["state"]:
             facts.advisor_state = AdvisorState(stored["advisor_state"])
         return facts
 
 
 def _load_settings(stored: Block) -> Settings:
-    return Settings(
-        read_params(stored["params"]),
-        tuple(stored["tools"]),
-        None if stored["advisor"] is None else Advisor.from_tool(stored["advisor"]),
-        Budget(**stored["budget"]),
-        stored["enabled"],
-        tuple(stored["instructions"]),
-        stored["platform"],
-    ).checked()
+    advisor = None if stored["advisor"] is None else Advisor.from_tool(stored["advisor"])
+    params, budget = read_params(stored["params"]), Budget(**stored["budget"])
+    return evolve(Settings(**stored), params=params, advisor=advisor, budget=budget).checked()
 
 
 def _load_head(stored: Block) -> Head:
@@ -137,15 +126,16 @@ def _load_head(stored: Block) -> Head:
 def _load_flight(stored: Block, facts: Facts) -> Flight:
     if not (head := facts.head):
         raise ValueError("its turn has no request")
-    exchange = Exchange(head.settings.params["model"], head.advisor, facts.history.cursor)
+    flight = Flight(head.settings.params["model"], head.advisor, facts.history.cursor)
     if stream := stored["stream"]:
-        still_open = {int(index): OpenBlock(**block) for index, block in stream["open"].items()}
+        still_open = {index: OpenBlock(**block) for index, block in stream["open"].items()}
         content = stream["content"]
         if any(map(block_fault, content)) or not set(still_open) <= set(range(len(content))):
             raise ValueError("its stream is malformed")
-        exchange.stream = Stream(**stream | {"open": still_open})
-        exchange.calls = exchange.calls.after(stream["content"])
-    return Flight(exchange, stored["resend_as"] == "paused", stored["forced"])
+        flight.stream = Stream(**stream | {"open": still_open})
+        flight.calls = flight.calls.after(content)
+    flight.resumes_pause, flight.forced = stored["resend_as"] == "paused", stored["forced"]
+    return flight
 
 
 def _load_history(facts: Facts, messages: list[Any], notes: list[int]) -> None:
@@ -168,7 +158,7 @@ def _check_loose_ends(facts: Facts, turn: str) -> None:
     faults = {
         f"it cannot be in {state}": turn != _turn(facts)
         or (state in tables.IN_FLIGHT) != bool(flight)
-        or (state is tables.CONSULTING) != bool(flight and flight.exchange.calls.advisor_ids)
+        or (state is tables.CONSULTING) != bool(flight and flight.calls.advisor_ids)
         or (state is tables.TOOLS) != bool(cursor.owed)
         or (facts.held_past_turn and state is not tables.READY),
         "a result is malformed": any(map(block_fault, facts.results.values())),

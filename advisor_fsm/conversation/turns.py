@@ -31,14 +31,15 @@ def add_result(facts: Facts, result: Block) -> None:
 def close_round(facts: Facts) -> None:
     """Append the results in the order of their calls, with an error for each that is missing."""
     results, owed = facts.results, facts.history.cursor.owed
-    missing = (
-        FrozenDict(error_result(id, prompts.INTERRUPTED)) for id in owed if id not in results
-    )
-    content = FrozenList([results.get(call_id) or next(missing) for call_id in owed])
+    content = FrozenList([results.get(call_id) or _interrupted(call_id) for call_id in owed])
     message = (FrozenDict if results else Note)(role="user", content=content)
     facts.transcript.append(message)
     facts.history.append(message)
     results.clear()
+
+
+def _interrupted(call_id: str) -> Block:
+    return FrozenDict(error_result(call_id, prompts.INTERRUPTED))
 
 
 def apply_cut(facts: Facts) -> None:

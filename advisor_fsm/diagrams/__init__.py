@@ -208,9 +208,7 @@ def _svg(dot: str) -> str:
     try:
         done = subprocess.run(["dot", "-Tsvg"], input=dot.encode(), capture_output=True, check=True)
     except FileNotFoundError:
-        raise AdvisorError(
-            "SVG needs Graphviz's `dot` on the PATH. Other formats do not."
-        ) from None
+        raise AdvisorError("SVG, and only SVG, needs Graphviz's `dot` on the PATH.") from None
     except subprocess.CalledProcessError as error:
         raise AdvisorError(f"Graphviz failed: {error.stderr.decode(errors='replace')}") from None
     return done.stdout.decode()

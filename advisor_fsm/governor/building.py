@@ -16,10 +16,8 @@ from .recurring import with_insertions
 
 
 def build(request: Request, policy: Policy, failed: Outgoing | None) -> Outgoing:
-    if field(request, "thread", "type") == "continue":
-        out = _continue_thread(request, policy)
-    else:
-        out = _with_whole_history(request, policy, failed)
+    is_thread = field(request, "thread", "type") == "continue"
+    out = _continue_thread(request, policy) if is_thread else _with_history(request, policy, failed)
     if policy.limited and out.advisor:
         hold_budget(out, out.advisor)
     if out.edits.drop_block:
@@ -27,7 +25,7 @@ def build(request: Request, policy: Policy, failed: Outgoing | None) -> Outgoing
     return out
 
 
-def _with_whole_history(request: Request, policy: Policy, failed: Outgoing | None) -> Outgoing:
+def _with_history(request: Request, policy: Policy, failed: Outgoing | None) -> Outgoing:
     tools, is_added = request.get("tools") or [], False
     if isinstance(tools, list):
         if policy.advisor:
@@ -43,7 +41,8 @@ def _with_whole_history(request: Request, policy: Policy, failed: Outgoing | Non
     with LOCK:
         memory = failed.memory if failed else memories.recall(request, shows_advisor=shows_advisor)
     edits, messages = (failed or memory).edits, request["messages"]
-    unedited = memory.hidden.restore(messages) if memory.hidden and not shows_advisor else messages
+    hides = memory.hidden.by_message and not shows_advisor
+    unedited = memory.hidden.restore(messages) if hides else messages
     inserted = [i for i in edits.inserted if i.message["role"] == "user" or not edits.distrust]
     if inserted or unedited is not messages:
         request = {**request, "messages": with_insertions(unedited, inserted)}

@@ -8,16 +8,8 @@ from collections.abc import Sequence
 
 from attrs import Factory, define
 
-from ..wire.blocks import (
-    Block,
-    Message,
-    all_blocks,
-    is_advisor_block,
-    is_blank,
-    mark_of,
-    reply_start,
-    runs,
-)
+from ..wire import blocks
+from ..wire.blocks import Block, Message, all_blocks, is_advisor_block, is_blank, mark_of
 
 
 def _key(before: Sequence[Block], visible: Sequence[Block]) -> int:
@@ -26,28 +18,25 @@ def _key(before: Sequence[Block], visible: Sequence[Block]) -> int:
 
 @define
 class Hidden:
-    _by_message: dict[int, list[tuple[int, Block]]] = Factory(dict)
+    by_message: dict[int, list[tuple[int, Block]]] = Factory(dict)
     """For each assistant message as the framework will show it, what is missing and where."""
 
-    def __bool__(self) -> bool:
-        return bool(self._by_message)
-
     def copy(self) -> "Hidden":
-        return Hidden(dict(self._by_message))
+        return Hidden(dict(self.by_message))
 
     def keep(self, messages: Sequence[Message], content: Sequence[Block]) -> None:
-        start = reply_start(messages, len(messages))
+        start = blocks.reply_start(messages, len(messages))
         whole = [b for b in (*all_blocks(messages[start:]), *content) if not is_blank(b)]
         if missing := [(at, block) for at, block in enumerate(whole) if is_advisor_block(block)]:
             visible = [block for block in whole if not is_advisor_block(block)]
-            self._by_message[_key(list(all_blocks(messages[:start][-1:])), visible)] = missing
+            self.by_message[_key(list(all_blocks(messages[:start][-1:])), visible)] = missing
 
     def restore(self, messages: Sequence[Message]) -> list[Message]:
         result: list[Message] = []
-        for role, run in runs(messages):
+        for role, run in blocks.runs(messages):
             if role == "assistant":
                 content = [block for block in all_blocks(run) if not is_blank(block)]
-                if missing := self._by_message.get(_key(list(all_blocks(result[-1:])), content)):
+                if missing := self.by_message.get(_key(list(all_blocks(result[-1:])), content)):
                     for at, block in missing:
                         content.insert(at, block)
                     run = [{**run[0], "content": content}]

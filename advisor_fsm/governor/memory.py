@@ -92,11 +92,8 @@ class Memories:
         if not newest or shows_advisor:
             return Memory(needs_wording=not shows_advisor)
         start = reply_start(messages, newest[0])
-        wording = (
-            request,
-            messages[:start],
-            _text(list(all_blocks(messages[start : newest[0] + 1]))),
-        )
+        answer = _text(list(all_blocks(messages[start : newest[0] + 1])))
+        wording = request, messages[:start], answer
         if not (similar := self.get(_ending_key(*wording))):
             return Memory()
         same = self.get(_whole_key(*wording))
@@ -107,7 +104,7 @@ class Memories:
         keys: dict[Hashable, Memory] = {hash(mark): memory for mark in map(mark_of, answer) if mark}
         if memory.thread:
             keys[memory.thread.response_id] = memory
-        elif memory.needs_wording and (memory.hidden or memory.spend.advice_ids):
+        elif memory.needs_wording and (memory.hidden.by_message or memory.spend.advice_ids):
             messages = request["messages"]
             start = reply_start(messages, len(messages))
             wording = request, messages[:start], _text([*all_blocks(messages[start:]), *answer])

@@ -23,7 +23,7 @@ def hold_budget(out: Outgoing, tool: Block) -> None:
     terms = Terms(advisor, budget, executor, out.edits.distrust)
     last = out.edits.offer or Offer(tables.ON, Action.OFFER, budget.max_uses(advisor))
     if last.state is tables.OFF and executor.binds and not terms.appends:
-        terms = terms._replace(advisor=None)  # Declaring it again would void the thinking.
+        terms.advisor = None  # Declaring it again would void the thinking.
     while (decided := _decide(out, terms, last)).action is Action.END_TURN:
         out.note(left_out=out.edits.left_out | set(out.cursor.open_calls))
         out.edit(steps.end_pause(out.request))

@@ -47,8 +47,8 @@ class Policy:
     def examine(self, request: Request) -> tuple[list[Problem], Cursor]:
         """What needs a repair, and where the history stands. Raises if nothing can be done."""
         problems, scan = survey(request, self.platform)
-        if self.budget.keep_history:
-            problems = [problem for problem in problems if problem.rule != "sticky-history"]
+        waived = "sticky-history" if self.budget.keep_history else None
+        problems = [each for each in problems if each.severity == "error" and each.rule != waived]
         rules = {problem.rule: problem for problem in problems}
         if "advisor-pair" in rules and "platform" not in rules:
             raise ConfigError(str(rules["advisor-pair"]))

@@ -36,10 +36,10 @@ class Cursor:
 
     def see(self, *messages: Message) -> Self:
         for message in messages:
-            self._see_message(message)
+            self.see_one(message)
         return self
 
-    def _see_message(self, message: Message) -> None:
+    def see_one(self, message: Message) -> None:
         role, content = message["role"], message.get("content")
         if role == "assistant":
             if self.role != role:
@@ -48,7 +48,7 @@ class Cursor:
             for block in () if isinstance(content, str) else content or ():
                 if block["type"] == "tool_use":
                     self.owed[block["id"]] = block
-                elif block["type"] != "text":
+                elif block["type"] not in ("text", "thinking"):
                     self._see_server_block(block)
         elif role == "user":
             self.role = role
@@ -67,11 +67,12 @@ class Cursor:
 
     def _see_server_block(self, block: Block) -> None:
         kind = block["type"]
-        self.open_calls.see(block)
         if kind in blocks.SERVER_CALLS:
+            self.open_calls.see(block)
             self.run_ids.add(block["id"])
             self.resumes = True
         elif blocks.is_server_result(block):
+            self.open_calls.see(block)
             if blocks.is_advice(block):
                 self.used += 1
                 self.advice_ids.append(block["tool_use_id"])

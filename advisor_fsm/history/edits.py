@@ -5,7 +5,7 @@ edit is followed by `voiding.finish`, which clears up after it.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from .. import prompts
 from ..wire import blocks
@@ -111,9 +111,8 @@ def leave_out_open_calls(messages: Messages, *, keep_last: bool = False) -> list
             return _advice_as_text(block)
         caller = field(block, "caller", "tool_id")
         # A call made by code that is gone stands as a direct one, so that its result is kept.
-        return (
-            blocks.without(block, "caller") if isinstance(caller, str) and caller in gone else block
-        )
+        is_stranded = isinstance(caller, str) and caller in gone
+        return blocks.without(block, "caller") if is_stranded else block
 
     return edit_blocks(messages, change) if unpaired else list(messages)
 
@@ -204,9 +203,7 @@ def leave_out_references(messages: Messages, declared: Collection[str]) -> list[
 
 
 def leave_out_tool_changes(messages: Messages) -> list[Message]:
-    return map_blocks(
-        messages, lambda block, _: None if block["type"] in blocks.TOOL_CHANGES else block
-    )
+    return map_blocks(messages, lambda b, _: None if b["type"] in blocks.TOOL_CHANGES else b)
 
 
 def system_as_user_text(messages: Messages) -> list[Message]:
@@ -215,9 +212,7 @@ def system_as_user_text(messages: Messages) -> list[Message]:
     for message in messages:
         if message["role"] != "system":
             result.append(message)
-        elif texts := [
-            b for b in blocks_of(message) if b["type"] == "text" and not blocks.is_blank(b)
-        ]:
+        elif texts := [b for b in blocks_of(message) if b["type"] == "text" and b["text"].strip()]:
             labelled = [{**block, "text": prompts.SYSTEM_LABEL + block["text"]} for block in texts]
             result.append(blocks.user_message(labelled))
     return result
@@ -243,9 +238,7 @@ def tools_in_effect(tools: Sequence[Block], messages: Messages) -> list[Block]:
     """The tools that are on offer after the history's tool changes, as a plain `tools` list."""
     declared = {tool["name"]: tool for tool in tools if tool.get("name")}
     changed: dict[str, Block | None] = {}
-    for block in (
-        change for each in blocks.all_blocks(messages) for change in blocks.tool_changes_in(each)
-    ):
+    for block in chain.from_iterable(map(blocks.tool_changes_in, blocks.all_blocks(messages))):
         name, definition = blocks.changed_tool(block)
         if name and (tool := definition or declared.get(name)):
             declared[name] = tool

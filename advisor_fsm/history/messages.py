@@ -20,9 +20,8 @@ class Note(FrozenDict):
     __slots__ = ()
 
 
-def frozen_message(message: Message) -> Message:
-    frozen: Message = message if isinstance(message, FrozenDict) else freeze(message, MAX_DEPTH + 1)
-    return frozen
+def frozen_message(message: Message) -> Any:
+    return message if isinstance(message, FrozenDict) else freeze(message, MAX_DEPTH + 1)
 
 
 @define
@@ -42,7 +41,7 @@ class History:
         if isinstance(content, list) and caching.breakpoints(content):
             self._marked.append(len(messages))
         messages.append(message)
-        self.cursor.see(message)
+        self.cursor.see_one(message)
 
     def _insert_before_system(self, message: Message) -> None:
         """No response was kept after the system messages, and they may not precede a user's."""

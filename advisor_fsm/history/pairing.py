@@ -146,10 +146,7 @@ def _as_text(result: Block) -> list[Block]:
     content = result.get("content")
     if isinstance(content, str):
         return [text_block(f"{label}\n{content}")]
-    parts = [
-        text_block(str(part.get("tool_name"))) if part["type"] == "tool_reference" else part
-        for part in blocks_of(result)
-    ]
+    parts = (text_block(str(p["tool_name"])) if "tool_name" in p else p for p in blocks_of(result))
     return [text_block(label), *parts]
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from itertools import accumulate
+from typing import Any
 
 from ..errors import InvalidInput
 from ..wire.blocks import Message, blocks_of, starts_turn
@@ -36,11 +37,8 @@ def first_kept(
     messages: Messages, max_messages: int | None, max_tokens: int | None, count: Counter
 ) -> int:
     """The earliest cut point whose result fits, or else the last one."""
-    limits: list[tuple[int, Counter]] = [
-        (limit, measure)
-        for limit, measure in ((max_messages, lambda _: 1), (max_tokens, count))
-        if limit is not None
-    ]
+    measures: list[tuple[Any, Counter]] = [(max_messages, lambda _: 1), (max_tokens, count)]
+    limits = [(limit, measure) for limit, measure in measures if limit is not None]
     if not limits or any(type(limit) is not int or limit < 1 for limit, _ in limits):
         raise InvalidInput("Give max_messages or max_tokens, as a whole number of 1 or more.")
     if not callable(count):

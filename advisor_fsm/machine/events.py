@@ -6,7 +6,7 @@ from typing import Literal
 
 from attrs import frozen
 
-from ..wire.blocks import ADVISOR_RESULT, Block, field, is_advice, is_advisor_call
+from ..wire.blocks import ADVISOR_RESULT, Block, field, is_advice, is_advisor_block, is_advisor_call
 from .tables import Transition
 
 log = logging.getLogger("advisor_fsm")
@@ -45,11 +45,7 @@ Event = Transition | Consultation
 Listener = Callable[[Event], object]
 
 
-def _consultation_in(block: Block) -> Consultation | None:
-    if is_advisor_call(block):
-        return Consultation(block["id"], "started")
-    if block["type"] != ADVISOR_RESULT:
-        return None
+def _ending(block: Block) -> Consultation:
     call_id, content = block["tool_use_id"], block.get("content")
     if not is_advice(block):
         return Consultation(call_id, "failed", error_code=str(field(content, "error_code")))
@@ -63,12 +59,12 @@ def _consultation_in(block: Block) -> Consultation | None:
 
 
 def consultations_in(blocks: Iterable[Block]) -> list[Consultation]:
-    return [each for each in map(_consultation_in, blocks) if each]
+    ours = filter(is_advisor_block, blocks)
+    return [Consultation(b["id"], "started") if is_advisor_call(b) else _ending(b) for b in ours]
 
 
 def finished_in(blocks: Iterable[Block]) -> list[Consultation]:
-    results = [block for block in blocks if block["type"] == ADVISOR_RESULT]
-    return consultations_in(results) if results else []
+    return [_ending(block) for block in blocks if block["type"] == ADVISOR_RESULT]
 
 
 def abandoned(call_ids: Iterable[str]) -> list[Consultation]:

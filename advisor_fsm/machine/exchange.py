@@ -8,6 +8,7 @@ from ..history.calls import OpenCalls
 from ..history.cursor import Cursor
 from ..spend.ledger import Ledger
 from ..wire.blocks import Block, field, is_advisor_block, is_advisor_call
+from ..wire.frozen import copy_fields
 from ..wire.responses import PAUSES, Response
 from ..wire.stream import Stream
 from .events import Consultation, abandoned, consultations_in
@@ -24,6 +25,7 @@ class Exchange:
     """At the end of the request's history."""
     calls: OpenCalls = Factory(lambda self: self.cursor.open_calls.copy(), takes_self=True)
     stream: Stream = Factory(Stream)
+    copy = copy_fields
 
     def calls_after(self, event: Block) -> OpenCalls:
         calls = self.calls.after(self.stream.started_by(event))
@@ -64,7 +66,8 @@ def settle(
     unseen = content[len(exchange.stream.content) :]
     still_open = exchange.calls.after(unseen).advisor_ids
     if lost:
-        spent.add_unconfirmed(len(still_open), exchange.advisor)
+        spent.unconfirmed_calls = len(still_open)
+        spent.add_unpriced(len(still_open), exchange.advisor)
     if not response or not response.stop_reason:
         # The calls that the request carried will be sent again.
         still_open = [each for each in still_open if each not in exchange.cursor.open_calls]

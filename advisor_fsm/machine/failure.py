@@ -13,16 +13,10 @@ class Verdict(NamedTuple):
     is_history_fault: bool = False
     cure: Rule | None = None
     """The rule whose repair would let the request through."""
-
-    @property
-    def distrusts(self) -> bool:
-        """Whether the cure is to switch tools off by leaving them out, from now on."""
-        return self.cure is not None and self.cure.is_about_switching
-
-    @property
-    def ends_pause(self) -> bool:
-        """Whether the cure ends with a user message, which asks the executor to continue."""
-        return self.cure is not None and self.cure.name == "prefill"
+    distrusts: bool = False
+    """Whether the cure is to switch tools off by leaving them out, from now on."""
+    ends_pause: bool = False
+    """Whether the cure ends with a user message, which asks the executor to continue."""
 
 
 def diagnose(error: Any, request: Request, *, distrust: bool, began: bool = False) -> Verdict:
@@ -32,5 +26,6 @@ def diagnose(error: Any, request: Request, *, distrust: bool, began: bool = Fals
     if began or not (is_history_fault or (refusal.status or 0) >= 400):
         return Verdict(lost=True)
     cure = refusal.rule_behind(request)
-    was_tried = cure is not None and cure.is_about_switching and distrust
-    return Verdict(False, is_history_fault, None if was_tried else cure)
+    if cure is None or (cure.is_about_switching and distrust):
+        return Verdict(False, is_history_fault)
+    return Verdict(False, True, cure, cure.is_about_switching, cure.name == "prefill")

@@ -8,6 +8,8 @@ in this turn fits in what is left.
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+from attrs import define
+
 from ..history.cursor import Cursor
 from ..spend.budget import Budget
 from ..wire.advisor import Advisor
@@ -18,7 +20,8 @@ from .tables import ADVISOR, OFF, AdvisorState, Outcome
 Stage = Literal["over", "open", "paused", "in flight"]
 
 
-class Terms(NamedTuple):
+@define
+class Terms:
     """What the host asks for, and what the executor and the server allow."""
 
     advisor: Advisor | None
@@ -39,7 +42,8 @@ class Terms(NamedTuple):
         return self.budget.keep_history and not self.distrust
 
 
-class Turn(NamedTuple):
+@define
+class Turn:
     """The turn so far."""
 
     stage: Stage

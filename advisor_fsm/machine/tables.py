@@ -171,11 +171,9 @@ class Table(Generic[S]):
     """One `transitions` machine, shared by all conversations. Its triggers are the outcomes."""
 
     def __init__(self, rows: Iterable[tuple[str, tuple[S, ...], Outcome, S | None]]) -> None:
-        self.rows = [
-            (Transition(move, source, dest or source), outcome)
-            for move, sources, outcome, dest in rows
-            for source in sources
-        ]
+        self.rows = list[tuple[Transition, Outcome]]()
+        for move, sources, outcome, dest in rows:
+            self.rows += [(Transition(move, each, dest or each), outcome) for each in sources]
         self.edges = {(edge.move, edge.source, edge.dest): edge for edge, _ in self.rows}
         states = type(self.rows[0][0].source)
         self._machine = Machine(None, states, initial=None, auto_transitions=False, name=__name__)
@@ -190,12 +188,8 @@ class Table(Generic[S]):
         return type(state)(position.state)
 
 
-def _is_not_ours(record: logging.LogRecord) -> bool:
-    return not record.getMessage().startswith(__name__)
-
-
 # `transitions` logs each trigger at INFO. This silences our machines, and not the host's own.
-logging.getLogger("transitions.core").addFilter(_is_not_ours)
+logging.getLogger("transitions.core").addFilter(lambda log: __name__ not in log.getMessage())
 
 CONVERSATION = Table(_CONVERSATION)
 ADVISOR = Table(_ADVISOR)

@@ -24,21 +24,17 @@ def check(request: Any, strict: bool = False, *, platform: str | None = None) ->
 
     `strict` turns the disputed rules into errors. Without a `betas` key, betas are not judged.
     """
-    return _judge(request, Findings(strict), platform)[0]
+    return survey(request, platform, strict=strict)[0]
 
 
 def errors_in(request: Any, platform: str | None = None) -> list[Problem]:
     """What the API would refuse under the strictest reading."""
-    return survey(request, platform)[0]
+    return [problem for problem in survey(request, platform)[0] if problem.severity == "error"]
 
 
-def survey(request: Any, platform: str | None) -> _Survey:
-    """`errors_in`, with the pass over the messages if one was made."""
-    problems, scan = _judge(request, Findings(strict=True), platform)
-    return [problem for problem in problems if problem.severity == "error"], scan
-
-
-def _judge(request: Any, found: Findings, platform: str | None) -> _Survey:
+def survey(request: Any, platform: str | None, *, strict: bool = True) -> _Survey:
+    """`check`, with the pass over the messages if one was made."""
+    found = Findings(strict)
     if isinstance(request, list | tuple):
         request = {"messages": request}
     if not isinstance(request, Mapping):
@@ -109,11 +105,9 @@ def _check_ending(scan: Scan, found: Findings) -> None:
     if any(blocks.resumes(block) or block["type"] == "tool_use" for block in final):
         return
     at = (len(scan.messages) - 1,)
-    for model in scan.executors:
-        if model.known and not model.prefill:
-            found.add("prefill", at, model.id)
-            return
-    if final and final[-1]["type"] == "text" and final[-1]["text"][-1:].isspace():
+    if refusing := [model for model in scan.executors if model.known and not model.prefill]:
+        found.add("prefill", at, refusing[0].id)
+    elif final and final[-1]["type"] == "text" and final[-1]["text"][-1:].isspace():
         found.add("prefill-whitespace", at)
 
 
@@ -175,9 +169,5 @@ def _check_betas(scan: Scan, params: Params, found: Findings) -> None:
 
 def _waived(params: Params) -> set[str]:
     """Opt-in betas change some rules, and a false alarm is worse than a miss."""
-    waived = set()
-    if any(map(blocks.is_wait_tool, params["tools"])):
-        waived |= _ASYNC_TOOLS_WAIVE
-    if field(params, "resumption", "token"):
-        waived |= _RESUMPTION_WAIVES
-    return waived
+    waived = _ASYNC_TOOLS_WAIVE if any(map(blocks.is_wait_tool, params["tools"])) else set()
+    return waived | _RESUMPTION_WAIVES if field(params, "resumption", "token") else waived

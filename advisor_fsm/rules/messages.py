@@ -17,9 +17,7 @@ from .catalog import Findings, Path
 
 WRONG_SHAPE = (TypeError, KeyError, AttributeError)
 _UNSEEN = ""
-_ID_BYTES = bytes(
-    code for code in range(128) if blocks.ID_PATTERNS["tool_use"].fullmatch(chr(code))
-)
+_ID_BYTES = bytes(c for c in range(128) if blocks.ID_PATTERNS["tool_use"].fullmatch(chr(c)))
 
 
 class Scan:
@@ -156,10 +154,8 @@ class Scan:
         """The history without its ordinary tool rounds, which say nothing about its state."""
         tail = max(self.last_assistant_run - 1, 0)
         earlier = (self.messages[i] for i in sorted(self.landmarks) if 0 <= i < tail)
-        settled = (
-            {**each, "content": [block for block in blocks_of(each) if block["type"] != "tool_use"]}
-            for each in earlier
-        )
+        kept = ((m, [b for b in blocks_of(m) if b["type"] != "tool_use"]) for m in earlier)
+        settled = ({**message, "content": content} for message, content in kept)
         return [*settled, *self.messages[tail:]]
 
     def block_at(self, at: At) -> Block:

@@ -55,10 +55,9 @@ def check_params(params: Params, platform: str, found: Findings) -> None:
     names = set()
     for index, tool in enumerate(params["tools"]):
         path = f"tools.{index}"
-        if name := tool.get("name"):
-            if name in names:
-                found.add("duplicate-tool", f"{path}.name", name)
-            names.add(name)
+        if (name := tool.get("name")) and name in names:
+            found.add("duplicate-tool", f"{path}.name", name)
+        names.add(name or "")
         if tool.get("defer_loading") and tool.get("cache_control"):
             found.add("deferred-cache", f"{path}.cache_control")
         if is_advisor_tool(tool):

@@ -8,9 +8,7 @@ from ..wire.blocks import Request, field
 from .catalog import RULES, Rule
 
 # No recording shows how a switch is refused, so those patterns are loose, and come last.
-_RECOGNISED = sorted(
-    filter(lambda r: r.pattern, RULES.values()), key=lambda r: r.is_about_switching
-)
+_RECOGNISED = sorted(RULES.values(), key=lambda rule: rule.is_about_switching)
 
 
 class Refusal(NamedTuple):
@@ -31,8 +29,8 @@ class Refusal(NamedTuple):
         return cls(status if isinstance(status, int) else None, str(text))
 
     def rules_named(self) -> list[Rule]:
-        may_be_400 = self.text and self.status in (None, 400)
-        return [rule for rule in _RECOGNISED if may_be_400 and re.search(rule.pattern, self.text)]
+        rules = _RECOGNISED if self.status in (None, 400) else ()
+        return [rule for rule in rules if rule.pattern and re.search(rule.pattern, self.text)]
 
     def rule_behind(self, request: Request) -> Rule | None:
         """The first rule that the words point to, and whose repair would change this request."""

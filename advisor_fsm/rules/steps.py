@@ -41,12 +41,9 @@ def drop_stranded_advice(draft: Request) -> Request:
 
 
 def drop_encrypted_advice(draft: Request) -> Request:
-    encrypted = {
-        block.get("tool_use_id", "")
-        for block in all_blocks(draft["messages"])
-        if blocks.field(block, "content", "type") == "advisor_redacted_result"
-    }
-    return {**draft, "messages": edits.leave_out_advisor(draft["messages"], encrypted or None)}
+    advice = filter(blocks.is_advice, all_blocks(draft["messages"]))
+    ids = {b["tool_use_id"] for b in advice if blocks.field(b, "content", "encrypted_content")}
+    return {**draft, "messages": edits.leave_out_advisor(draft["messages"], ids or None)}
 
 
 def fail_over(draft: Request) -> Request:

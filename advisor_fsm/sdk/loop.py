@@ -121,7 +121,8 @@ def _answer(chat: Conversation, call: ToolCall, result: Any) -> None:
     if inspect.iscoroutine(result):
         result.close()
         raise TypeError("The tool is async, which needs arun.")
-    if isinstance(result, list) and result and all(map(_is_result_block, result)):
+    kinds = [field(as_data(each), "type") for each in result] if isinstance(result, list) else []
+    if kinds and all(kind in _RESULT_BLOCKS for kind in kinds):
         with suppress(InvalidInput):
             chat.add_tool_result(call.id, result)
             return
@@ -129,10 +130,6 @@ def _answer(chat: Conversation, call: ToolCall, result: Any) -> None:
         result = json.dumps(result, ensure_ascii=False, default=_as_json)
     # A file name can hold lone surrogates, which no request can carry.
     chat.add_tool_result(call.id, result.encode(errors="backslashreplace").decode())
-
-
-def _is_result_block(value: Any) -> bool:
-    return field(as_data(value), "type") in _RESULT_BLOCKS
 
 
 def _as_json(value: Any) -> Any:

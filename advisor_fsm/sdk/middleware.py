@@ -96,11 +96,8 @@ class AdvisorMiddleware(anthropic.Middleware):
         return {**body, "betas": split_betas(",".join(v for v in headers if isinstance(v, str)))}
 
     def _warn_if_forgetful(self, request: APIRequest, body: Request) -> None:
-        if (
-            self._has_warned
-            or ENTERED.get()
-            or not (self._governor.advisor and self._governor.limited)
-        ):
+        adds_under_budget = self._governor.advisor and self._governor.limited
+        if self._has_warned or ENTERED.get() or not adds_under_budget:
             return
         agent = next((v for k, v in request.headers.items() if k.lower() == "user-agent"), "")
         if "pydantic-ai" in str(agent) and not advisor_in(body.get("tools")):

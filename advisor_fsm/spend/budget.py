@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 
-from attrs import field, frozen
+from attrs import converters, field, frozen
 
 from ..errors import ConfigError
 from ..wire.advisor import Advisor
@@ -11,10 +11,6 @@ from ..wire.models import Model, dollars
 from ..wire.responses import Tokens
 from .ledger import Ledger
 from .prices import price
-
-
-def _optional_dollars(amount: Decimal | float | str | None) -> Decimal | None:
-    return None if amount is None else dollars(amount)
 
 
 @frozen
@@ -26,7 +22,7 @@ class Budget:
     """
 
     max_calls: int | None = None
-    max_cost: Decimal | None = field(default=None, converter=_optional_dollars)
+    max_cost: Decimal | None = field(default=None, converter=converters.optional(dollars))
     keep_history: bool = False
 
     def __attrs_post_init__(self) -> None:

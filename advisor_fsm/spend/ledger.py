@@ -71,9 +71,9 @@ class Ledger:
 
     @classmethod
     def from_stored(cls, stored: Block) -> "Ledger":
-        roles = ("executors", "advisors")
-        rows: Block = {role: {m: _Row(**row) for m, row in stored[role].items()} for role in roles}
-        return cls(**stored | rows)
+        for role in ("executors", "advisors"):
+            stored[role] = {model: _Row(**row) for model, row in stored[role].items()}
+        return cls(**stored)
 
     def record(self, response: Response, tool: Block | None = None) -> None:
         """Add one response. `tool` is the advisor's definition in its request."""
@@ -101,10 +101,6 @@ class Ledger:
             advice = sum(map(is_advice, results)) + max(0, priced - len(results))
             self.advisor_calls += advice
             self.add_unpriced(advice - priced, tool)
-
-    def add_unconfirmed(self, calls: int, tool: Block | None) -> None:
-        self.unconfirmed_calls += calls
-        self.add_unpriced(calls, tool)
 
     def add_earlier(self, calls: int, tool: Block | None, context_tokens: int) -> None:
         """Count consultations that were found in a history."""
@@ -141,15 +137,9 @@ class Ledger:
             counts = [(row.input, row.output, row.cache_read, row.cache_write) for row in rows]
             fresh, output, read, written = map(sum, zip(*counts, strict=True))
             by_model[model] = ModelUsage(fresh, output, read, written, _total(rows))
-        return Usage(
-            by_model,
-            _total([*self.executors.values(), *self.advisors.values()]),
-            self.advisor_cost,
-            self.advisor_calls,
-            self.unconfirmed_calls,
-            self.unpriced_calls,
-            self.context_tokens,
-        )
+        cost = _total([*self.executors.values(), *self.advisors.values()])
+        calls = self.advisor_calls, self.unconfirmed_calls, self.unpriced_calls
+        return Usage(by_model, cost, self.advisor_cost, *calls, self.context_tokens)
 
     def copy(self) -> "Ledger":
         twin = Ledger()
@@ -166,9 +156,5 @@ def _billed(model: str, tokens: Tokens, usage: Block, advising: bool) -> Decimal
 
 
 def _total(rows: Iterable[_Row]) -> Decimal | None:
-    total = _ZERO
-    for row in rows:
-        if row.cost is None:
-            return None
-        total += row.cost
-    return total
+    costs = [row.cost for row in rows]
+    return None if None in costs else sum(filter(None, costs), _ZERO)

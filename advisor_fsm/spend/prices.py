@@ -1,9 +1,9 @@
 """What tokens cost. The rates come from `genai-prices`, which is imported on first use."""
 
 from bisect import bisect_left
-from datetime import date
 from decimal import Decimal
 from functools import lru_cache
+from time import time
 from typing import Any
 
 from ..wire.models import Rates, lookup
@@ -12,7 +12,7 @@ from ..wire.responses import Tokens
 WEB_SEARCH = Decimal("0.01")
 BATCH_FACTOR = Decimal("0.5")
 US_FACTOR = Decimal("1.1")
-_MILLION = Decimal(1_000_000)
+_MILLION, _DAY = Decimal(1_000_000), 86_400
 _UNITS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
 
 
@@ -21,7 +21,7 @@ def price(name: str, tokens: Tokens, *, fast: bool = False) -> Decimal | None:
     model = lookup(name)
     rates = None if fast else model.rates
     if rates is None:
-        starts, tiers = _tiers(model.priced_as or model.id, fast, date.today())
+        starts, tiers = _tiers(model.priced_as or model.id, fast, time() // _DAY)
         if not tiers:
             return None
         rates = tiers[bisect_left(starts, tokens.prompt)]
@@ -33,7 +33,7 @@ def price(name: str, tokens: Tokens, *, fast: bool = False) -> Decimal | None:
 
 
 @lru_cache(maxsize=256)
-def _tiers(name: str, fast: bool, _today: date) -> tuple[list[int], list[Rates]]:
+def _tiers(name: str, fast: bool, _today: float) -> tuple[list[int], list[Rates]]:
     """The prompt sizes above which rates change, and the rates of each band.
 
     `calc_price` takes 190 µs, more than a whole step may, so it is asked once a day per model.

@@ -5,9 +5,10 @@ from contextvars import ContextVar
 from threading import RLock
 from typing import Any, Self
 
-from attrs import Factory, define, field
+from attrs import Factory, define
 
 from ..wire import formats
+from ..wire.frozen import copy_fields
 from .ledger import Ledger, Usage
 
 LOCK = RLock()
@@ -19,11 +20,9 @@ class Spend:
     ledger: Ledger = Factory(Ledger)
     advice_ids: set[str] = Factory(set)
     """The consultations in the ledger, so that a history's are not counted again."""
-    reserved: int = field(default=0, init=False)
+    reserved: int = 0
     """The consultations that requests in flight may still bring."""
-
-    def copy(self) -> "Spend":
-        return Spend(self.ledger.copy(), set(self.advice_ids))
+    copy = copy_fields
 
 
 ENTERED: ContextVar[tuple[Spend, ...]] = ContextVar("advisor_fsm.scopes", default=())

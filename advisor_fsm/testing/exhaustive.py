@@ -62,9 +62,7 @@ class Scenario:
 
 
 def _setup(model: str, calls: int = 1, keep: bool = False, **reading: Any) -> Setup:
-    advisor = Advisor(
-        PLAIN if model in ("claude-haiku-4-5", "claude-sonnet-4-6") else STRONG, min(calls, 2)
-    )
+    advisor = Advisor(PLAIN if model.endswith(("-4-5", "-4-6")) else STRONG, min(calls, 2))
     return Setup(model, advisor, Budget(calls, keep_history=keep), Reading(**reading))
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from math import inf
 from typing import Any
 
 from attrs import Factory, define, frozen
@@ -50,7 +51,7 @@ class Judge:
     response: Json = Factory(dict)
     returned: tuple[Json, ...] = ()
     advice_shown: int = 0
-    ceiling: int | None = None
+    ceiling: float = inf
     was_refused: bool = False
     judged: int = 0
     """The requests that the last move built."""
@@ -76,10 +77,9 @@ class Judge:
             self.refusal = error
         for block in every_block(m for m in request["messages"] if m["role"] == "assistant"):
             self.require(self._may_go_back(block), f"Promise 3: {block} was altered.")
-        limit = budget.max_calls
-        self.ceiling = None if limit is None else max(limit, self.advice_shown)
-        if limit is not None and self.advice_shown <= limit:
-            self.ceiling = limit + self._max_uses() * (self.setup.reading.max_uses_per == "request")
+        limit = inf if budget.max_calls is None else budget.max_calls
+        excess = self._max_uses() * (self.setup.reading.max_uses_per == "request")
+        self.ceiling = limit + excess if self.advice_shown <= limit else self.advice_shown
 
     def _may_go_back(self, block: Json) -> bool:
         """Verbatim, or else as advice in text, a call that lost its caller, or text cut short."""
@@ -112,11 +112,11 @@ class Judge:
         resets = kinds[:-1].count("compaction") if reading.compaction_resets else 0
         removed = "tool_removal" in json.dumps(self.request["messages"])
         ignored = removed and reading.advisor_removal == "ignored"
-        if self.ceiling is not None:
-            self.ceiling += self._max_uses() * (resets + ignored)
+        self.ceiling += self._max_uses() * (resets + ignored)
         return None
 
     def show(self, blocks: Iterable[Json]) -> None:
         self.advice_shown += count_advice(blocks)
-        within = self.ceiling is None or self.advice_shown <= self.ceiling
-        self.require(within, f"Promise 4: {self.advice_shown} consultations.")
+        self.require(
+            self.advice_shown <= self.ceiling, f"Promise 4: {self.advice_shown} consultations."
+        )

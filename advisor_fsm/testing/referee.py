@@ -164,9 +164,8 @@ class Referee(Judge):
         self.require("<" in taken, "rewind returned something that the host never gave.")
         left = json.dumps(_history(self.chat.to_dict()))
         self.undelivered = frozenset(mark for mark in self.undelivered if mark not in taken)
-        self.must_stay -= {
-            m for m in self.must_stay if m in taken or (m[0] != "<" and m not in left)
-        }
+        answers_gone = {text for text in self.must_stay if text[0] != "<" and text not in left}
+        self.must_stay -= answers_gone | {mark for mark in self.must_stay if mark in taken}
 
     def reload(self) -> None:
         self.chat = Conversation.from_dict(json.loads(json.dumps(self.saved)))

@@ -121,24 +121,10 @@ def broken_histories(draw: st.DrawFn) -> Json:
     return request
 
 
-def _delete(items: list[Any], at: int, _to: int, _new: Any) -> None:
-    del items[at]
-
-
-def _duplicate(items: list[Any], at: int, to: int, _new: Any) -> None:
-    items.insert(to, deepcopy(items[at]))
-
-
-def _splice(items: list[Any], at: int, _to: int, new: Any) -> None:
-    items.insert(at, new)
-
-
-def _reorder(items: list[Any], at: int, to: int, _new: Any) -> None:
-    items.insert(to, items.pop(at))
-
-
-def _trim(items: list[Any], at: int, _to: int, _new: Any) -> None:
-    del items[:at]
-
-
-_DAMAGE: tuple[Callable[..., None], ...] = (_delete, _duplicate, _splice, _reorder, _trim)
+_DAMAGE: tuple[Callable[[list[Any], int, int, Any], object], ...] = (
+    lambda items, at, to, new: items.pop(at),
+    lambda items, at, to, new: items.insert(to, deepcopy(items[at])),
+    lambda items, at, to, new: items.insert(at, new),
+    lambda items, at, to, new: items.insert(to, items.pop(at)),
+    lambda items, at, to, new: [items.pop(0) for _ in range(at)],
+)

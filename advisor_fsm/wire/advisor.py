@@ -71,9 +71,8 @@ def faults(tool: Block) -> Iterator[tuple[str, str]]:
         yield "max_uses", "must be a whole number of 1 or more"
     limit = lookup(model).max_output
     most = limit if lookup(model).known else inf
-    if max_tokens is not None and not (
-        type(max_tokens) is int and MIN_TOKENS <= max_tokens <= most
-    ):
+    is_in_range = type(max_tokens) is int and MIN_TOKENS <= max_tokens <= most
+    if max_tokens is not None and not is_in_range:
         yield "max_tokens", f"must be from {MIN_TOKENS} to {limit} (2048 is a good start)"
     for name in ("caching", "cache_control"):
         cache = tool.get(name)

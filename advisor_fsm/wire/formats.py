@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
 from functools import cache
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, is_typeddict
+from typing import TYPE_CHECKING, Any, Literal, NewType, TypedDict, is_typeddict
 
 from ..errors import AdvisorError, SnapshotError
 from .blocks import Block, without
@@ -17,6 +17,9 @@ from .frozen import MAX_DEPTH, freeze, thaw
 
 if TYPE_CHECKING:
     from cattrs import Converter
+
+Index = NewType("Index", int)
+"""A number that is stored as a key, and so as text."""
 
 MIGRATIONS: list[Callable[[Block], Block]] = []
 """The first turns format 1 into format 2, and so on."""
@@ -48,11 +51,11 @@ class Budget(TypedDict):
 
 class Settings(TypedDict):
     params: Block
-    tools: list[Block]
+    tools: tuple[Block, ...]
     advisor: Block | None
     budget: Budget
     enabled: bool
-    instructions: list[str]
+    instructions: tuple[str, ...]
     platform: str | None
 
 
@@ -72,7 +75,7 @@ class OpenBlock(TypedDict):
 class Stream(TypedDict):
     message: Block | None
     content: list[Block]
-    open: dict[str, OpenBlock]
+    open: dict[Index, OpenBlock]
     unparsed: list[int]
 
 
@@ -178,11 +181,12 @@ def _converter() -> "Converter":
 
         return write_one
 
-    converter = Converter(forbid_extra_keys=True)
+    converter = Converter(forbid_extra_keys=True, unstruct_collection_overrides={tuple: list})
     for kind in (str, int, bool):
         converter.register_structure_hook(kind, _exactly)
     converter.register_structure_hook(Decimal, _amount)
-    converter.register_unstructure_hook(Decimal, str)
+    converter.register_structure_hook(Index, lambda text, _: int(text))
+    converter.register_unstructure_hook_func(lambda kind: kind in (Decimal, Index), str)
     converter.register_structure_hook_func(lambda kind: kind in (Block, Any), _wire_data)
     converter.register_unstructure_hook_func(lambda kind: kind in (Block, Any), thaw)
     converter.register_unstructure_hook_factory(is_typeddict, writer)

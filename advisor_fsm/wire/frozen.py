@@ -9,7 +9,7 @@ import attrs
 from ..errors import InvalidInput
 
 MAX_DEPTH = 128
-Record = TypeVar("Record")
+Record = TypeVar("Record", bound=attrs.AttrsInstance)
 
 
 def _refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
@@ -97,10 +97,10 @@ def given(params: Mapping[str, Any]) -> dict[str, Any]:
 def copy_fields(record: Record) -> Record:
     """A copy of a slotted record, with its own copy of each field that can be changed in place."""
     twin = object.__new__(type(record))
-    for name in attrs.fields_dict(type(record)):  # type: ignore[arg-type]
-        value = getattr(record, name)
-        is_mutable = hasattr(value, "copy") and not isinstance(value, FrozenDict)
-        setattr(twin, name, value.copy() if is_mutable else value)
+    for field in attrs.fields(type(record)):
+        value = getattr(record, field.name)
+        is_mutable = type(value) not in _FINAL and hasattr(value, "copy")
+        setattr(twin, field.name, value.copy() if is_mutable else value)
     return twin
 
 

@@ -18,6 +18,7 @@ _PIECES = {
 }
 """For each type of block that comes in pieces, the type of its deltas and their field."""
 _DELTAS = {kind for kind, _ in _PIECES.values()}
+_PARTS = ("index", "message", "content_block", "delta", "usage", "incomplete", "error")
 EVENTS = frozenset(
     {"message_start", "message_delta", "message_stop", "error"}
     | {"content_block_start", "content_block_delta", "content_block_stop"}
@@ -193,11 +194,10 @@ class Stream:
         return evolve(copy_fields(self), open=still_open)
 
 
-def _part(event: Block, name: str) -> Block:
+def _part(event: Block, name: str) -> Any:
     if not isinstance(part := as_data(event.get(name)), dict):
         raise ProtocolError(f"The event {event['type']} has no {name}.")
-    frozen: Block = frozen_from_server(part, MAX_DEPTH - 1)
-    return frozen
+    return frozen_from_server(part, MAX_DEPTH - 1)
 
 
 def _type_of(event: Any) -> Any:
@@ -218,5 +218,5 @@ def read_event(event: Any) -> Block:
     if isinstance(event, dict):
         return event
     # Not `to_dict()`: the SDK hangs a snapshot of the whole message on some events.
-    names = ("index", "message", "content_block", "delta", "usage", "incomplete", "error")
-    return {"type": kind, **{name: vars(event)[name] for name in names if name in vars(event)}}
+    parts = {name: as_data(vars(event)[name]) for name in _PARTS if name in vars(event)}
+    return {"type": kind, **parts}
