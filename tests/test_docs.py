@@ -1,3 +1,4 @@
+import inspect
 import re
 
 import generated
@@ -57,6 +58,33 @@ def test_the_reference_has_every_public_name():
     members = [name for name in dir(Conversation) if not name.startswith("_")]
     names = [*advisor_fsm.__all__, *sdk.__all__, *testing.__all__, *members]
     assert [name for name in names if not re.search(rf"`(\w+\.)?{name}\b", reference)] == []
+
+
+def public_members():
+    for module in (advisor_fsm, sdk, testing):
+        for name in module.__all__:
+            yield name, (value := getattr(module, name))
+            for member, each in inspect.getmembers(value) if inspect.isclass(value) else ():
+                is_ours = str(getattr(each, "__module__", "")).startswith("advisor_fsm")
+                if member[0] != "_" and (
+                    isinstance(each, property) or (is_ours and callable(each))
+                ):
+                    yield f"{name}.{member}", each
+
+
+def test_every_public_member_explains_itself_and_its_arguments():
+    records = (
+        "Usage",
+        "Problem",
+        "Reading",
+        "CounterExample",
+    )  # Their fields speak for themselves.
+    for name, value in public_members():
+        assert value.__doc__, name
+        is_plain = inspect.isclass(value) and "__init__" not in vars(value)
+        if callable(value) and not is_plain and name not in records and "State" not in name:
+            arguments = set(inspect.signature(value).parameters) - {"self"}
+            assert arguments <= set(re.findall(r"\w+", value.__doc__)), name
 
 
 def test_every_link_between_pages_leads_somewhere():

@@ -2,6 +2,7 @@ import asyncio
 import gzip
 import json
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 
 import anthropic
@@ -14,17 +15,28 @@ from helpers import (
     SYSTEM,
     advice,
     assistant,
+    call,
     conversation,
     holds,
     kinds,
     list_price,
     response,
     roles,
+    system,
     tool,
     user,
 )
 
-from advisor_fsm import Advisor, Budget, BudgetError, ConfigError, RepairError, SnapshotError
+from advisor_fsm import (
+    Advisor,
+    Budget,
+    BudgetError,
+    ConfigError,
+    Conversation,
+    RepairError,
+    SnapshotError,
+)
+from advisor_fsm.rules import repair as repairing
 from advisor_fsm.sdk import AdvisorMiddleware, Scope
 from advisor_fsm.testing import FakeAPI, Reading, Reply, attack
 from advisor_fsm.testing.events import events_of
@@ -138,6 +150,48 @@ def test_a_curable_400_is_retried_once_and_then_remembered(cause, params):
     changed = {"system": "New."} if cause == "system prompt" else {}
     talk(governed(api)[0], history, 3, **params, **changed)
     assert (len(api.refusals), api.advisor_calls) == (1, 1)
+
+
+def refusing_once(words):
+    """A simulator whose first answer is a 400 that no rule of `check` foresees."""
+    api = FakeAPI()
+    answers = iter([httpx2.Response(400, json={"error": {"message": words}})])
+    transport = httpx2.MockTransport(lambda r: next(answers, None) or api.transport().handler(r))
+    options = {"api_key": "none", "max_retries": 0, "middleware": [AdvisorMiddleware(ADVISOR)]}
+    return api, anthropic.Anthropic(**options, http_client=httpx2.Client(transport=transport))
+
+
+@pytest.mark.parametrize(
+    ("model", "words", "last"),
+    [
+        ("claude-new", "does not support assistant message prefill", assistant("It is")),
+        (PLAIN, "does not support assistant message prefill", assistant("Hm.", call())),
+        (SYSTEM, "role 'system' is not supported on this model", system("Be brief.")),
+    ],
+)
+def test_the_middleware_cures_what_a_conversation_cures(model, words, last):
+    api, client = refusing_once(words)
+    params = {"model": model, "max_tokens": 9, "messages": [user("Go."), last]}
+    client.beta.messages.create(**params)
+    chat = Conversation.from_request(params | {"tools": [ADVISOR.to_tool()]})
+    chat.next_request()
+    assert chat.fail(words) is True
+    assert api.requests[-1]["messages"] == chat.next_request()["messages"]
+    assert roles(api.requests[-1])[-1] == "user"
+
+
+def test_one_requests_repair_holds_up_no_other(monkeypatch):
+    client, honest = governed(greedy())[0], repairing.mend
+
+    def mend(*arguments, **keywords):
+        with ThreadPoolExecutor() as pool:
+            others.append(pool.submit(talk, client, []).result(timeout=20))
+        return honest(*arguments, **keywords)
+
+    others = []
+    monkeypatch.setattr(repairing, "mend", mend)
+    talk(client, list(BROKEN))
+    assert len(others) == 1
 
 
 def test_another_400_is_not_retried():

@@ -23,8 +23,21 @@ Content = str | Sequence[Any]
 class Conversation(Core):
     """A conversation with Claude. It does no I/O: tell it what happened, and ask what to send.
 
-    Every other keyword is a parameter of `client.beta.messages.create`, and passes through.
-    Use it from one thread or task at a time. Only `queue_user` is safe from any.
+    A move that raises has changed nothing. Use a conversation from one thread or task at a time.
+    Only `queue_user` is safe from any.
+
+    Args:
+        model: The executor, which is the model that answers.
+        max_tokens: The limit on each of the executor's responses.
+        tools: Tool definitions, as dicts or SDK objects.
+        advisor: The model that the executor may consult.
+        budget: Limits on the consultations. By default there are none.
+        platform: Where requests go, such as "bedrock". By default it is read from the model id.
+        listener: Called after each move, with each `Consultation` and `Transition`.
+        **params: Any other parameter of `client.beta.messages.create`.
+
+    Raises:
+        ConfigError: The API would refuse these settings, or the budget could not be held.
     """
 
     __slots__ = ()
@@ -59,38 +72,108 @@ class Conversation(Core):
         platform: str | None = None,
         listener: Listener | None = None,
     ) -> Self:
-        """Adopt an existing history: count its consultations and derive its state."""
+        """Adopt an existing history: count its consultations and derive its state.
+
+        Args:
+            request: The keywords of a Messages request. An advisor in its `tools` becomes the
+                advisor.
+            budget: Limits, against which the consultations in the history count.
+            platform, listener: As for `Conversation`.
+
+        Returns:
+            A conversation that goes on from there.
+
+        Raises:
+            InvalidInput: The history is broken. `repair` may mend it.
+            ConfigError: The request's settings cannot work.
+        """
         facts = adoption.adopt(request, budget or Budget(), platform)
         return cls.__new__(cls)._start(facts, listener)
 
     @move("add_user")
     def add_user(self, content: Content) -> None:
-        """Add user input. If a server call is still open, it is held until that has ended."""
+        """Add user input. If a server call is still open, it is held until that has ended.
+
+        Args:
+            content: Text, or a list of content blocks.
+
+        Raises:
+            InvalidTransition: A request is in flight, paused or owed results. Use `queue_user`.
+            InvalidInput: The content is blank or malformed.
+        """
         turns.add_input(self._facts, "add_user", inputs.user_input(content))
 
     @move("queue_user")
     def queue_user(self, content: Content) -> None:
-        """Hold user input for the first request that may carry it. Legal in every state."""
+        """Hold user input for the first request that may carry it. Legal in every state.
+
+        Args:
+            content: Text, or a list of content blocks.
+
+        Raises:
+            InvalidInput: The content is blank or malformed.
+        """
         turns.add_input(self._facts, "queue_user", inputs.user_input(content))
 
     @move("next_request")
     def next_request(self, /, **overrides: Any) -> Request:
-        """The keywords for `client.beta.messages.create`. The request is now in flight."""
+        """Build the next request, which is then in flight.
+
+        Args:
+            **overrides: Parameters for this request alone.
+
+        Returns:
+            The keywords for `client.beta.messages.create`.
+
+        Raises:
+            InvalidTransition: No request is due, or the history has too many messages.
+            ConfigError: An override would edit the history or break a rule.
+        """
         request = self._take_off(overrides)
         request["messages"] = list(self._facts.history.messages)
         return request
 
     @move("next_request")
     def next_request_bytes(self, /, **overrides: Any) -> shapes.EncodedRequest:
-        """`next_request` as JSON bytes and headers. Each message is encoded only once."""
+        """`next_request`, for a raw HTTP client. Each message is encoded only once.
+
+        Args:
+            **overrides: Parameters for this request alone.
+
+        Returns:
+            The JSON `body` and the `headers`, which hold no authentication.
+
+        Raises:
+            InvalidTransition: No request is due, or the history has too many messages.
+            ConfigError: An override would edit the history or break a rule.
+        """
         return shapes.as_bytes(self._take_off(overrides), self._facts.history.encoded())
 
     def next_batch_request(self, custom_id: str, **overrides: Any) -> Request:
-        """`next_request` as the keywords for `client.beta.messages.batches.create`."""
+        """`next_request`, as a batch of one.
+
+        Args:
+            custom_id: The name of the entry in the batch.
+            **overrides: Parameters for this request alone.
+
+        Returns:
+            The keywords for `client.beta.messages.batches.create`.
+
+        Raises:
+            InvalidTransition: No request is due, or the history has too many messages.
+            ConfigError: An override would edit the history or break a rule.
+        """
         return shapes.for_batch(self.next_request(**overrides), custom_id)
 
     def count_tokens_request(self) -> Request:
-        """The next request as the keywords for `count_tokens`. Nothing is put in flight."""
+        """Preview the next request. Nothing is put in flight.
+
+        Returns:
+            The keywords for `client.beta.messages.count_tokens`.
+
+        Raises:
+            InvalidTransition: No request is due.
+        """
         if not self.can_send:
             error = self._refusal("count_tokens_request", None)
             error.state, error.allowed = self.state, self.allowed
@@ -99,12 +182,34 @@ class Conversation(Core):
 
     @move("receive")
     def receive(self, response: Any, *, token: int | None = None) -> None:
-        """Take a whole response, as a dict or an SDK message."""
+        """Take the whole response to the request in flight.
+
+        Args:
+            response: A dict or an SDK message.
+            token: The `request_token` of the request that this belongs to, to guard against a late
+                one.
+
+        Raises:
+            InvalidTransition: No request is in flight.
+            StaleResponse: `token` names another request.
+            ProtocolError: The response is malformed, or has been received before. Call `fail`.
+        """
         self._check_token(token)
         flights.receive(self._facts, response)
 
     def feed(self, event: Any, *, token: int | None = None) -> None:
-        """Take one stream event, as a dict or an SDK object. `message_stop` ends the response."""
+        """Take one event of the response's stream. `message_stop` ends the response.
+
+        Args:
+            event: A dict or an SDK object. Pings and events of unknown types are ignored.
+            token: The `request_token` of the request that this belongs to, to guard against a late
+                one.
+
+        Raises:
+            InvalidTransition: No request is in flight.
+            StaleResponse: `token` names another request.
+            ProtocolError: The event is malformed, out of order or an `error`. Call `fail`.
+        """
         flight = self._facts.flight
         if flight and token in (None, self._facts.requests) and flight.stream.add_piece(event):
             return
@@ -118,7 +223,17 @@ class Conversation(Core):
 
     @move("add_tool_result")
     def add_tool_result(self, id: str, content: Content, is_error: bool = False) -> None:
-        """Answer one of `pending_tool_calls`, in any order."""
+        """Answer one of `pending_tool_calls`, in any order.
+
+        Args:
+            id: The call's id.
+            content: Text, or a list of content blocks.
+            is_error: Whether the tool failed.
+
+        Raises:
+            InvalidTransition: No results are owed.
+            InvalidInput: The call is not pending, or the content is malformed.
+        """
         facts = self._facts
         call = facts.history.cursor.owed.get(id) if isinstance(id, str) else None
         if call is None or id in facts.results:
@@ -129,67 +244,145 @@ class Conversation(Core):
 
     @move("fail")
     def fail(self, error: Any = None, *, token: int | None = None) -> bool:
-        """The request failed, and can be sent again. True if the cause has been cured."""
+        """Report that the request in flight failed. It can then be sent again.
+
+        Args:
+            error: The exception, the API's error body or its message. It tells whether the request
+                may have been billed, and what would cure it.
+            token: The `request_token` of the request that this belongs to, to guard against a late
+                one.
+
+        Returns:
+            Whether the cause has been cured, so that sending again is worthwhile at once.
+
+        Raises:
+            InvalidTransition: No request is in flight.
+            StaleResponse: `token` names another request.
+        """
         self._check_token(token)
         return flights.fail(self._facts, error)
 
     @move("interrupt")
     def interrupt(self) -> None:
-        """Abandon the turn. Owed results become errors, and text that was streamed is kept."""
+        """Abandon the turn, as a Stop button does. Legal in every state.
+
+        Owed results become errors, open server calls are left out, and streamed text is kept.
+        """
         flights.interrupt(self._facts)
 
     @move("rewind")
     def rewind(self) -> Any:
-        """Take back and return the last user input or round of results. The spend stays."""
+        """Take back the last user input or round of results, and all after it. The spend stays.
+
+        Returns:
+            The content that was taken back.
+
+        Raises:
+            InvalidTransition: A request is in flight, or there is no input to take back.
+        """
         if "rewind" not in self.allowed:
             raise InvalidTransition("There is no input to take back.")
         return rewinding.rewind(self._facts)
 
     @move("set_executor")
     def set_executor(self, /, model: str, *, advisor: Advisor | None = None, **params: Any) -> None:
-        """Switch the executor, with any advisor and parameters that it needs. None unsets one."""
+        """Switch the executor, from the first request that may change it.
+
+        Args:
+            model: The new executor.
+            advisor: A new advisor, if the present one cannot advise it.
+            **params: Parameters to replace. None unsets one.
+
+        Raises:
+            ConfigError: The API would refuse the new settings.
+        """
         params = self._facts.settings.with_params({**params, "model": model}).params
         changes.change(self._facts, params=params, advisor=advisor or self.advisor, warn=True)
 
     @move("set_advisor")
     def set_advisor(self, advisor: Advisor | None) -> None:
-        """Switch the advisor, or go on without one."""
+        """Switch the advisor.
+
+        Args:
+            advisor: The new one, or None to go on without.
+
+        Raises:
+            ConfigError: It cannot advise the executor, or the budget could not be held with it.
+        """
         changes.change(self._facts, advisor=advisor, warn=True)
 
     @move("set_budget")
     def set_budget(self, budget: Budget) -> None:
-        """Replace the limits. What has been spent counts against the new ones."""
+        """Replace the limits.
+
+        Args:
+            budget: The new limits. What has been spent counts against them.
+
+        Raises:
+            ConfigError: The budget could not be held with this advisor.
+        """
         changes.set_budget(self._facts, budget)
 
     @move("disable_advisor")
     def disable_advisor(self) -> None:
-        """Switch the advisor off until `enable_advisor`."""
+        """Switch the advisor off until `enable_advisor`. A consultation under way still ends."""
         changes.change(self._facts, enabled=False)
 
     @move("enable_advisor")
     def enable_advisor(self) -> None:
-        """Switch the advisor on again."""
+        """Switch the advisor on again.
+
+        Raises:
+            ConfigError: There is no advisor.
+            InvalidTransition: The budget is spent.
+        """
         changes.need_advisor(self._facts)
         changes.change(self._facts, enabled=True)
 
     @move("force_consultation")
     def force_consultation(self) -> None:
-        """Have the next request consult: by `tool_choice` where allowed, else by a reminder."""
+        """Have the next request consult: by `tool_choice` where allowed, else by a reminder.
+
+        Raises:
+            ConfigError: There is no advisor, or it has `defer_loading`.
+            InvalidTransition: The advisor is switched off, or the budget is spent.
+        """
         changes.force_consultation(self._facts)
 
     @move("add_tools")
     def add_tools(self, *tools: Any) -> None:
-        """Offer more tools."""
+        """Offer more tools.
+
+        Args:
+            *tools: Definitions, as dicts or SDK objects.
+
+        Raises:
+            ConfigError: A definition is malformed, or its name is taken.
+        """
         changes.add_tools(self._facts, tools)
 
     @move("remove_tools")
     def remove_tools(self, *names: str) -> None:
-        """Withdraw tools by name."""
+        """Withdraw tools. Their earlier calls stay in the history.
+
+        Args:
+            *names: The tools' names.
+
+        Raises:
+            ConfigError: No tool has one of these names.
+        """
         changes.remove_tools(self._facts, names)
 
     @move("add_instruction")
     def add_instruction(self, text: str) -> None:
-        """Add a standing instruction with the system's authority."""
+        """Add a standing instruction with the system's authority.
+
+        Args:
+            text: The instruction. One that is given again overrules those in between.
+
+        Raises:
+            InvalidInput: The text is blank.
+        """
         changes.add_instruction(self._facts, inputs.nonblank(text, "An instruction"))
 
     @move("trim")
@@ -200,19 +393,46 @@ class Conversation(Core):
         max_tokens: int | None = None,
         count: trimming.Counter = trimming.rough_tokens,
     ) -> None:
-        """Leave out the oldest messages that do not fit, as `advisor_fsm.trim` does."""
+        """Leave out the oldest messages that do not fit, as `advisor_fsm.trim` does.
+
+        Args:
+            max_messages, max_tokens: The limits. Give at least one.
+            count: Gives the tokens of one message. The default is a rough, high estimate.
+
+        Raises:
+            InvalidInput: No limit is given, or one is below 1.
+        """
         start = trimming.first_kept(self._facts.history.messages, max_messages, max_tokens, count)
         changes.trim(self._facts, start)
 
     @move("replace_history")
     def replace_history(self, summary: str) -> None:
-        """Replace the history with the host's summary. Mid-turn, the last exchange stays."""
+        """Replace the history with a summary. Mid-turn, the prompt and the last exchange stay.
+
+        Args:
+            summary: The host's summary, which replaces any earlier one.
+
+        Raises:
+            InvalidInput: The summary is blank.
+        """
         changes.replace_history(self._facts, inputs.nonblank(summary, "A summary"))
 
     def subagent(
         self, model: str, *, advisor: Advisor | bool | None = True, **settings: Any
     ) -> Self:
-        """A new conversation with this one's advisor, and a copy of what is left of its budget."""
+        """Start a conversation with this one's advisor, and a copy of what is left of its budget.
+
+        Args:
+            model: The subagent's executor.
+            advisor: Another advisor, or False for none.
+            **settings: Any other argument of `Conversation`.
+
+        Returns:
+            The new conversation, with no messages.
+
+        Raises:
+            ConfigError: As for `Conversation`.
+        """
         return type(self)(model, **changes.inherited(self._facts, advisor) | settings)
 
     def _take_off(self, overrides: Mapping[str, Any]) -> Request:

@@ -26,6 +26,8 @@ C = TypeVar("C", bound="Core")
 
 @frozen
 class ToolCall:
+    """A call of one of the host's tools: its `id`, the tool's `name`, and the `input`."""
+
     id: str
     name: str
     input: Mapping[str, Any]
@@ -75,10 +77,12 @@ class Core:
 
     @property
     def state(self) -> State:
+        """Where the conversation stands."""
         return self._facts.state
 
     @property
     def advisor_state(self) -> AdvisorState:
+        """Whether the executor may consult."""
         return self._facts.advisor_state
 
     @property
@@ -91,6 +95,7 @@ class Core:
 
     @property
     def can_send(self) -> bool:
+        """Whether `next_request` is legal."""
         return self._facts.state in tables.SENDABLE
 
     @property
@@ -100,6 +105,7 @@ class Core:
 
     @property
     def pending_tool_calls(self) -> list[ToolCall]:
+        """The calls that still need `add_tool_result`, in the executor's order."""
         facts = self._facts
         owed = (call for id, call in facts.history.cursor.owed.items() if id not in facts.results)
         return [ToolCall(call["id"], call["name"], call["input"]) for call in owed]
@@ -111,11 +117,12 @@ class Core:
 
     @property
     def stop_reason(self) -> str | None:
+        """Why the last response stopped. None before one, and after an interrupt or a rewind."""
         return self._facts.stop_reason
 
     @property
     def messages(self) -> list[Message]:
-        """What would be sent."""
+        """The history as it would be sent, with the changes that are waiting. It is read-only."""
         facts, is_waiting = self._facts, self.state in (*tables.IN_FLIGHT, tables.TOOLS)
         if is_waiting or not (facts.held or facts.history.messages):
             return list(facts.history.messages)
@@ -133,6 +140,7 @@ class Core:
 
     @property
     def usage(self) -> Usage:
+        """The tokens, consultations and cost so far."""
         return self._facts.ledger.summary()
 
     @property
@@ -142,18 +150,25 @@ class Core:
 
     @property
     def model(self) -> str:
+        """The executor's id."""
         return cast(str, self._facts.settings.params["model"])
 
     @property
     def advisor(self) -> Advisor | None:
+        """The advisor, whether or not it is on."""
         return self._facts.settings.advisor
 
     @property
     def budget(self) -> Budget:
+        """The limits on consultations."""
         return self._facts.settings.budget
 
     def to_dict(self) -> dict[str, Any]:
-        """A JSON snapshot, in any state. It holds no MCP tokens and no extra headers."""
+        """Save the conversation, in any state.
+
+        Returns:
+            JSON data that every later release opens. It holds no credentials.
+        """
         with self._lock:
             return snapshot.save(self._facts)
 
@@ -161,7 +176,20 @@ class Core:
     def from_dict(
         cls, data: Mapping[str, Any], *, listener: Listener | None = None, **params: Any
     ) -> Self:
-        """Resume from a snapshot. `params` brings the credentials back, or replaces parameters."""
+        """Resume from a snapshot.
+
+        Args:
+            data: What `to_dict` returned.
+            listener: As for `Conversation`.
+            **params: The credentials that the snapshot left out, or parameters to replace.
+
+        Returns:
+            The conversation, in the state in which it was saved.
+
+        Raises:
+            SnapshotError: The snapshot is corrupt, or comes from a newer release.
+            ConfigError: A parameter cannot be replaced this way.
+        """
         facts = snapshot.load(data)
         if params:
             facts.settings = facts.settings.overridden(params).checked()

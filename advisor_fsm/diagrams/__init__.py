@@ -55,7 +55,20 @@ def diagram(
     *,
     title: str | None = None,
 ) -> str:
-    """A machine, or a conversation's numbered path on the main one. SVG needs Graphviz."""
+    """Draw a state machine, or one conversation's numbered path.
+
+    Args:
+        subject: "conversation", "advisor" or a `Conversation`.
+        format: "mermaid", "dot" or "svg".
+        title: Text to show with it.
+
+    Returns:
+        The diagram's source text.
+
+    Raises:
+        ConfigError: The subject or the format is unknown.
+        AdvisorError: SVG was asked for, and Graphviz is missing or failed.
+    """
     if format not in SUFFIXES:
         raise ConfigError(f"Unknown format {format!r}. Use one of: {', '.join(SUFFIXES)}.")
     title = title and printable(title)

@@ -21,10 +21,20 @@ def advisor_from_claude_code(
     environ: Mapping[str, str] = os.environ,
     **fields: Any,
 ) -> Advisor | None:
-    """The advisor from `--advisor` (`flag`), else from the settings file, unless it is disabled.
+    """Find the advisor that Claude Code would use.
 
-    A saved advisor that the executor cannot use gives None; the flag is an error instead.
-    `fields` go to `Advisor`.
+    Args:
+        executor: The main model, as an id or a family such as "sonnet".
+        flag: The value of `--advisor`, which overrides the settings.
+        settings: The settings file. The default is the user's.
+        environ: The environment, which may disable the advisor.
+        **fields: Further arguments of `Advisor`.
+
+    Returns:
+        The advisor, or None if there is none, or the saved one cannot advise this executor.
+
+    Raises:
+        ConfigError: The settings are unreadable, or the flag's model cannot advise this executor.
     """
     if environ.get("CLAUDE_CODE_DISABLE_ADVISOR_TOOL") == "1":
         return None

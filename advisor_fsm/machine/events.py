@@ -24,6 +24,16 @@ _REACTIONS = {
 
 @frozen
 class Consultation:
+    """One consultation of the advisor, as of one moment.
+
+    Attributes:
+        id: The id of the advisor's call.
+        status: "started", and then how it ended. "abandoned" means that no result will come.
+        advice: The advice, unless it is encrypted.
+        encrypted: Whether only the server can read the advice.
+        error_code: The API's code, if it failed.
+    """
+
     id: str
     status: Literal["started", "advised", "cut", "failed", "abandoned"]
     advice: str | None = None

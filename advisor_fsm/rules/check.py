@@ -20,9 +20,19 @@ _RESUMPTION_WAIVES = {"prefill", "prefill-whitespace", "trailing-thinking", "una
 
 
 def check(request: Any, strict: bool = False, *, platform: str | None = None) -> list[Problem]:
-    """What the API would refuse in a request or a bare list of messages, and what is risky.
+    """Find what the API would refuse in a request, and what is risky.
 
-    `strict` turns the disputed rules into errors. Without a `betas` key, betas are not judged.
+    Args:
+        request: A Messages request, or a bare list of messages. Without a `betas` key, betas are
+            not judged.
+        strict: Whether the rules on which sources disagree are errors, rather than warnings.
+        platform: Where the request will go. By default it is read from the model id.
+
+    Returns:
+        The problems. Malformed data is a problem too, and raises nothing.
+
+    Raises:
+        ConfigError: The platform is unknown.
     """
     return survey(request, platform, strict=strict)[0]
 

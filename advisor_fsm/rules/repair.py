@@ -43,10 +43,18 @@ _ROUNDS = 8
 
 
 def repair(request: Any, error: Any = None, *, platform: str | None = None) -> Repair:
-    """A request that passes `check(strict=True)` and has lost no text and no tool result.
+    """Mend a request so that it passes `check(strict=True)`, losing no text and no tool result.
 
-    `error` is the API's answer, for the faults that a request does not show. A `platform` without
-    the advisor tool gets a request without it. Raises `RepairError` for what cannot be mended.
+    Args:
+        request: A Messages request, or a bare list of messages. It is not changed.
+        error: The API's answer, for the faults that a request does not show.
+        platform: Where the request will go. One without the advisor tool gets a request without it.
+
+    Returns:
+        The mended `request`, and the `changes` that were made.
+
+    Raises:
+        RepairError: A fault cannot be mended.
     """
     if isinstance(request, list | tuple):
         mended = repair({"messages": request}, error, platform=platform)

@@ -18,9 +18,20 @@ def trim(
     max_tokens: int | None = None,
     count: Counter = rough_tokens,
 ) -> Any:
-    """A request or a list of messages, without the oldest messages that do not fit.
+    """Leave out the oldest messages that do not fit, never parting a call from its result.
 
     The last exchange and the prompt of its turn always stay, even if they alone are too large.
+
+    Args:
+        request: A Messages request, or a bare list of messages. It is not changed.
+        max_messages, max_tokens: The limits. Give at least one.
+        count: Gives the tokens of one message. The default is a rough, high estimate.
+
+    Returns:
+        A shorter request or list.
+
+    Raises:
+        InvalidInput: The request is malformed, or the limits are.
     """
     for problem in check(request):
         if problem.rule == "shape":

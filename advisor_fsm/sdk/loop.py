@@ -36,9 +36,24 @@ def run(
     max_steps: int = 50,
     max_pauses: int = 10,
 ) -> str:
-    """Send requests and run tools until it is the user's move, and return `chat.text`.
+    """Send requests and run tools until it is the user's move.
 
-    Each tool is called with its input as keywords. `on_event` sees every stream event.
+    Args:
+        chat: The conversation. Ctrl-C interrupts its turn.
+        client: An SDK client.
+        tools: A function for each tool's name, called with the input as keywords. Its exception
+            becomes an error result.
+        stream: Whether to stream the responses.
+        on_event: Called with each stream event. It implies `stream`.
+        max_steps, max_pauses: The most requests, and the most pauses in a row.
+
+    Returns:
+        `chat.text`.
+
+    Raises:
+        StepLimitError: A limit was reached. The conversation can be run again.
+        ConfigError: A tool is async.
+        anthropic.APIError: A request failed and was not cured. It can be sent again.
     """
     if any(map(inspect.iscoroutinefunction, (tools or {}).values())):
         raise ConfigError("An async tool needs arun.")
@@ -70,7 +85,18 @@ async def arun(
     max_steps: int = 50,
     max_pauses: int = 10,
 ) -> str:
-    """`run` for an async client. A tool that is not async runs in a worker thread."""
+    """`run`, for an async client. Cancelling it interrupts the turn.
+
+    Args:
+        chat, client, stream, max_steps, max_pauses: As for `run`.
+        tools, on_event: As for `run`, and they may be async. A tool that is not runs in a thread.
+
+    Returns:
+        `chat.text`.
+
+    Raises:
+        StepLimitError, anthropic.APIError: As for `run`.
+    """
     retries = iter(range(client.max_retries))
     with _running(chat):
         for step in _steps(chat, stream or bool(on_event), max_steps, max_pauses):

@@ -29,8 +29,18 @@ _BETA_HEADER = "anthropic-beta"
 class AdvisorMiddleware(anthropic.Middleware):
     """Adds or governs the advisor, repairs histories, holds the budget and keeps true usage.
 
-    The budget is per conversation, or per `Scope` inside one. With `repair=False`, a request that
-    needs a repair raises `RepairError`. `memory` bounds the keys by which conversations are known.
+    Args:
+        advisor: The advisor to add to each request. With None, a request's own is governed.
+        budget: Limits for each conversation, or for each `Scope` inside one.
+        repair: Whether to mend a request that the API would refuse.
+        listener: Called with each `Consultation`.
+        platform: Where requests go. By default it is read from the model id.
+        memory: How many keys of conversations to remember.
+
+    Raises:
+        ConfigError: An argument is of the wrong kind. A request raises it for a pair of models that
+            the API refuses, `RepairError` for a fault that is not mended, and `BudgetError` where
+            the budget cannot be held.
     """
 
     def __init__(
@@ -52,6 +62,7 @@ class AdvisorMiddleware(anthropic.Middleware):
         return self._governor.usage
 
     def handle(self, request: APIRequest, call_next: CallNext) -> APIResponse[Any]:
+        """The SDK's hook: govern `request`, send it with `call_next`, and return the response."""
         if (body := self._body(request)) is None:
             return call_next(request)
         attempt = None
@@ -67,6 +78,7 @@ class AdvisorMiddleware(anthropic.Middleware):
     async def handle_async(
         self, request: APIRequest, call_next: AsyncCallNext
     ) -> AsyncAPIResponse[Any]:
+        """`handle`, for the `request` and `call_next` of an async client."""
         if (body := self._body(request)) is None:
             return await call_next(request)
         attempt = None

@@ -15,10 +15,17 @@ from .prices import price
 
 @frozen
 class Budget:
-    """Limits on one conversation's consultations.
+    """Limits on consultations. Once they are spent, the executor goes on alone.
 
-    `max_calls` is a ceiling. `max_cost`, the advisor's spend in US dollars, is a threshold that is
-    checked between requests, because a price is known only afterwards.
+    Args:
+        max_calls: A ceiling on their number.
+        max_cost: A threshold on the advisor's spend, in US dollars. It is checked between requests,
+            because a price is known only afterwards.
+        keep_history: Whether the advisor's blocks stay in the history once the tool has been left
+            out. The API's documentation has both refused and allowed that.
+
+    Raises:
+        ConfigError: A limit is negative or not a number.
     """
 
     max_calls: int | None = None
@@ -32,7 +39,10 @@ class Budget:
             raise ConfigError("keep_history must be True or False.")
 
     def left(self, *ledgers: Ledger, reserved: int = 0) -> int | None:
-        """The consultations that may still start: None for any number, negative if overspent."""
+        """The consultations that may still start after these `ledgers` and `reserved` ones.
+
+        None is any number, and a negative one means that the budget is overspent.
+        """
         calls = self.max_calls
         if calls is not None:
             calls -= reserved
@@ -41,7 +51,7 @@ class Budget:
         return min(calls or 0, 0) if self.cost_left(*ledgers) == 0 else calls
 
     def cost_left(self, *ledgers: Ledger) -> Decimal | None:
-        """The dollars that remain of `max_cost`. A cost that is not known leaves none."""
+        """What these `ledgers` leave of `max_cost`. A cost that is not known leaves nothing."""
         if (left := self.max_cost) is None:
             return None
         for ledger in ledgers:
@@ -50,7 +60,7 @@ class Budget:
         return left
 
     def max_uses(self, advisor: Advisor) -> int | None:
-        """The most that one turn may ever use."""
+        """The most that one turn may ever use of this `advisor`."""
         if not self.max_calls or not advisor.max_uses:
             return advisor.max_uses or self.max_calls or None
         return min(advisor.max_uses, self.max_calls)

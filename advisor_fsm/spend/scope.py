@@ -39,16 +39,19 @@ class Scope:
 
     @property
     def usage(self) -> Usage:
+        """The tokens, consultations and cost of the requests made inside it."""
         with LOCK:
             return self._spend.ledger.summary()
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the spend as JSON data that every later release opens."""
         with LOCK:
             advice_ids = sorted(self._spend.advice_ids)
             return formats.write(formats.Scope, self._spend, advice_ids=advice_ids)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """Return the scope that `to_dict` saved as `data`. Raises `SnapshotError` if corrupt."""
         scope = cls()
         with formats.reading(formats.Scope, data) as stored:
             scope._spend = Spend(Ledger.from_stored(stored["ledger"]), set(stored["advice_ids"]))

@@ -50,10 +50,19 @@ def attack(
     examples: int = 300,
     seed: int = 0,
 ) -> CounterExample | None:
-    """Search for prompts and replies that make the agent earn a 400, overspend, loop or crash.
+    """Search for prompts and replies that make an agent earn a 400, overspend, loop or crash.
 
-    `agent(api, prompts)`, which may be async, holds one conversation on `api` or `api.client()`.
-    With `outages`, an agent may give up with an exception once a request has failed.
+    Args:
+        agent: `agent(api, prompts)` holds one conversation on `api` or `api.client()`. It may be
+            async.
+        max_calls: The most consultations that the agent should allow.
+        awkward: Whether replies include odd blocks and stop reasons.
+        outages: Whether requests may fail. The agent may then give up with an exception.
+        reading: How the simulator reads the rules on which sources disagree.
+        examples, seed: How many stories to try, and which.
+
+    Returns:
+        The smallest failing story that was found, or None.
     """
     from hypothesis import HealthCheck, find, settings
     from hypothesis import strategies as st

@@ -30,7 +30,13 @@ _ERROR_TYPES = {
 
 
 class FakeAPIError(Exception):
-    """An error response. Like the SDK's errors, it has a `status_code` and a `body`."""
+    """An error response. Like the SDK's errors, it has a `status_code` and a `body`.
+
+    Args:
+        status_code, message: The HTTP status, and the API's words.
+        rule: The name of the rule that was broken, if any.
+        **details: The `details` of the error's body.
+    """
 
     def __init__(self, status_code: int, message: str, rule: str = "", **details: Any) -> None:
         super().__init__(message)
@@ -41,10 +47,15 @@ class FakeAPIError(Exception):
 
 
 class FakeAPI:
-    """Refuses what the API refuses, and otherwise answers as the script says.
+    """A simulated API, which refuses what the real one refuses and else answers from a script.
 
-    `script` is a series of replies, or a function of the request. When a series runs out, the
-    answers are drawn from `seed` if there is one, and are plain text if not.
+    It records `requests`, `responses` and `refusals`.
+
+    Args:
+        script: A series of replies, or a function of the request.
+        seed: Draws the replies once a series has run out. Without it they are plain text.
+        reading: How to read the rules on which sources disagree.
+        account: Whose encrypted advice it can read.
     """
 
     def __init__(
@@ -74,18 +85,24 @@ class FakeAPI:
         return count_advice(every_block(self.responses))
 
     def create(self, **request: Any) -> Json:
-        """The response as a dict. Raises `FakeAPIError`, or `ConnectionError` if it breaks off."""
+        """Return the response to `request`, as a dict.
+
+        Raises:
+            FakeAPIError: The request is refused, or the script gives an error status.
+            ConnectionError: The script breaks the connection.
+        """
         reply, response = self.respond(request)
         if reply.break_after is not None:
             raise ConnectionError("The simulated connection broke off.")
         return response
 
     def stream(self, **request: Any) -> Iterator[Json]:
-        """The response as stream events. An error status is raised at once."""
+        """Return the response to `request`, as events. Raises as `create` does."""
         return self.events(*self.respond(request))
 
     @staticmethod
     def events(reply: Reply, response: Json) -> Iterator[Json]:
+        """Yield the events of `response`, breaking off where `reply` says."""
         events = list(events_of(response))
         if reply.break_after is None:
             yield from events
@@ -96,12 +113,13 @@ class FakeAPI:
         yield FakeAPIError(529, "Overloaded").body
 
     def count_tokens(self, **request: Any) -> Json:
+        """Return an invented count for `request`. Raises `FakeAPIError` if it is refused."""
         request = _plain(request)
         self.judge(request)
         return {"input_tokens": len(json.dumps(request["messages"])) // 4}
 
     def respond(self, request: Json, reply: Reply | None = None) -> tuple[Reply, Json]:
-        """Answer one request, as `reply` says or else as the script does."""
+        """Answer `request` as `reply` or else the script says. Return that and the response."""
         with self._lock:
             try:
                 self.requests.append(request := self._sharing_messages(_plain(request)))
@@ -123,7 +141,7 @@ class FakeAPI:
             return reply, _copy(response)
 
     def judge(self, request: Json) -> Signer:
-        """Raise the error that the API would answer this request with, if any."""
+        """Raise the `FakeAPIError` that the API would answer `request` with, if any."""
         for problem in check({"betas": [], **request}, strict=True):
             if self._is_enforced(problem, request):
                 status = 413 if problem.rule == "too-large" else 400
@@ -213,7 +231,7 @@ class FakeAPI:
         return transport_for(self)
 
     def client(self, **options: Any) -> "anthropic.Anthropic":
-        """A real SDK client that talks to this simulator."""
+        """Return a real SDK client on this simulator. `options` go to its constructor."""
         import anthropic
         import httpx2
 
@@ -221,6 +239,7 @@ class FakeAPI:
         return anthropic.Anthropic(**_CLIENT | options, http_client=http_client)
 
     def async_client(self, **options: Any) -> "anthropic.AsyncAnthropic":
+        """Return a real async SDK client on this simulator. `options` go to its constructor."""
         import anthropic
         import httpx2
 

@@ -13,9 +13,19 @@ PARTS = ("say", "think", "empty", "call", "consult", "search", "program", "compa
 
 @attrs.frozen(init=False, repr=False)
 class Reply:
-    """One answer of the simulator, as parts such as "think", "consult:open" or "say:Hello".
+    """One answer of the simulator.
 
-    A part that the request does not allow is skipped, so any script suits any request.
+    Args:
+        *parts: Its content, such as "think", "consult:open" or "say:Hello". A part that the request
+            does not allow is skipped, so any script suits any request.
+        stop: A stop reason in place of the natural one.
+        status: An error status in place of the response.
+        break_after: The number of events after which the connection breaks.
+        error_event: Whether it breaks with an `error` event.
+        input: The input of its tool calls. By default one is made from the schema.
+
+    Raises:
+        ConfigError: A part is unknown.
     """
 
     parts: tuple[str, ...]

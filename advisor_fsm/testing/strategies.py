@@ -16,6 +16,7 @@ from .server_view import Json, blocks_in
 
 
 def executors() -> st.SearchStrategy[str]:
+    """The ids in the model table."""
     return st.sampled_from(["claude-haiku-4-5", *advisors_for("claude-haiku-4-5")])
 
 
@@ -25,6 +26,7 @@ def advisors(executor: str) -> st.SearchStrategy[Advisor]:
 
 
 def budgets() -> st.SearchStrategy[Budget]:
+    """Small budgets, by count and by cost."""
     costs = st.sampled_from([None, None, None, "0.05", "0.2"])
     calls = st.sampled_from([1, 2, 3, 5, 0, None])
     return st.builds(Budget, max_calls=calls, max_cost=costs, keep_history=st.booleans())
@@ -78,6 +80,7 @@ def responses(draw: st.DrawFn, request: Json | None = None) -> Json:
 
 
 def event_streams(request: Json | None = None) -> st.SearchStrategy[list[Json]]:
+    """The events of `responses` to this request."""
     return responses(request).map(lambda response: list(events_of(response)))
 
 

@@ -22,7 +22,19 @@ def _setting(default: Any = None) -> Any:
 
 @attrs.frozen
 class Advisor:
-    """The stronger model, and the limits on each turn and each consultation."""
+    """The stronger model that the executor may consult, as the API's advisor tool.
+
+    Args:
+        model: The advisor's id. `advisors_for` lists those that an executor accepts.
+        max_uses: The most consultations in one turn.
+        max_tokens: The most that one consultation may write, from 1024. 2048 is a good start.
+        caching: `{"type": "ephemeral"}` caches the advisor's prompt between consultations.
+        cache_control, defer_loading, strict, allowed_callers: As for any tool.
+        extra: Fields of the definition that this release does not know.
+
+    Raises:
+        ConfigError: The API would refuse the definition.
+    """
 
     model: str
     max_uses: int | None = None
@@ -33,7 +45,6 @@ class Advisor:
     strict: bool | None = None
     allowed_callers: Sequence[str] | None = _setting()
     extra: Mapping[str, Any] = _setting(FrozenDict())
-    """Fields of the definition that this release does not know."""
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.extra, dict):
@@ -42,12 +53,13 @@ class Advisor:
             raise ConfigError(f"The advisor's {name} {fault}.")
 
     def to_tool(self) -> Block:
-        """The entry for a request's `tools`."""
+        """Return the entry for a request's `tools`."""
         fields = given({name: getattr(self, name) for name in _FIELDS})
         return {"type": ADVISOR_TYPE, "name": ADVISOR, **fields, **self.extra}
 
     @classmethod
     def from_tool(cls, tool: Block) -> Self:
+        """Read `tool`, an entry of a request's `tools`. Raises `ConfigError` as `Advisor` does."""
         standard = {"type": ADVISOR_TYPE, "name": ADVISOR}
         extra = {k: v for k, v in tool.items() if k not in _FIELDS and standard.get(k) != v}
         fields: dict[str, Any] = {name: tool.get(name) for name in _FIELDS}

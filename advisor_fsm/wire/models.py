@@ -28,7 +28,15 @@ def dollars(amount: Decimal | float | str) -> Decimal:
 
 @frozen
 class Rates:
-    """US dollars per million tokens."""
+    """US dollars per million tokens.
+
+    Args:
+        input, output, cache_read: The rates of those tokens.
+        cache_write, cache_write_1h: The rates for writing to the 5-minute and the 1-hour cache.
+
+    Raises:
+        ConfigError: A rate is negative or not a number.
+    """
 
     input: Decimal = field(converter=dollars)
     output: Decimal = field(converter=dollars)
@@ -39,11 +47,28 @@ class Rates:
 
 @frozen
 class Model:
-    """A model's traits. The defaults are the cautious ones that an unknown model gets."""
+    """A model's traits, for `register_model`. The defaults are those of an unknown model.
+
+    Args:
+        id: The model's id, without a date or a platform's prefix.
+        rank: An advisor needs its executor's rank, and at least 2. Rank 0 cannot use the tool.
+        encrypts_advice: Whether its advice comes encrypted.
+        forced_choice: Whether it takes a `tool_choice` that forces a tool.
+        binds_thinking: Whether its thinking is signed over all that precedes it, so that an edit
+            voids it.
+        system_messages: Whether it takes messages of role "system".
+        prefill: Whether it continues a final assistant message.
+        manual_thinking: Whether it takes thinking of type "enabled".
+        text_after_calls: Whether it takes text after the last tool call of a message.
+        forced_with_adaptive: Whether it takes a forced tool together with adaptive thinking.
+        max_output: The most tokens that it writes.
+        rates: Its prices, where `genai-prices` lacks them.
+        priced_as: Another model that costs the same.
+        known: False for a model that is not in the table.
+    """
 
     id: str
     rank: int | None = None
-    """An advisor needs its executor's rank, and at least 2. Rank 0 cannot use the tool."""
     encrypts_advice: bool = True
     forced_choice: bool = False
     binds_thinking: Literal["no", "maybe", "always"] = "always"
@@ -59,11 +84,12 @@ class Model:
 
     @staticmethod
     def named(name: str) -> "Model":
-        """The traits of a model id. One that is not in the table gets the defaults."""
+        """Return the traits of the model `name`. One that is not in the table gets the defaults."""
         return lookup(name)
 
     @property
     def binds(self) -> bool:
+        """Whether an edit to the history may void this model's thinking."""
         return self.binds_thinking != "no"
 
 
@@ -96,7 +122,11 @@ _DECORATION = re.compile(r"^.*anthropic\.|^.*/|(-\d{8}|-latest)?(-v\d+(:\d+)?)?(
 
 
 def register_model(model: Model) -> None:
-    """Describe a new model, or correct the table. Conversations made from now on use it."""
+    """Describe a new model, or correct the table. Conversations made from now on use it.
+
+    Args:
+        model: Its traits. They replace those of a model with the same id.
+    """
     MODELS[model.id] = model
     lookup.cache_clear()
 
@@ -121,7 +151,14 @@ def accepts(executor: Model, advisor: Model) -> bool:
 
 
 def advisors_for(executor: str) -> list[str]:
-    """The advisors in the table that this executor accepts."""
+    """List the advisors that an executor accepts.
+
+    Args:
+        executor: A model id. For one that is not in the table, no advisor is ruled out.
+
+    Returns:
+        Their ids, weakest first. Empty if the executor cannot use the advisor tool.
+    """
     return [name for name, advisor in MODELS.items() if accepts(lookup(executor), advisor)]
 
 
