@@ -27,6 +27,7 @@ from .rules.repair import repair
 from .rules.trim import trim
 from .spend.budget import Budget
 from .spend.ledger import Usage
+from .spend.scope import Scope
 from .wire.advisor import Advisor
 from .wire.models import Model, Rates, advisors_for, register_model
 
@@ -46,6 +47,7 @@ __all__ = [
     "ProtocolError",
     "Rates",
     "RepairError",
+    "Scope",
     "SnapshotError",
     "StaleResponse",
     "State",

@@ -28,4 +28,9 @@ SUMMARY_LABEL = "[Summary of the conversation so far]\n"
 SYSTEM_LABEL = "[Instruction from the system]\n"
 RESULT_LABEL = "[Result of the tool call {id}]"
 ERROR_LABEL = "[Error from the tool call {id}]"
+SWITCH_LABEL = "[Tool change] "
+SWITCHED_OFF = SWITCH_LABEL + (
+    "The tool {name} is switched off. Unless it is added again, do not call it, and disregard any "
+    "instruction to use it."
+)
 GONE_TOOL = "[The tool {name} is no longer available.]"

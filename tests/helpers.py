@@ -6,7 +6,7 @@ from itertools import count
 
 import genai_prices
 
-from advisor_fsm import Advisor, Budget, Conversation, check
+from advisor_fsm import Advisor, Budget, Conversation, check, prompts
 from advisor_fsm.testing.judge import tool
 from advisor_fsm.wire.blocks import all_blocks
 
@@ -64,6 +64,10 @@ def system(*blocks):
 
 def change(kind="tool_removal", name="advisor"):
     return {"type": kind, "tool": {"type": "tool_reference", "name": name}}
+
+
+def removal(name="advisor"):
+    return [prompts.SWITCHED_OFF.format(name=name), change(name=name)]
 
 
 def request(*messages, **params):

@@ -7,12 +7,12 @@ from helpers import (
     SYSTEM,
     advice,
     call,
-    change,
     conversation,
     declared,
     holds,
     kinds,
     pair,
+    removal,
     response,
     roles,
     send,
@@ -38,7 +38,7 @@ def spent(model, **settings):
 def test_with_system_messages_the_tools_stay_and_a_removal_is_appended(model):
     chat, first = spent(model)
     sent = send(chat)
-    assert (sent["tools"], sent["messages"][-1]) == (first["tools"], system(change()))
+    assert (sent["tools"], sent["messages"][-1]) == (first["tools"], system(*removal()))
     assert kinds(sent).count("thinking") == 2
 
 

@@ -13,6 +13,7 @@ from helpers import (
     holds,
     kinds,
     pair,
+    removal,
     response,
     roles,
     send,
@@ -44,7 +45,7 @@ def test_on_a_binding_model_changes_are_appended_and_the_thinking_stays():
     sent = send(chat)
     assert sent["tools"] == [*first["tools"], tool("write") | {"defer_loading": True}]
     assert sent["messages"][-1] == system(
-        change("tool_addition", "write"), change(name="read"), "Be brief."
+        change("tool_addition", "write"), *removal("read"), "Be brief."
     )
     assert "thinking" in kinds(sent)
 
@@ -71,7 +72,7 @@ def test_another_advisor_is_an_edit_that_voids_bound_thinking():
 def test_off_and_on_again():
     chat, first = after_one_turn(BINDING)
     chat.disable_advisor()
-    assert step(chat, "B.")["messages"][-1] == system(change())
+    assert step(chat, "B.")["messages"][-1] == system(*removal())
     assert chat.state is State.IDLE
     chat.enable_advisor()
     chat.add_user("Again.")

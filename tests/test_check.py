@@ -288,5 +288,5 @@ def test_the_outline_gives_the_same_state_as_the_whole_history(valid):
     problems = [problem for problem in problems if problem.severity == "error"]
     whole, outline = Cursor().see(*valid["messages"]), Cursor().see(*scan.outline())
     assert problems == []
-    for name in ("role", "open_calls", "owed", "used", "advice_ids", "resumes", "offered"):
+    for name in ("role", "open_calls", "owed", "used", "advice", "resumes", "offered"):
         assert getattr(outline, name) == getattr(whole, name)

@@ -15,7 +15,7 @@ from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.native_tools import AdvisorTool
 from pydantic_ai.providers.anthropic import AnthropicProvider
 
-from advisor_fsm import Advisor, Budget
+from advisor_fsm import Advisor, Budget, Scope
 from advisor_fsm.sdk import AdvisorMiddleware
 from advisor_fsm.testing import FakeAPI, Reply
 
@@ -149,11 +149,22 @@ def test_the_middleware_holds_the_ceiling_and_the_cost(host, model, declare, bro
     play(host, api, [middleware], model, declare=declare, broken=broken)
 
     assert api.refusals == []
-    assert caplog.text.count("Use a Scope") == (host.startswith("pydantic-ai") and not declare)
-    assert 2 <= api.advisor_calls <= 3
+    # An orphaned result shows that the history was cut, so nobody knows what it has spent.
+    assert caplog.text.count("advisor-conversation") == broken
+    assert api.advisor_calls in ((0,) if broken else (2, 3))
     assert middleware.usage.advisor_calls == api.advisor_calls
     assert middleware.usage.cost == list_price(api.responses)
     assert all(holds(api.requests, words) for words in (*PROMPTS, "File contents."))
+
+
+@pytest.mark.parametrize("declare", [False, True])
+def test_inside_a_scope_a_broken_history_is_advised_too(host, model, declare):
+    api = FakeAPI(story())
+    middleware = AdvisorMiddleware(None if declare else ADVISOR, Budget(max_calls=3))
+    with Scope() as scope:
+        play(host, api, [middleware], model, declare=declare, broken=True)
+    assert (api.refusals, scope.usage.cost) == ([], list_price(api.responses))
+    assert api.advisor_calls in (2, 3)
 
 
 def test_without_it_a_broken_history_is_a_400(host, model):

@@ -127,7 +127,7 @@ def test_a_repair_is_logged_without_content_or_raises(caplog):
     with pytest.raises(RepairError, match="orphan-server-result"):
         talk(governed(greedy(), repair=False)[0], list(BROKEN))
     with pytest.raises(ConfigError, match="cannot advise"):
-        talk(governed(greedy())[0], [], model="claude-fable-5-2")
+        talk(governed(greedy())[0], [], model="claude-fable-5-2", tools=[ADVISOR.to_tool()])
 
 
 def test_where_a_repair_recurs_drop_block_keeps_the_newer_thinking():
@@ -208,7 +208,7 @@ def test_each_of_the_sdks_retries_is_governed():
     client.with_options(max_retries=1).beta.messages.create(
         model=BINDING, max_tokens=9, messages=history
     )
-    assert kinds(api.requests[-1]) == ["text", "text", "tool_removal"]
+    assert kinds(api.requests[-1]) == ["text", "text", "text", "tool_removal"]
     assert (middleware.usage.unconfirmed_calls, middleware.usage.advisor_calls) == (1, 0)
 
 
@@ -235,8 +235,8 @@ def test_an_unknown_thread_is_refused_only_under_a_budget():
 def test_other_endpoints_pass_untouched_and_raw_bodies_do_not():
     api = greedy()
     client, middleware = governed(api)
-    with pytest.raises(anthropic.BadRequestError, match="advisor_tool_result"):
-        client.beta.messages.count_tokens(model=PLAIN, messages=BROKEN)
+    with pytest.raises(anthropic.NotFoundError, match="no endpoint"):
+        client.models.list()
     body = conversation(advisor=None).next_request_bytes().body
     client.post("/v1/messages", cast_to=object, content=body)
     client.messages.create(model=PLAIN, max_tokens=9, messages=[user("Go.")], tools=[tool("read")])
@@ -306,7 +306,7 @@ def test_memory_is_bounded_and_a_forgotten_conversation_keeps_its_count():
     for _ in range(20):
         talk(client, [])
     talk(client, first)
-    assert len(middleware._governor.memories) == 10
+    assert len(middleware._governor.records) == 10
     assert holds(api.requests[-1], "tool_removal")
 
 

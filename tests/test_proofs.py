@@ -9,11 +9,11 @@ from advisor_fsm.cli import main
 from advisor_fsm.conversation import building, rewinding, turns
 from advisor_fsm.conversation.facts import Facts
 from advisor_fsm.governor import building as governor_building
-from advisor_fsm.governor.hidden import Hidden
 from advisor_fsm.governor.outgoing import Outgoing
 from advisor_fsm.history import edits
 from advisor_fsm.history.messages import History
 from advisor_fsm.machine import offer, tables
+from advisor_fsm.spend.account import Account
 from advisor_fsm.spend.budget import Budget
 from advisor_fsm.testing.exhaustive import scenarios, verify
 from advisor_fsm.testing.judge import BrokenPromise
@@ -107,15 +107,15 @@ def change_before_refusing(patch):
 
 
 def forget_the_removal(patch):
-    patch.setattr(governor_building, "with_insertions", lambda messages, _: list(messages))
+    patch.setattr(governor_building, "with_insertions", lambda messages, *_: list(messages))
 
 
 def lose_dropped_advice(patch):
-    patch.setattr(Hidden, "restore", lambda _, messages: messages)
+    patch.setattr(governor_building, "restored", lambda request, _: request["messages"])
 
 
 def charge_no_conversation(patch):
-    patch.setattr(Outgoing, "charged", [])
+    patch.setattr(Account, "settle", lambda self, holder, _: self.reserved.pop(holder, None))
 
 
 def send_without_repair(patch):

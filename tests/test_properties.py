@@ -64,6 +64,8 @@ UPSET = st.one_of(
     named("interrupt"),
     named("rewind"),
     named("reload"),
+    named("lose", REPLIES),
+    named("subagent"),
 )
 CHANGE = st.one_of(
     named("set_executor", EXECUTORS),
@@ -167,14 +169,12 @@ def test_the_promises_hold_on_every_edge():
     assert all(counts[move, False] for move in ("add_user", "next_request", "answer", "fail"))
 
 
-SIGNED = REPLIES.map(lambda r: Reply("think", *r.parts, stop=r.stop, status=r.status))
-"""The governor knows a conversation by its ids and signatures."""
 HOST_MOVES = st.one_of(
-    named("answer", SIGNED), named("answer", SIGNED, st.integers(0, 12)), named("add_user")
+    named("answer", REPLIES), named("answer", REPLIES, st.integers(0, 12)), named("add_user")
 )
 
 
-@given(setups(), st.sampled_from(["faithful", "drops"]), st.lists(HOST_MOVES, min_size=4))
+@given(setups(), st.sampled_from(["faithful", "drops", "trims"]), st.lists(HOST_MOVES, min_size=4))
 def test_the_promises_hold_through_the_governor(setup, host, moves):
     referee = HostReferee(evolve(setup, host=host))
     for move in moves:

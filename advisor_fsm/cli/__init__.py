@@ -9,7 +9,6 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..conversation import Conversation
 from ..diagrams import SUFFIXES, diagram
 from ..errors import AdvisorError
 from ..machine import tables
@@ -49,7 +48,7 @@ def _verify(args: Namespace) -> int:
 def _diagram(args: Namespace) -> int:
     subject = args.machine
     if args.snapshot:
-        subject = Conversation.from_dict(next(read(args.snapshot)).value)
+        subject = next(read(args.snapshot)).conversation()
     suffix = Path(args.output or "").suffix[1:]
     by_suffix = {known: name for name, known in SUFFIXES.items()}.get(suffix, "mermaid")
     text = diagram(subject, args.format or by_suffix, title=args.title)
@@ -91,7 +90,7 @@ def _parser() -> ArgumentParser:
     draw = command("diagram", _diagram, "draw a machine, or one conversation's path")
     machines = ("conversation", "advisor")
     draw.add_argument("machine", nargs="?", choices=machines, default=machines[0])
-    draw.add_argument("--format", choices=SUFFIXES, help="default: by the output's suffix")
+    draw.add_argument("--format", choices=SUFFIXES, help="default: by the suffix, else mermaid")
     draw.add_argument("--snapshot", metavar="FILE", help="number this conversation's path")
     draw.add_argument("--title")
     return parser

@@ -9,6 +9,7 @@ from typing import Any
 
 from attrs import frozen
 
+from ..conversation import Conversation
 from ..errors import AdvisorError
 from ..wire.blocks import MAX_MESSAGES, field
 
@@ -29,6 +30,13 @@ class Document:
 
     def items(self) -> list["Document"]:
         return [Document(f"{self.source} ({i})", each) for i, each in enumerate(self.value)]
+
+    def conversation(self) -> Conversation:
+        """Open a snapshot. No command sends anything, so none needs the URLs that it left out."""
+        servers = field(self.value, "settings", "params", "mcp_servers")
+        if not isinstance(servers, list) or not all(isinstance(each, dict) for each in servers):
+            return Conversation.from_dict(self.value)
+        return Conversation.from_dict(self.value, mcp_servers=[{"url": ""} | s for s in servers])
 
     @property
     def kind(self) -> str:

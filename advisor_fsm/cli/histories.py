@@ -11,7 +11,6 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from ..conversation import Conversation
 from ..errors import AdvisorError, RepairError
 from ..rules.catalog import Problem
 from ..rules.check import check
@@ -37,7 +36,7 @@ def _requests(document: Document) -> Iterator[tuple[str, Any]]:
             request = params | betas if isinstance(params, dict) else None
             yield f"{source} (requests.{index})", request
     elif kind == "snapshot":
-        chat = Conversation.from_dict(value)
+        chat = document.conversation()
         # In any other state there is no request yet, and loading has checked the history.
         yield source, chat.next_request() if chat.can_send else _NO_REQUEST
     else:
@@ -107,7 +106,7 @@ def refuse_overwrite(output: str | None, path: str | None) -> None:
 def _repaired(document: Document, args: Namespace) -> tuple[Any, list[Any]]:
     kind, value = document.kind, document.value
     if kind == "snapshot":
-        chat = Conversation.from_dict(value)
+        chat = document.conversation()
         if args.error or args.platform:
             raise Unreadable("A snapshot is cured by fail(error), not by this command.")
         return chat.to_dict(), []

@@ -7,12 +7,13 @@ from ..errors import ConfigError, InvalidInput, InvalidTransition
 from ..history import trimming
 from ..machine.events import Listener
 from ..machine.tables import State
+from ..spend.account import LOCK
 from ..spend.budget import Budget
 from ..wire import stream
 from ..wire.advisor import Advisor
 from ..wire.blocks import MAX_MESSAGES, Request
 from ..wire.frozen import given
-from . import adoption, building, changes, flights, inputs, rewinding, shapes, turns
+from . import adoption, building, changes, flights, inputs, rewinding, secrets, shapes, turns
 from .core import Core, move
 from .facts import Facts
 from .settings import Settings, read_params, read_tools
@@ -420,12 +421,14 @@ class Conversation(Core):
     def subagent(
         self, model: str, *, advisor: Advisor | bool | None = True, **settings: Any
     ) -> Self:
-        """Start a conversation with this one's advisor, and a copy of what is left of its budget.
+        """Start a conversation that draws on this one's budget, and whose spend shows in `usage`.
+
+        It inherits `max_tokens`, and the parameters that say where a request runs and who pays.
 
         Args:
             model: The subagent's executor.
-            advisor: Another advisor, or False for none.
-            **settings: Any other argument of `Conversation`.
+            advisor: Another advisor than this one's, or False for none.
+            **settings: Any other argument of `Conversation`. A `budget` is a further limit.
 
         Returns:
             The new conversation, with no messages.
@@ -433,7 +436,14 @@ class Conversation(Core):
         Raises:
             ConfigError: As for `Conversation`.
         """
-        return type(self)(model, **changes.inherited(self._facts, advisor) | settings)
+        with self._lock, LOCK:
+            parent = self._facts
+            child = type(self)(model, **changes.inherited(parent, advisor) | settings)
+            child._facts.parents = (parent.account, *parent.parents)
+            child._facts.is_shared = parent.is_shared = True
+            child._facts.begin(State.IDLE)
+            parent.reserve()
+        return child
 
     def _take_off(self, overrides: Mapping[str, Any]) -> Request:
         facts = self._facts
@@ -442,7 +452,14 @@ class Conversation(Core):
             raise InvalidTransition(f"The history is over {MAX_MESSAGES:,} messages. Call trim.")
         if overrides:
             building.check_overrides(facts, overrides := given(overrides))
-        return building.take_off(facts, overrides)
+        if "mcp_servers" in facts.settings.params:
+            secrets.require_urls(facts.settings, ConfigError)
+        if not facts.is_shared:
+            return building.take_off(facts, overrides)
+        with LOCK:
+            request = building.take_off(facts, overrides)
+            facts.reserve()
+        return request
 
     def _check_token(self, token: int | None) -> None:
         if token is not None and token != self.request_token:

@@ -51,7 +51,7 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> Facts:
     if any(problem.rule.startswith("bound-thinking") for problem in problems):
         facts.edit(edits.leave_out_thinking, "Left out the thinking bound to the old tools.")
     facts.consultations = finished_in(all_blocks(messages))
-    if calls := len(facts.history.cursor.advice_ids):
+    if calls := facts.history.cursor.advice:
         size = trimming.rough_size(messages) if budget.max_cost else 0
         tool = settings.advisor.to_tool() if settings.advisor else None
         facts.ledger.add_earlier(calls, tool, size)

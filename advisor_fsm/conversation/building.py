@@ -25,7 +25,7 @@ from .head import Head, by_appending, by_editing, system_with_instructions, want
 def take_off(facts: Facts, overrides: Mapping[str, Any]) -> Request:
     """Bring the history up to date, and put the request in flight. It lacks only its messages."""
     is_paused = facts.state is tables.PAUSED
-    offer = facts.decide() if facts.is_under_way else None
+    offer = facts.decide(facts.stage) if facts.is_under_way else None
     goes_on = offer is not None and offer.action is not Action.END_TURN
     is_consulting = goes_on and facts.history.cursor.open_calls.advisor_ids
 

@@ -13,17 +13,17 @@ from ..spend.budget import Budget, needs_fixed_uses
 from ..wire.advisor import Advisor
 from . import turns
 from .facts import Cut, Facts
-from .settings import read_tools
+from .settings import TRANSPORT, read_tools
 
 
 def change(facts: Facts, *, warn: bool = False, **fields: Any) -> None:
     """Make a move that changes these fields of the settings, if any."""
     settings = evolve(facts.settings, **fields).checked(warn=warn) if fields else facts.settings
-    outcome = Outcome.TURN_GOES_ON
+    outcome = Outcome.NO_EFFECT
     if facts.state in tables.USERS_MOVE:
         outcome = Outcome.BUDGET_SPENT if facts.is_spent(settings=settings) else Outcome.TURN_OVER
     facts.move("change", outcome)
-    facts.settings = settings
+    facts.settings, facts.account.budget = settings, settings.budget
     facts.move_advisor()
 
 
@@ -94,13 +94,20 @@ def _cut(facts: Facts, cut: Cut | None) -> None:
         facts.move_advisor()
 
 
+_INHERITED = (
+    *("max_tokens", "inference_geo", "service_tier", "billing_policy", "metadata"),
+    *("workspace_id", "user_profile_id", *TRANSPORT),
+)
+"""Besides the first, these say where a request runs and who pays for it."""
+
+
 def inherited(facts: Facts, advisor: Advisor | bool | None) -> dict[str, Any]:
     """What a subagent starts with: the advisor if it is on, and what is left of the budget."""
-    settings, limits, ledger = facts.settings, facts.settings.budget, facts.ledger
+    params, limits, ledger = facts.settings.params, facts.settings.budget, facts.ledger
     calls, cost = Budget(limits.max_calls).left(ledger), limits.cost_left(ledger)
     return {
-        "max_tokens": settings.params.get("max_tokens"),
-        "platform": settings.platform,
+        **{name: params.get(name) for name in _INHERITED},
+        "platform": facts.settings.platform,
         "advisor": (facts.terms.advisor if advisor is True else advisor) or None,
         "budget": Budget(calls and max(calls, 0), cost, limits.keep_history),
     }

@@ -2,21 +2,23 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import wraps
 from threading import RLock
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from attrs import evolve, frozen
 
-from ..errors import AdvisorError, InvalidTransition, StaleResponse
+from ..errors import AdvisorError, InvalidTransition, SnapshotError, StaleResponse
 from ..machine import tables
 from ..machine.events import Consultation, Listener, announce, log
 from ..machine.tables import AdvisorState, State, Transition
+from ..spend.account import LOCK
 from ..spend.budget import Budget
 from ..spend.ledger import Usage
 from ..wire.advisor import Advisor
 from ..wire.blocks import Message, Request
-from . import building, rewinding, snapshot, turns
+from . import building, rewinding, secrets, snapshot, turns
 from .facts import Facts
 
 P = ParamSpec("P")
@@ -140,8 +142,9 @@ class Core:
 
     @property
     def usage(self) -> Usage:
-        """The tokens, consultations and cost so far."""
-        return self._facts.ledger.summary()
+        """The tokens, consultations and cost so far, with those of its subagents."""
+        with LOCK:
+            return self._facts.ledger.summary()
 
     @property
     def consultations(self) -> list[Consultation]:
@@ -169,7 +172,7 @@ class Core:
         Returns:
             JSON data that every later release opens. It holds no credentials.
         """
-        with self._lock:
+        with self._lock, LOCK if self._facts.is_shared else nullcontext():
             return snapshot.save(self._facts)
 
     @classmethod
@@ -187,7 +190,7 @@ class Core:
             The conversation, in the state in which it was saved.
 
         Raises:
-            SnapshotError: The snapshot is corrupt, or comes from a newer release.
+            SnapshotError: The snapshot is corrupt or newer, or `mcp_servers` is needed again.
             ConfigError: A parameter cannot be replaced this way.
         """
         facts = snapshot.load(data)
@@ -196,6 +199,7 @@ class Core:
             if facts.head:
                 settings = facts.head.settings.overridden(params).checked()
                 facts.head = evolve(facts.head, settings=settings)
+        secrets.require_urls(facts.settings, SnapshotError)
         return cls.__new__(cls)._start(facts, listener)
 
     def __copy__(self, _memo: object = None) -> Self:
@@ -205,8 +209,12 @@ class Core:
 
     __deepcopy__ = __copy__
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self).from_dict, (self.to_dict(),)
+    def __getstate__(self) -> dict[str, Any]:
+        return self.to_dict()
+
+    def __setstate__(self, data: Mapping[str, Any]) -> None:
+        # Unpickling takes no arguments, so a URL that is missing is asked for at the next request.
+        self._start(snapshot.load(data), None)
 
     def __repr__(self) -> str:
         count = len(self._facts.history.messages)

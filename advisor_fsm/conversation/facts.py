@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Self
 
-from attrs import Factory, define, evolve, frozen
+from attrs import Factory, define, evolve, field, frozen
 
 from .. import prompts
 from ..history import edits, voiding
@@ -13,6 +13,8 @@ from ..machine.events import Consultation
 from ..machine.exchange import Exchange
 from ..machine.offer import Offer, Stage, Terms, Turn
 from ..machine.tables import AdvisorState, Outcome, State, Transition
+from ..spend.account import LOCK, Account, least
+from ..spend.budget import Budget, tightest
 from ..spend.ledger import Ledger
 from ..wire.blocks import Block, Message, user_message
 from ..wire.frozen import FrozenDict, copy_fields, freeze
@@ -20,7 +22,7 @@ from .head import Head
 from .settings import Settings
 
 
-@define
+@define(eq=False)
 class Flight(Exchange):
     resumes_pause: bool = False
     forced: bool = False
@@ -42,7 +44,7 @@ class Plan:
     settings: Settings
     offer: Offer
     revision: int
-    params: Block
+    params: Block = field(repr=False)
 
 
 @define
@@ -76,7 +78,11 @@ class Facts:
     responses: dict[str, Sequence[Block]] = Factory(dict)
 
     # The record.
-    ledger: Ledger = Factory(Ledger)
+    account: Account = Factory(Account)
+    parents: tuple[Account, ...] = ()
+    """For a subagent, the accounts that it draws on besides its own."""
+    is_shared: bool = False
+    """Whether it is a subagent or has one, so that other threads may use these accounts."""
     consultations: list[Consultation] = Factory(list)
     transcript: list[Message] = Factory(list)
     path: list[Transition] = Factory(list)
@@ -87,8 +93,8 @@ class Facts:
     def begin(self, state: State) -> Self:
         """Take up a first state. At the user's move, the budget says which one it is."""
         if state in tables.USERS_MOVE:
-            state = tables.CONVERSATION.next(state, self.ending())
-        self.state = state
+            state = tables.EXHAUSTED if self.is_spent() else tables.IDLE
+        self.state, self.account.budget = state, self.settings.budget
         self.advisor_state = self.decide().state
         return self
 
@@ -110,32 +116,65 @@ class Facts:
             self.advisor_state = dest
 
     def decide(self, stage: Stage | None = None, state: AdvisorState | None = None) -> Offer:
-        """What to do about the advisor, by default as things stand. This changes nothing."""
-        stage = stage or self.stage
+        """What to do about the advisor in a request at this `stage`, or else as things stand."""
+        is_for_request, stage = stage is not None, stage or self.stage
         # A pause is resumed with the same tools, but those of an adopted one were never seen.
         is_fixed = self.bound or self.distrust or (stage == "paused" and self.requests > 0)
         turn = Turn(stage, self.history.cursor, self.head.advisor if self.head else None, is_fixed)
-        left = self.settings.budget.left(self.ledger)
+        # What others have reserved matters only to a request that is being built.
+        left = self._left(self.settings.budget, reserved=is_for_request)
         return offer.decide(state or self.advisor_state, self.terms, turn, left)
 
     def is_spent(self, *more: Ledger, settings: Settings | None = None) -> bool:
         """Whether a new turn could not afford the advisor, after `more` and under `settings`."""
         settings = settings or self.settings
-        terms = Terms(settings.advisor, settings.budget, settings.executor, self.distrust)
-        left = settings.budget.left(self.ledger, *more)
+        terms = Terms(settings.advisor, self._limits(settings), settings.executor, self.distrust)
+        left = self._left(settings.budget, *more, reserved=False)
         return settings.advisor is not None and not offer.is_affordable(terms, left)
 
     def ending(self, *more: Ledger, held: list[Message] | None = None) -> Outcome:
         """The outcome of a move that ends the turn, having spent `more` and left this `held`."""
+        if self.state in tables.USERS_MOVE:
+            return Outcome.NO_EFFECT
         if self.held if held is None else held:
             return Outcome.INPUT_HELD
         return Outcome.BUDGET_SPENT if self.is_spent(*more) else Outcome.TURN_OVER
+
+    def _limits(self, settings: Settings) -> Budget:
+        if not self.parents:
+            return settings.budget
+        return tightest(settings.budget, *(parent.budget for parent in self.parents))
+
+    def _left(self, budget: Budget, *more: Ledger, reserved: bool) -> int | None:
+        if not self.is_shared:
+            return budget.left(self.account.ledger, *more)
+        with LOCK:
+            accounts = (evolve(self.account, budget=budget), *self.parents)
+            return least(each.left(budget, *more, reserved=reserved) for each in accounts)
+
+    def reserve(self) -> None:
+        """Let those who share the budget know what the request in flight may bring."""
+        if flight := self.flight:
+            for account in (self.account, *self.parents):
+                account.reserved[flight] = flight.reservation(self.ledger.context_tokens)
+
+    def settle(self, spent: Ledger) -> None:
+        """End the flight, and charge it."""
+        with LOCK:
+            self.account.settle(self.flight, spent)
+            for parent in self.parents:
+                parent.settle(self.flight, evolve(spent, context_tokens=0))
+        self.flight = None
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.account.ledger
 
     @property
     def terms(self) -> Terms:
         settings = self.settings
         advisor = settings.advisor if settings.enabled else None
-        return Terms(advisor, settings.budget, settings.executor, self.distrust)
+        return Terms(advisor, self._limits(settings), settings.executor, self.distrust)
 
     @property
     def stage(self) -> Stage:

@@ -156,8 +156,7 @@ def _is_signed_summary(content: Content) -> bool:
 
 def _land(facts: Facts, response: Response | None, settlement: Settlement) -> None:
     """End the flight, and record what came of it."""
-    facts.flight = None
-    facts.ledger.add(settlement.spent)
+    facts.settle(settlement.spent)
     facts.events += settlement.events
     if response:
         content, stop = response.content, response.stop_reason

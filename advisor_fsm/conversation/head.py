@@ -16,7 +16,7 @@ from ..machine.offer import Action, Offer
 from ..wire import blocks
 from ..wire.blocks import Block, Request, tool_change, without
 from ..wire.frozen import freeze, given
-from ..wire.models import accepts, executors_of, lookup
+from ..wire.models import can_advise
 from .settings import Settings
 
 
@@ -73,20 +73,15 @@ def by_appending(
     for key, tool in known.items():
         if key in wanted_by_key:
             continue
-        if "name" not in tool or not _pairs_with(settings, tool):
+        # A removed advisor is still declared, so the API still checks the pair.
+        is_refused = blocks.is_advisor_tool(tool) and not can_advise(tool["model"], settings.params)
+        if "name" not in tool or is_refused:
             return None
         if cursor.offered.get(key) is not False:
-            changes.append(tool_change("tool_removal", key))
+            changes += edits.removal_of(key)
     if edits.loadable(tools) != tools:
         return None
     return Head(settings, tuple(tools), settings.params.get("system")), changes
-
-
-def _pairs_with(settings: Settings, tool: Block) -> bool:
-    """A removed advisor is still declared, so the API still checks the pair."""
-    return not blocks.is_advisor_tool(tool) or all(
-        accepts(executor, lookup(tool["model"])) for executor in executors_of(settings.params)
-    )
 
 
 def by_editing(settings: Settings, wanted: Sequence[Block], head: Head | None, system: Any) -> Head:

@@ -29,8 +29,8 @@ _CHANGE_THE_RULES = {
 
 @attrs.frozen
 class Settings:
-    params: Block
-    """The request's parameters, without `messages` and `tools`."""
+    params: Block = attrs.field(repr=False)
+    """The request's parameters, without `messages` and `tools`. They may hold credentials."""
     tools: tuple[Block, ...] = ()
     advisor: Advisor | None = None
     budget: Budget = Budget()  # noqa: RUF009 (it is frozen)

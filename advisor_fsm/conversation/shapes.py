@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from attrs import frozen
+from attrs import field, frozen
 
 from ..history.messages import encode
 from ..wire.blocks import Request, without
@@ -22,10 +22,10 @@ _COUNTED = (
 
 @frozen
 class EncodedRequest:
-    """A body and headers for `POST /v1/messages`. The caller adds authentication."""
+    """A body and headers for `POST /v1/messages`. Either may hold credentials."""
 
-    body: bytes
-    headers: Mapping[str, str]
+    body: bytes = field(repr=lambda body: f"<{len(body):,} bytes>")
+    headers: Mapping[str, str] = field(repr=lambda headers: f"<{', '.join(headers)}>")
 
 
 def for_count_tokens(request: Request) -> Request:

@@ -1,6 +1,5 @@
 """A conversation to and from the stored schema, without its credentials."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from ..machine import tables
 from ..machine.events import Consultation
 from ..machine.tables import AdvisorState, State
 from ..rules.check import check_settings
+from ..spend.account import Account
 from ..spend.budget import Budget
 from ..spend.ledger import Ledger
 from ..wire import formats
@@ -22,12 +22,10 @@ from ..wire.stream import OpenBlock, Stream
 from .adoption import history_faults
 from .facts import Cut, Facts, Flight
 from .head import Head
-from .settings import TRANSPORT, Settings, read_params, read_tools
+from .secrets import public_params
+from .settings import Settings, read_params, read_tools
 
 _MENDED_LATER = "prefill-whitespace cache-limit cache-order unknown-reference too-large"
-_SECRET_IN_URL = re.compile(
-    r"(?<=//)[^/@]*@|(?<=[?&])[^=&]*(token|key|secret|auth|sig|pass)[^=&]*=[^&#]*&?", re.IGNORECASE
-)
 _EDGES = {f"{e.source} {e.move} {e.dest}": e for e in tables.CONVERSATION.edges.values()}
 
 
@@ -58,15 +56,7 @@ def save(facts: Facts) -> dict[str, Any]:
 
 
 def _save_settings(settings: Settings) -> Block:
-    params = without(settings.params, *TRANSPORT)
-    if isinstance(timeout := settings.params.get("timeout"), int | float):
-        params["timeout"] = timeout
-    if "mcp_servers" in params:
-        params["mcp_servers"] = [
-            without(server, "authorization_token", "headers")
-            | ({"url": _SECRET_IN_URL.sub("", str(server["url"]))} if "url" in server else {})
-            for server in params["mcp_servers"]
-        ]
+    params = public_params(settings.params)
     advisor = settings.advisor and settings.advisor.to_tool()
     return formats.fields(formats.Settings, settings, params=params, advisor=advisor)
 
@@ -95,7 +85,7 @@ def load(data: Mapping[str, Any]) -> Facts:
             path=[_EDGES[step] for step in stored["path"]],
             held_past_turn=stored["turn"] == "over" and bool(stored["held"]),
             cut=stored["cut"] and Cut(**stored["cut"]),
-            ledger=Ledger.from_stored(stored["ledger"]),
+            account=Account(Ledger.from_stored(stored["ledger"])),
             consultations=[Consultation(**each) for each in stored["consultations"]],
             **{name: stored[name] for name in plain.split()},
         )

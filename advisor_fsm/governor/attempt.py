@@ -1,25 +1,35 @@
 """One request that the governor has let through, until it has been charged exactly once."""
 
+import json
 from contextlib import suppress
 from typing import Any
 
+from attrs import evolve
+
 from ..errors import ProtocolError
+from ..history.voiding import CONTINUE
 from ..machine.events import announce, log
 from ..machine.exchange import Exchange, settle
 from ..machine.failure import Verdict, diagnose
-from ..spend.scope import LOCK
-from ..wire.blocks import Request, all_blocks, drops_invalid_thinking, is_advice, mark_of
-from ..wire.responses import CUT_OFF, PAUSES, Response, read_response
+from ..spend.account import LOCK
+from ..spend.ledger import Ledger
+from ..wire import blocks
+from ..wire.blocks import Request, all_blocks, mark_of
+from ..wire.responses import CUT_OFF, DISCARDED, PAUSES, Response, read_response
 from ..wire.stream import is_ignored, read_event
-from .memory import Thread
+from . import restoring, thinking, threads
 from .outgoing import Outgoing, ReplayNeeded
+from .records import ENTRY_BYTES, Standing
+from .rounds import Round, marks_in
 
 
 class Attempt:
-    """Send `request`, and report what came of it: `receive`, `feed` or `fail`."""
+    """Send `request`, and report what came of it: `receive`, `feed`, `fail` or `cancel`."""
 
-    def __init__(self, out: Outgoing, asked: Request) -> None:
-        self.out, self.request, self._asked, self.is_over = out, out.request, asked, False
+    def __init__(self, out: Outgoing, total: Ledger) -> None:
+        self.request, self.is_over, self._out, self._total = out.request, False, out, total
+        self.standing = out.lineage.standing
+        """Where the conversation stands, before the attempt and then after it."""
         self._exchange = Exchange(str(out.request.get("model")), out.advisor, out.cursor)
 
     def receive(self, response: Any) -> None:
@@ -36,7 +46,7 @@ class Attempt:
         if exchange.stream.add_piece(event) or is_ignored(event):
             return
         with suppress(ProtocolError):
-            announce(exchange.add(read_event(event)), self.out.policy.listener)
+            announce(exchange.add(read_event(event)), self._out.policy.listener)
             if event["type"] == "message_stop":
                 self._settle(exchange.stream.so_far(exchange.model, whole=True), lost=False)
 
@@ -44,68 +54,110 @@ class Attempt:
         """End an attempt that brought no whole response. True if one more would be cured."""
         if self.is_over:
             return False
-        out, exchange = self.out, self._exchange
-        began = exchange.stream.has_begun
-        verdict = diagnose(error, self.request, distrust=out.edits.distrust, began=began)
-        self._settle(exchange.stream.so_far(exchange.model, whole=False), lost=verdict.lost)
-        return out.policy.repair and self._learn(verdict)
+        out, stream = self._out, self._exchange.stream
+        verdict = diagnose(error, self.request, distrust=out.edits.distrust, began=stream.has_begun)
+        if not verdict.lost:
+            out.edits = self.standing.edits  # What this request added to them never took effect.
+        is_cured = out.policy.repair and not out.is_thread and self._learn(verdict)
+        self._settle(stream.so_far(self._exchange.model, whole=False), lost=verdict.lost)
+        if out.policy.repair and out.is_thread and verdict.is_history_fault:
+            raise ReplayNeeded("the thread's history needs a repair")
+        return is_cured
+
+    def cancel(self) -> None:
+        """End an attempt that was never sent."""
+        self._out.edits = self.standing.edits
+        self._settle(None, lost=False)
 
     def _learn(self, verdict: Verdict) -> bool:
-        """Remember a cure, since the host's later requests will need it as well."""
-        out, rule = self.out, verdict.cure
-        if out.is_thread and verdict.is_history_fault:
-            raise ReplayNeeded("the thread's history needs a repair")
+        """Note the cure, since the host's later requests will need it as well."""
+        out, edits, rule = self._out, self._out.edits, verdict.cure
         if not rule:
             return False
-        before, after = _marks(self.request), _marks(rule.mend(self.request))
-        out.edits = edits = out.memory.edits  # What this request added to them never took effect.
-        may_drop_blocks = out.can_drop_blocks and not drops_invalid_thinking(self.request)
-        if rule.name == "bound-thinking" and may_drop_blocks:
-            out.note(drop_block=True)
-        elif verdict.distrusts or (before == after and not verdict.ends_pause):
+        gone = _marks(self.request) - _marks(rule.mend(self.request))
+        if rule.name == "bound-thinking":
+            if out.can_drop_blocks and not blocks.drops_invalid_thinking(self.request):
+                out.note(drop_block=True)
+            else:
+                thinking.void_all_thinking(out)
+        elif verdict.distrusts or not (gone or verdict.ends_pause):
             out.note(distrust=edits.distrust or verdict.distrusts, cures=edits.cures | {rule})
         else:
-            out.note(left_out=edits.left_out | (before - after))
-        out.cure = rule if verdict.ends_pause else None
-        out.memory.edits = out.edits
+            out.note(left_out=edits.left_out | gone)
+        if verdict.ends_pause:
+            out.note_appended(CONTINUE)
         log.warning("Retrying after a 400: %s", rule.repaired)
         return True
 
     def _settle(self, response: Response | None, *, lost: bool) -> None:
-        out = self.out
-        context = out.memory.spend.ledger.context_tokens
-        settlement = settle(self._exchange, response, context, lost=lost)
-        advice = {b["tool_use_id"] for b in (response.content if response else ()) if is_advice(b)}
+        out, before = self._out, self.standing
+        spent, events, was_ignored = settle(
+            self._exchange, response, before.context_tokens, lost=lost
+        )
+        out.note(distrust=out.edits.distrust or was_ignored)
+        kept = _Reply(out, response) if response and (response.content or not lost) else None
         with LOCK:
             if self.is_over:
                 return
             self.is_over = True
-            out.policy.total.add(settlement.spent)
-            for spend in out.charged:
-                spend.reserved -= out.reserved
-                spend.ledger.add(settlement.spent)
-                spend.advice_ids |= advice
-            if settlement.removal_was_ignored:
-                out.note(distrust=True)
-            if response:
-                self._remember(response, whole=not (lost or settlement.removal_was_ignored))
-        announce(settlement.events, out.policy.listener)
+            self._total.add(spent)
+            for scope in out.policy.scopes:
+                scope.settle(out, spent)
+            before.account.settle(out, advice := spent.of_the_advisor())
+            branch = before.branch if advice == Ledger() else before.branch.plus(advice)
+            after = evolve(
+                before, branch=branch, edits=out.edits, context_tokens=spent.context_tokens
+            )
+            self.standing = after
+            if kept:
+                kept.remember(after, continues_thread=not (lost or was_ignored))
+            is_news = out.lineage.is_retry or (branch, out.edits) != (before.branch, before.edits)
+            if is_news and (lost or not kept or kept.will_not_show):
+                out.lineage.leave_for_retry(after)
+        announce(events, out.policy.listener)
 
-    def _remember(self, response: Response, *, whole: bool) -> None:
-        out, memory, content = self.out, self.out.memory, response.content
-        if response.stop_reason and out.is_added:
-            memory.hidden.keep(out.unedited, content)
-        if response.stop_reason in CUT_OFF:
+
+class _Reply:
+    """A response, made ready to be remembered. That reads content, so it is done without `LOCK`."""
+
+    def __init__(self, out: Outgoing, response: Response) -> None:
+        self._out, self._response, content = out, response, list(response.content)
+        current, stop = out.lineage.rounds[-1], response.stop_reason
+        if stop in CUT_OFF and blocks.field(out.request, "resumption", "type") != "enabled":
             cut = {block["id"] for block in content if block["type"] == "tool_use"}
             out.note(left_out=out.edits.left_out | cut)
-        if response.stop_reason:
-            out.note(has_paused=response.stop_reason in PAUSES)
-            memory.edits = out.edits
-        memory.thread = None
-        if whole and response.id and self.request.get("thread"):
-            out.cursor.see({"role": "assistant", "content": content})
-            memory.thread = Thread(response.id, out.cursor, out.advisor)
-        out.policy.memories.keep(memory, self._asked, content)
+            content = [block for block in content if block["type"] != "tool_use"]
+        if stop not in (None, *DISCARDED):
+            out.note(has_paused=stop in PAUSES)
+        reply = [*current.reply, {"role": "assistant", "content": content}]
+        self._round, whole = Round(current.question, reply), [*out.begun, *response.content]
+        self._shape, self._dropped = thinking.shape_of(whole), restoring.dropped_from(whole)
+        self._keys = marks_in(whole)
+        if self._dropped and not out.is_thread:
+            self._keys += restoring.proof_keys(out.asked, out.lineage, self._dropped)
+        self.will_not_show = stop in DISCARDED or Round((), reply[-1:]).is_wordless
+        """Whether the host's next request may hold no trace of it."""
+
+    def remember(self, standing: Standing, *, continues_thread: bool) -> None:
+        out, response, records = self._out, self._response, self._out.lineage.records
+        size = _bytes_of(self._dropped.blocks) if self._dropped else 0
+        if standing.edits is not out.lineage.standing.edits:
+            size += 8 * len(standing.edits.inserted) + 100 * len(standing.edits.left_out)
+        parts = {"shape": self._shape, "dropped": self._dropped, "keys": tuple(self._keys)}
+        record = out.lineage.remember(self._round, response.content, standing, size, **parts)
+        if continues_thread and response.id and out.request.get("thread"):
+            records.forget(threads.thread_key(out.request))
+            if out.lineage.record or not out.is_thread:
+                thread = threads.Thread.after(out, record, list(response.content))
+                records.put(
+                    ("thread", response.id), thread, 2 * ENTRY_BYTES + _bytes_of(thread.reply)
+                )
+
+
+def _bytes_of(data: object) -> int:
+    """A high estimate of the memory that JSON data holds."""
+    text = json.dumps(data)
+    return len(text) + 400 * text.count('{"')
 
 
 def _marks(request: Request) -> set[str]:

@@ -3,97 +3,122 @@
 from ..errors import BudgetError
 from ..history import trimming
 from ..history.cursor import Cursor
-from ..history.voiding import without_void_choice
+from ..machine import tables
+from ..machine.offer import Action, Offer, Terms
 from ..rules.catalog import Problem
-from ..rules.check import errors_in
-from ..spend.scope import LOCK
-from ..wire import blocks
-from ..wire.blocks import Request, advisor_in, field, is_advisor_tool, user_message
-from .memory import Memory, Thread
+from ..spend.account import LOCK
+from ..spend.ledger import Ledger
+from ..wire import blocks, models
+from ..wire.blocks import Request, advisor_in, is_advisor_block, is_advisor_tool
+from .lineage import Lineage, trace
 from .offering import hold_budget
-from .outgoing import Outgoing, Policy, ReplayNeeded
+from .outgoing import Outgoing, Policy
+from .records import Records, Standing
 from .recurring import with_insertions
+from .restoring import restored
+from .rounds import Rounds
+from .thinking import leave_out_void_thinking
+
+_SIGNS_OF_A_CUT = ("orphan-result", "orphan-server-result")
 
 
-def build(request: Request, policy: Policy, failed: Outgoing | None) -> Outgoing:
-    is_thread = field(request, "thread", "type") == "continue"
-    out = _continue_thread(request, policy) if is_thread else _with_history(request, policy, failed)
-    if policy.limited and out.advisor:
+def identify(
+    asked: Request, policy: Policy, records: Records, retried: Standing | None
+) -> tuple[Outgoing, list[Problem]]:
+    """Check a request and find its conversation. The result is still unedited."""
+    request = _with_advisor(asked, policy)
+    problems, cursor = policy.examine(request)
+    if policy.limits.is_limited and advisor_in(cursor.inline_tools.values()):
+        raise BudgetError("The advisor is defined inside the history. Declare it in tools instead.")
+    rounds, tool = Rounds(request["messages"]), advisor_in(request.get("tools"))
+    is_incomplete = cursor.has_compaction or any(p.rule in _SIGNS_OF_A_CUT for p in problems)
+
+    def price(calls: int) -> Ledger:
+        earlier = Ledger()
+        size = trimming.rough_size(request["messages"]) if policy.limits.max_cost else 0
+        earlier.add_earlier(calls, tool, size)
+        return earlier
+
+    with LOCK:
+        records.host_drops |= (
+            policy.host_drops and bool(tool) and not advisor_in(asked.get("tools"))
+        )
+        lineage = trace(records, rounds, policy.name)
+        lineage.take_up_retry(retried)
+        lineage.adopt(cursor.advice, price, is_incomplete=is_incomplete)
+    edits, begun = lineage.standing.edits, rounds[-1].content
+    return Outgoing(policy, lineage, asked, request, cursor, edits, begun), problems
+
+
+def govern(out: Outgoing, problems: list[Problem]) -> None:
+    """Make the edits that are in force, repair, and hold the budget."""
+    policy, is_removed_by_host = out.policy, out.cursor.advisor_removed
+    whole = _with_dropped_blocks(out)
+    if _with_insertions(out) or whole is not out.lineage.rounds:
+        problems, out.cursor = policy.examine(out.request)
+    policy.refuse_unless_repairing(problems)
+    if policy.repair and (problems or out.edits.left_out or out.edits.cures):
+        out.edit(out.edits.cured(out.request))
+    out.advisor = advisor_in(out.request.get("tools"))
+    if not out.advisor:
+        out.note(offer=Offer(tables.OFF, Action.DROP))
+    elif not is_removed_by_host:
         hold_budget(out, out.advisor)
+    if blocks.token_of(out.asked) and not blocks.token_of(out.request):
+        out.edit(out.request)  # What only the token allowed, such as a prefill, needs a repair.
     if out.edits.drop_block:
         out.request = out.dropping_blocks(out.request)
-    return out
+    leave_out_void_thinking(out, whole)
 
 
-def _with_history(request: Request, policy: Policy, failed: Outgoing | None) -> Outgoing:
-    tools, is_added = request.get("tools") or [], False
-    if isinstance(tools, list):
-        if policy.advisor:
-            others = [tool for tool in tools if not is_advisor_tool(tool)]
-            is_added = others == tools
-            request = {**request, "tools": [*others, policy.advisor.to_tool()]}
-        request = Cursor().with_betas(request)
-    problems, cursor = policy.examine(request)
-    if policy.limited and advisor_in(cursor.inline_tools.values()):
-        raise BudgetError("The advisor is defined inside the history. Declare it in tools instead.")
-    advice, is_off = set(cursor.advice_ids), cursor.advisor_removed
-    shows_advisor, memories = cursor.has_advisor_blocks, policy.memories
-    with LOCK:
-        memory = failed.memory if failed else memories.recall(request, shows_advisor=shows_advisor)
-    edits, messages = (failed or memory).edits, request["messages"]
-    hides = memory.hidden.by_message and not shows_advisor
-    unedited = memory.hidden.restore(messages) if hides else messages
-    inserted = [i for i in edits.inserted if i.message["role"] == "user" or not edits.distrust]
-    if inserted or unedited is not messages:
-        request = {**request, "messages": with_insertions(unedited, inserted)}
-        request = Cursor().see(*(each.message for each in inserted)).with_betas(request)
-        problems, cursor = policy.examine(request)
-    policy.refuse_unless_repairing(problems)
-    out = Outgoing(policy, memory, request, cursor, edits, unedited, is_added=is_added)
-    if policy.repair and (problems or edits.left_out or edits.cures):
-        out.edit(edits.cured(request))
-    if failed and failed.cure:
-        out.edit(failed.cure.mend(out.request))
-    # Where the host has removed the advisor itself, there is nothing to hold.
-    out.advisor = None if is_off else advisor_in(out.request.get("tools"))
-    _count_earlier(out, advice)
-    return out
+def _with_advisor(request: Request, policy: Policy) -> Request:
+    """Add the host's advisor, if it can advise here."""
+    tools, advisor = request.get("tools") or [], policy.advisor
+    if not isinstance(tools, list):
+        return request
+    others = [tool for tool in tools if not is_advisor_tool(tool)]
+    if (
+        advisor
+        and models.PLATFORMS[models.platform_of(request, policy.platform)]
+        and models.can_advise(advisor.model, request)
+        and not any(blocks.field(tool, "name") == blocks.ADVISOR for tool in others)
+    ):
+        request = {**request, "tools": [*others, advisor.to_tool()]}
+    return Cursor().with_betas(request)
 
 
-def _count_earlier(out: Outgoing, advice: set[str]) -> None:
-    """Charge the consultations that the history shows, and that were not seen to happen."""
-    for spend in out.charged:
-        if advice - spend.advice_ids:
-            size = trimming.rough_size(out.request["messages"]) if out.policy.budget.max_cost else 0
-            with LOCK:
-                spend.ledger.add_earlier(len(advice - spend.advice_ids), out.advisor, size)
-                spend.advice_ids |= advice
+def _with_dropped_blocks(out: Outgoing) -> Rounds:
+    """Put back the advisor's blocks that the host dropped, and return the history with them."""
+    lineage = out.lineage
+    if advisor_in(out.request.get("tools")) and _may_lack_blocks(out, lineage):
+        messages = restored(out.asked, lineage)
+        if messages != out.request["messages"]:
+            out.request, whole = {**out.request, "messages": messages}, Rounds(messages)
+            out.begun = whole[-1].content
+            out.note(restores=True)
+            return whole
+    return lineage.rounds
 
 
-def _continue_thread(request: Request, policy: Policy) -> Outgoing:
-    """The server holds the history and the tools, so this is sent as it is, or not at all."""
-    previous = str(field(request, "thread", "previous_message_id"))
-    memory = policy.memories.get(previous) or Memory()
-    thread, problems = memory.thread, errors_in(request, policy.platform)
-    if thread is None or thread.response_id != previous:
-        if policy.limited:
-            raise ReplayNeeded("the budget cannot be held on a thread whose history is unknown")
-        thread = Thread(previous, Cursor(), policy.advisor.to_tool() if policy.advisor else None)
-    elif not problems and request["messages"]:
-        problems = _problems_after(thread.cursor, request)
-    if problems := [problem for problem in problems if problem.rule != "missing-beta"]:
-        policy.refuse_unless_repairing(problems)
-        raise ReplayNeeded(f"the history needs a repair ({problems[0]})")
-    cursor = thread.cursor.copy().see(*request["messages"])
-    # A toolset has no name, and so stands for the thread's other tools.
-    whole = cursor.with_betas({**request, "tools": [{}, *filter(None, [thread.advisor])]})
-    request = blocks.without(without_void_choice(whole, cursor), "tools")
-    return Outgoing(policy, memory, request, cursor, memory.edits, [], thread.advisor)
+def _with_insertions(out: Outgoing) -> bool:
+    """Put back the governor's own messages that still have a place, and say if there are any."""
+    if not out.edits.inserted:
+        return False
+    lineage, request = out.lineage, out.request
+    terms = Terms(None, out.policy.budget, models.traits_of(request), out.edits.distrust)
+    takes_switches = terms.appends and advisor_in(request.get("tools"))
+    kept = (each for each in out.edits.inserted if each.depth >= lineage.shift + lineage.start)
+    out.note(inserted=tuple(i for i in kept if takes_switches or i.message["role"] == "user"))
+    messages = with_insertions(request["messages"], out.edits.inserted, lineage.shift)
+    cursor = Cursor().see(*(each.message for each in out.edits.inserted))
+    out.request = cursor.with_betas({**request, "messages": messages})
+    return True
 
 
-def _problems_after(cursor: Cursor, request: Request) -> list[Problem]:
-    """Judge the new messages behind a stand-in for the calls that the thread has left open."""
-    calls = [*(call.block for call in cursor.open_calls.values()), *cursor.owed.values()]
-    held = [user_message("…"), {"role": "assistant", "content": calls or "…"}]
-    waived = ("unknown-reference", "system-placement")
-    return [p for p in errors_in([*held, *request["messages"]]) if p.rule not in waived]
+def _may_lack_blocks(out: Outgoing, lineage: Lineage) -> bool:
+    """Restoring reads the whole history, which a host that keeps the blocks is spared."""
+    record, shown = lineage.record, lineage.shown
+    due = len(record.dropped.blocks) if record and record.dropped else 0
+    lacks_last = shown is not None and sum(map(is_advisor_block, shown.content)) < due
+    has_lost_all = lineage.standing.branch.advisor_calls > 0 and not out.cursor.has_advisor_blocks
+    return lacks_last or out.edits.restores or has_lost_all

@@ -2,40 +2,50 @@
 
 from ..errors import BudgetError
 from ..history.cursor import Cursor
+from ..history.edits import removal_of
 from ..history.voiding import without_void_choice
 from ..machine import offer, tables
 from ..machine.events import log
 from ..machine.offer import Action, Offer, Terms, Turn
 from ..rules import steps
+from ..spend.account import LOCK, Reservation, least
 from ..spend.budget import check_budget
-from ..spend.scope import LOCK
 from ..wire import blocks
 from ..wire.advisor import Advisor
-from ..wire.blocks import Block, is_advisor_tool
+from ..wire.blocks import ADVISOR, Block, is_advisor_tool
 from ..wire.models import traits_of
 from .outgoing import Outgoing, ReplayNeeded
-from .recurring import Insertion, at_the_end, rounds, with_insertions
+from .recurring import Insertion, with_insertions
+from .rounds import Rounds
+
+_REMOVAL = {"role": "system", "content": removal_of(ADVISOR)}
+_ADDITION = {"role": "system", "content": [blocks.tool_change("tool_addition", ADVISOR)]}
+_UNKNOWN_SPEND = (
+    "A history that this process does not know may have lost consultations, so it gets no new one. "
+    "Name each conversation with the header `advisor-conversation`, or use a Scope."
+)
 
 
 def hold_budget(out: Outgoing, tool: Block) -> None:
-    budget, advisor, executor = out.policy.budget, Advisor.from_tool(tool), traits_of(out.request)
+    budget, advisor, executor = out.policy.limits, Advisor.from_tool(tool), traits_of(out.request)
     check_budget(budget, advisor, executor, out.request)
     terms = Terms(advisor, budget, executor, out.edits.distrust)
+    is_new = out.edits.offer is None
     last = out.edits.offer or Offer(tables.ON, Action.OFFER, budget.max_uses(advisor))
-    if last.state is tables.OFF and executor.binds and not terms.appends:
-        terms.advisor = None  # Declaring it again would void the thinking.
-    while (decided := _decide(out, terms, last)).action is Action.END_TURN:
+    while (decided := _decide(out, terms, last, tool)).action is Action.END_TURN:
         out.note(left_out=out.edits.left_out | set(out.cursor.open_calls))
         out.edit(steps.end_pause(out.request))
     if decided.state is tables.OFF and last.state is not tables.OFF:
         log.info("The budget allows no more consultations, so the advisor is switched off.")
-    is_offered, is_new = decided.action is Action.OFFER, not out.edits.offer
-    max_uses = decided.max_uses if is_offered else out.edits.max_uses or last.max_uses
+    is_offered = decided.action is Action.OFFER
+    max_uses = decided.max_uses if is_offered else out.edits.max_uses or budget.max_uses(advisor)
     out.note(offer=decided, max_uses=max_uses)
     if out.is_thread:
         return
     if max_uses != tool.get("max_uses"):
-        out.advisor = {**tool, "max_uses": max_uses}
+        out.advisor = blocks.without(tool, "max_uses") | (
+            {"max_uses": max_uses} if max_uses else {}
+        )
         tools = [out.advisor if is_advisor_tool(each) else each for each in out.request["tools"]]
         out.request = {**out.request, "tools": tools}
     if decided.action in (Action.DROP, Action.UNDECLARE):
@@ -43,61 +53,84 @@ def hold_budget(out: Outgoing, tool: Block) -> None:
         out.edit(step(out.request))
         out.advisor = None
     elif is_offered == out.cursor.advisor_removed:
-        _switch(out, "tool_addition" if is_offered else "tool_removal", terms if is_new else None)
-    out.request = without_void_choice(out.request, out.cursor)
+        places = _earlier_places(out, terms) if is_new and not is_offered else []
+        _switch(out, _ADDITION if is_offered else _REMOVAL, places)
+    if "tool_choice" in out.request:
+        out.request = without_void_choice(out.request, out.cursor)
 
 
-def _decide(out: Outgoing, terms: Terms, last: Offer) -> Offer:
+def _decide(out: Outgoing, terms: Terms, last: Offer, tool: Block) -> Offer:
     """Decide, and reserve what the request may bring, in one step. `KEEP` is spelled out."""
-    cursor = out.cursor
-    is_paused = cursor.role == "assistant" and (cursor.resumes or out.edits.has_paused)
+    cursor, token = out.cursor, blocks.token_of(out.request)
+    is_paused = cursor.role == "assistant" and bool(cursor.resumes or out.edits.has_paused or token)
     is_declared = last.action in (Action.OFFER, Action.REMOVE)
-    declared = {"max_uses": out.edits.max_uses or last.max_uses} if is_declared else None
+    declared = {"max_uses": last.max_uses or out.edits.max_uses} if is_declared else None
     is_fixed = terms.executor.binds or terms.distrust or (is_paused and bool(out.edits.offer))
     turn = Turn("paused" if is_paused else "open", cursor, declared, is_fixed)
     with LOCK:
-        spends = out.scopes or (out.memory.spend,)
-        lefts = (terms.budget.left(spend.ledger, reserved=spend.reserved) for spend in spends)
-        left = min((each for each in lefts if each is not None), default=None)
-        decided = offer.decide(last.state, terms, turn, left)
+        decided = offer.decide(last.state, terms, turn, _left(out))
         if decided.action is Action.KEEP:
             decided = last._replace(state=decided.state)
-        is_changed = (decided.action, decided.max_uses) != (last.action, last.max_uses)
         has_lapsed = decided.action is Action.REMOVE and not cursor.advisor_removed
-        if out.is_thread and (is_changed or has_lapsed):
-            raise ReplayNeeded("the budget needs a change to the thread's advisor")
-        if is_changed and blocks.field(out.request, "resumption", "token"):
-            raise BudgetError("The budget is spent, and a resumed request cannot be changed.")
-        out.reserved = max(0, (decided.max_uses or 0) - cursor.used)
-        for spend in out.charged:
-            spend.reserved += out.reserved
+        if has_lapsed or (decided.action, decided.max_uses) != (last.action, last.max_uses):
+            _allow_a_change(out)
+        # A switch is a system message, which may start the server's count again.
+        calls = (decided.max_uses or 0) - (0 if cursor.advisor_removed else cursor.used)
+        reservation = Reservation(max(calls, 0), tool, out.lineage.standing.context_tokens)
+        for account in out.accounts:
+            account.reserved[out] = reservation
     return decided
 
 
-def _switch(out: Outgoing, kind: str, unknown: Terms | None) -> None:
-    """Append a tool change. `unknown` is given where an earlier process may have done so."""
-    message = {"role": "system", "content": [blocks.tool_change(kind, blocks.ADVISOR)]}
-    messages = out.request["messages"]
-    if unknown and (places := _earlier_places(out, unknown)):
-        inserted = [Insertion(place, 0, message) for place in places]
-        messages = with_insertions(messages, inserted)
+def _left(out: Outgoing) -> int | None:
+    policy, standing, records = out.policy, out.lineage.standing, out.lineage.records
+    if policy.scopes:
+        lefts = [scope.left(policy.budget, reserved=True) for scope in policy.scopes]
+        return least([*lefts, policy.budget.left(standing.branch)])
+    if standing.is_unknown and policy.budget.is_limited and not out.lineage.name:
+        if not records.has_warned:
+            records.has_warned = True
+            log.warning(_UNKNOWN_SPEND)
+        return 0
+    return standing.account.left(policy.budget, reserved=True)
+
+
+def _allow_a_change(out: Outgoing) -> None:
+    """Some requests are good only while they are just like the one before."""
+    if out.is_thread:
+        raise ReplayNeeded("the budget needs a change to the thread's advisor")
+    if blocks.field(out.request, "resumption", "token"):
+        raise BudgetError("The budget is spent, and a resumed request cannot be changed.")
+    # Only the credit for the refused attempt is lost.
+    out.request = blocks.without(out.request, "fallback_credit_token")
+
+
+def _switch(out: Outgoing, message: blocks.Message, places: list[int]) -> None:
+    """Insert a tool change before the replies at these indexes, or else append it."""
+    messages, shift = out.request["messages"], out.lineage.shift
+    if inserted := [Insertion(shift + place, 0, message) for place in places]:
+        out.note(inserted=(*out.edits.inserted, *inserted))
+        messages = with_insertions(messages, inserted, shift)
     else:
-        inserted, messages = [at_the_end(out.unedited, message)], [*messages, message]
-    out.note(inserted=(*out.edits.inserted, *inserted))
-    out.cursor.see(message)
-    out.request = out.cursor.with_betas({**out.request, "messages": messages})
+        out.note_appended(message)
+        messages = [*messages, message]
+    out.request = out.cursor.see(message).with_betas({**out.request, "messages": messages})
 
 
 def _earlier_places(out: Outgoing, terms: Terms) -> list[int]:
-    """Before which replies the removal stood: where the budget ran out, and after compactions."""
+    """Where an earlier process put the removal, since the thinking after it is signed over it.
+
+    That is where the budget ran out, and again after each compaction.
+    """
     limit, cursor, is_removed = terms.budget.max_calls, Cursor(), False
-    left, places = None if limit is None else limit - len(out.cursor.advice_ids), list[int]()
-    for number, (asked, reply) in enumerate(rounds(out.request["messages"])):
-        cursor.see(*asked)
-        if not (is_removed or cursor.open_calls or offer.is_affordable(terms, left, cursor.used)):
-            places, is_removed = [*places, number], True
-        cursor.see(*reply)
-        for block in blocks.all_blocks(reply):
+    left, places = None if limit is None else limit - out.cursor.advice, list[int]()
+    for index, shown in enumerate(Rounds(out.request["messages"])):
+        cursor.see(*shown.question)
+        is_place = cursor.role in ("user", "system") and not (is_removed or cursor.open_calls)
+        if is_place and not offer.is_affordable(terms, left, cursor.used):
+            places, is_removed = [*places, index], True
+        cursor.see(*shown.reply)
+        for block in shown.content:
             places = [] if blocks.is_advisor_call(block) else places
             is_removed = is_removed and bool(places) and block["type"] != "compaction"
     return places if is_removed else []

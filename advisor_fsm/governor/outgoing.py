@@ -2,23 +2,23 @@
 
 from typing import Any
 
-from attrs import Factory, define, evolve, frozen
+from attrs import define, evolve, field, frozen
 
 from ..errors import ConfigError, RepairError
 from ..history.cursor import Cursor
 from ..history.voiding import CONTINUE, finish_request
 from ..machine.events import Listener, log
 from ..rules import repair
-from ..rules.catalog import Problem, Rule
+from ..rules.catalog import Problem
 from ..rules.check import survey
-from ..spend.budget import Budget, check_types
-from ..spend.ledger import Ledger
-from ..spend.scope import ENTERED, Spend
+from ..spend.account import Account
+from ..spend.budget import Budget, tightest
+from ..wire import blocks
 from ..wire.advisor import Advisor
-from ..wire.blocks import Block, Message, Request, field
-from ..wire.models import platform_of, traits_of
-from .memory import Memories, Memory
-from .recurring import Recurring, at_the_end
+from ..wire.blocks import Block, Request
+from ..wire.models import traits_of
+from .lineage import Lineage
+from .recurring import Insertion, Recurring
 
 
 class ReplayNeeded(Exception):
@@ -27,22 +27,22 @@ class ReplayNeeded(Exception):
 
 @frozen
 class Policy:
+    """What the host asks for, for one request. `AdvisorMiddleware` documents most of it."""
+
     advisor: Advisor | None
     budget: Budget
     repair: bool = True
     platform: str | None = None
     listener: Listener | None = None
-    capacity: int = 50_000
-    memories: Memories = Factory(lambda self: Memories(self.capacity), takes_self=True)
-    total: Ledger = Factory(Ledger)
-
-    def __attrs_post_init__(self) -> None:
-        check_types(self.advisor, self.budget)
-        platform_of({}, self.platform)
+    name: str | None = field(default=None, repr=False)
+    scopes: tuple[Account, ...] = ()
+    host_drops: bool = False
+    """Whether the host is known to drop the blocks of an advisor that it did not declare."""
 
     @property
-    def limited(self) -> bool:
-        return self.budget.max_calls is not None or self.budget.max_cost is not None
+    def limits(self) -> Budget:
+        """The least that the conversation's budget and those of its scopes allow."""
+        return tightest(self.budget, *(scope.budget for scope in self.scopes))
 
     def examine(self, request: Request) -> tuple[list[Problem], Cursor]:
         """What needs a repair, and where the history stands. Raises if nothing can be done."""
@@ -60,42 +60,43 @@ class Policy:
             raise RepairError(f"The API would refuse this request. {problems[0]}")
 
 
-@define
+@define(eq=False, repr=False)
 class Outgoing:
     policy: Policy
-    memory: Memory
+    lineage: Lineage
+    asked: Request
+    """The request as the host sent it."""
     request: Request
     cursor: Cursor
     edits: Recurring
-    unedited: list[Message]
-    """The host's history, with the blocks that it dropped."""
+    begun: list[Block]
+    """The reply that the request resumes, with any blocks that the host dropped."""
     advisor: Block | None = None
     """The advisor's definition, as the server will go by it."""
-    is_added: bool = False
-    """Whether the host may not know of the advisor."""
-    cure: Rule | None = None
-    """What the API's answer to this request calls for."""
-    reserved: int = 0
-    scopes: tuple[Spend, ...] = Factory(ENTERED.get)
 
     @property
-    def charged(self) -> list[Spend]:
-        return list({id(spend): spend for spend in (self.memory.spend, *self.scopes)}.values())
+    def accounts(self) -> tuple[Account, ...]:
+        return self.lineage.standing.account, *self.policy.scopes
 
     @property
     def is_thread(self) -> bool:
-        return bool(field(self.request, "thread", "type") == "continue")
+        return bool(blocks.field(self.request, "thread", "type") == "continue")
 
     @property
     def can_drop_blocks(self) -> bool:
         """Whether the server can be asked to leave out the thinking that an edit has voided."""
         executor = traits_of(self.request)
-        thinking_on = field(self.request, "thinking", "type") in ("adaptive", "enabled")
+        thinking_on = blocks.field(self.request, "thinking", "type") in ("adaptive", "enabled")
         return executor.known and executor.binds and thinking_on
 
     def note(self, **edits: Any) -> None:
-        """Change the edits in force. They last once a response has come."""
-        self.edits = evolve(self.edits, **edits)
+        """Change the edits in force."""
+        if any(getattr(self.edits, name) != value for name, value in edits.items()):
+            self.edits = evolve(self.edits, **edits)
+
+    def note_appended(self, message: blocks.Message) -> None:
+        offset = sum(not blocks.is_blank(block) for block in self.begun)
+        self.note(inserted=(*self.edits.inserted, Insertion(self.lineage.depth, offset, message)))
 
     def edit(self, edited: Request) -> None:
         """Take an edited request, clear up after the edit, and repair what is left.
@@ -115,7 +116,7 @@ class Outgoing:
         if any(edited.get(name) != before.get(name) for name in ("messages", "tools")):
             self.note(drop_block=True)
         if edited["messages"][-1] == CONTINUE != before["messages"][-1]:
-            self.note(inserted=(*self.edits.inserted, at_the_end(self.unedited, CONTINUE)))
+            self.note_appended(CONTINUE)
         self.request, self.cursor = edited, Cursor().see(*edited["messages"])
 
     def dropping_blocks(self, request: Request) -> Request:

@@ -1,6 +1,6 @@
 """The edits in force in a conversation. The host never sees them, so each request needs them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from attrs import frozen
@@ -9,13 +9,14 @@ from ..history import edits
 from ..history.edits import Messages
 from ..machine.offer import Offer
 from ..rules.catalog import Rule
-from ..wire.blocks import Message, Request, all_blocks, is_blank, mark_of
+from ..wire.blocks import Message, Request, is_blank, mark_of
+from .rounds import Rounds
 
 
 class Insertion(NamedTuple):
-    """A message of the library's, which stands after `offset` blocks of the `reply`-th reply."""
+    """A message of the library's, which stands after `offset` blocks of the reply at `depth`."""
 
-    reply: int
+    depth: int
     offset: int
     message: Message
 
@@ -30,10 +31,16 @@ class Recurring:
     left_out: frozenset[str] = frozenset()
     """The ids and signatures of blocks that must not go back."""
     cures: frozenset[Rule] = frozenset()
+    restores: bool = False
+    """Whether the host has dropped advisor blocks from this conversation."""
     has_paused: bool = False
     """Whether the last response paused. A pause of text alone does not show in a history."""
     distrust: bool = False
     drop_block: bool = False
+    frame: bytes | None = None
+    """A digest of how the last request began, if its thinking is signed over that."""
+    thinking_from: int = 0
+    """The depth before which all thinking is void."""
 
     def cured(self, request: Request) -> Request:
         if gone := self.left_out:
@@ -45,34 +52,20 @@ class Recurring:
         return request
 
 
-def rounds(messages: Messages) -> Iterator[tuple[list[Message], list[Message]]]:
-    """Each run of the assistant's messages, after what led to it. The last may be empty."""
-    asked, reply = list[Message](), list[Message]()
-    for message in messages:
-        if reply and message["role"] != "assistant":
-            yield asked, reply
-            asked, reply = [], []
-        (reply if message["role"] == "assistant" else asked).append(message)
-    yield asked, reply
-
-
-def at_the_end(messages: Messages, message: Message) -> Insertion:
-    *earlier, (_, reply) = rounds(messages)
-    return Insertion(len(earlier), sum(not is_blank(b) for b in all_blocks(reply)), message)
-
-
-def with_insertions(messages: Messages, inserted: Iterable[Insertion]) -> list[Message]:
+def with_insertions(messages: Messages, inserted: Iterable[Insertion], shift: int) -> list[Message]:
+    """`shift` is the depth of the first round of these messages."""
     result, due = list[Message](), sorted(inserted, key=lambda each: each[:2])[::-1]
-    for number, (asked, reply) in enumerate(rounds(messages)):
-        result += asked
-        done = 0
-        while due and due[-1].reply <= number:
+    for depth, shown in enumerate(Rounds(messages), shift):
+        result += shown.question
+        content, done = [block for block in shown.content if not is_blank(block)], 0
+        while due and due[-1].depth <= depth:
             _, offset, message = due.pop()
-            if offset > done:
-                content, cut = [b for b in all_blocks(reply) if not is_blank(b)], offset - done
-                result.append({"role": "assistant", "content": content[:cut]})
-                reply = [{"role": "assistant", "content": content[cut:]}] if content[cut:] else []
+            if before := content[done:offset]:
+                result.append({"role": "assistant", "content": before})
             result.append(message)
             done = offset
-        result += reply
+        if not done:
+            result += shown.reply
+        elif content[done:]:
+            result.append({"role": "assistant", "content": content[done:]})
     return result

@@ -20,7 +20,8 @@ class Cursor:
     owed: dict[str, Block] = Factory(dict)
     used: int = 0
     """The advice in this turn. Where readings differ it is the lowest, which is the safe one."""
-    advice_ids: list[str] = Factory(list)
+    advice: int = 0
+    """The advice in the whole history."""
     resumes: bool = False
     """Whether the last assistant message would pass for a paused one."""
     run_ids: set[str] = Factory(set)
@@ -31,6 +32,7 @@ class Cursor:
     referenced: set[str] = Factory(set)
     has_advisor_blocks: bool = False
     has_system: bool = False
+    has_compaction: bool = False
     revision: int = 0
     """Goes up whenever something happens that the declared tools must answer to."""
 
@@ -75,7 +77,7 @@ class Cursor:
             self.open_calls.see(block)
             if blocks.is_advice(block):
                 self.used += 1
-                self.advice_ids.append(block["tool_use_id"])
+                self.advice += 1
             self.resumes = True
             if kind == "tool_search_tool_result":
                 self._see_references(blocks.references(block))
@@ -83,6 +85,7 @@ class Cursor:
             self.resumes = True
             if block.get("content"):
                 self.used, self.offered = 0, dict.fromkeys(self.offered)
+                self.has_compaction = True
                 self.instructions.clear()
                 self.revision += 1
                 for change in blocks.tool_changes_in(block):

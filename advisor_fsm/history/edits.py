@@ -202,14 +202,25 @@ def leave_out_references(messages: Messages, declared: Collection[str]) -> list[
     return edit_blocks(messages, change)
 
 
+def removal_of(name: str) -> list[Block]:
+    """A `tool_removal` behind a line of text, since the executor was told to use the tool."""
+    line = text_block(prompts.SWITCHED_OFF.format(name=name))
+    return [line, blocks.tool_change("tool_removal", name)]
+
+
 def leave_out_tool_changes(messages: Messages) -> list[Message]:
-    return map_blocks(messages, lambda b, _: None if b["type"] in blocks.TOOL_CHANGES else b)
+    def change(block: Block, at: At) -> Block | None:
+        is_line = block["type"] == "text" and block["text"].startswith(prompts.SWITCH_LABEL)
+        is_change = block["type"] in blocks.TOOL_CHANGES
+        return None if is_change or (is_line and messages[at[0]]["role"] == "system") else block
+
+    return map_blocks(messages, change)
 
 
 def system_as_user_text(messages: Messages) -> list[Message]:
     """For a model that takes no system messages: their text stays, in place and labelled."""
     result = []
-    for message in messages:
+    for message in leave_out_tool_changes(messages):
         if message["role"] != "system":
             result.append(message)
         elif texts := [b for b in blocks_of(message) if b["type"] == "text" and b["text"].strip()]:

@@ -1,5 +1,6 @@
 """Putting calls and their results back together, in a history that someone else has damaged."""
 
+import json
 import re
 from collections import defaultdict, deque
 from itertools import groupby
@@ -146,8 +147,13 @@ def _as_text(result: Block) -> list[Block]:
     content = result.get("content")
     if isinstance(content, str):
         return [text_block(f"{label}\n{content}")]
-    parts = (text_block(str(p["tool_name"])) if "tool_name" in p else p for p in blocks_of(result))
-    return [text_block(label), *parts]
+    return [text_block(label), *map(_as_content, blocks_of(result))]
+
+
+def _as_content(part: Block) -> Block:
+    """A tool's output is untrusted: outside its result, no part may pass for a call or a switch."""
+    is_content = part["type"] in ("text", "image", "document", "search_result")
+    return part if is_content else text_block(json.dumps(part, ensure_ascii=False))
 
 
 def pair_server_calls(messages: Messages) -> list[Message]:

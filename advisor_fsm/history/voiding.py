@@ -23,17 +23,20 @@ def finish_request(before: Request, after: Request, *, bound: bool) -> Request:
     if after.get("tools") != before.get("tools"):
         cursor = Cursor().see(*messages)
         after, messages = without_void_choice(after, cursor), without_void_references(after, cursor)
+    # A reply that is continued by a token must go back as it came.
+    end = blocks.reply_start(messages, len(messages)) if blocks.token_of(after) else len(messages)
+    messages, continued = messages[:end], messages[end:]
     if bound and voids_all_thinking(before, after):
         messages = edits.leave_out_thinking(messages)
-    messages = finish(before["messages"], messages, bound=bound, merged=True)
-    if is_prefill(messages) and not is_prefill(before["messages"]):
+    messages = [*finish(before["messages"], messages, bound=bound, merged=True), *continued]
+    if is_prefill(messages) and not (is_prefill(before["messages"]) or blocks.token_of(after)):
         messages.append(dict(CONTINUE))
     return {**after, "messages": messages}
 
 
 def voids_all_thinking(before: Request, after: Request) -> bool:
     """Whether the system prompt or the tools were edited. Adding a deferred tool is no edit."""
-    old, new = _signed_head(before), _signed_head(after)
+    old, new = signed_head(before), signed_head(after)
     return new[: len(old)] != old or not all(tool.get("defer_loading") for tool in new[len(old) :])
 
 
@@ -83,16 +86,16 @@ def _first_difference(before: Messages, after: Messages) -> At | None:
             if old["role"] != new["role"]:
                 return i, 0
             for j, (a, b) in enumerate(zip_longest(blocks_of(old), blocks_of(new))):
-                if a is None or b is None or _signed(a) != _signed(b):
+                if a is None or b is None or signed(a) != signed(b):
                     return i, j
     return None
 
 
-def _signed_head(request: Request) -> list[Block]:
-    return [*map(_signed, (*blocks.as_blocks(request.get("system")), *request.get("tools", ())))]
+def signed_head(request: Request) -> list[Block]:
+    return [*map(signed, (*blocks.as_blocks(request.get("system")), *request.get("tools", ())))]
 
 
-def _signed(block: Block) -> Block:
+def signed(block: Block) -> Block:
     """A block without its cache breakpoints, which signatures do not cover."""
     if block.get("type") == "tool_result":
         block = {**block, "content": [without(part, "cache_control") for part in blocks_of(block)]}

@@ -6,6 +6,7 @@ from attrs import Factory, define
 
 from ..history.calls import OpenCalls
 from ..history.cursor import Cursor
+from ..spend.account import Reservation
 from ..spend.ledger import Ledger
 from ..wire.blocks import Block, field, is_advisor_block, is_advisor_call
 from ..wire.frozen import copy_fields
@@ -14,7 +15,7 @@ from ..wire.stream import Stream
 from .events import Consultation, abandoned, consultations_in
 
 
-@define
+@define(eq=False)
 class Exchange:
     """A request in flight, and its stream so far."""
 
@@ -26,6 +27,12 @@ class Exchange:
     calls: OpenCalls = Factory(lambda self: self.cursor.open_calls.copy(), takes_self=True)
     stream: Stream = Factory(Stream)
     copy = copy_fields
+
+    def reservation(self, context_tokens: int) -> Reservation:
+        """The consultations that the request allows. With no `max_uses`, those it carries."""
+        max_uses = None if self.cursor.advisor_removed else field(self.advisor, "max_uses")
+        calls = max_uses - self.cursor.used if max_uses else len(self.calls.advisor_ids)
+        return Reservation(max(calls, 0), self.advisor, context_tokens)
 
     def calls_after(self, event: Block) -> OpenCalls:
         calls = self.calls.after(self.stream.started_by(event))
@@ -58,6 +65,9 @@ def settle(
     `response` is all that arrived, and has a stop reason only if it is whole. `lost` means that the
     server may have done more than that. `context_tokens` is the last known size of the context.
     """
+    if lost and not (response or exchange.stream.has_begun):
+        # Unknown means spent.
+        return Settlement(exchange.reservation(context_tokens).as_spent(), [], False)
     spent, content = Ledger(context_tokens=context_tokens), response.content if response else ()
     if response:
         spent.record(response, exchange.advisor)

@@ -3,8 +3,15 @@
 from typing import Any, NamedTuple
 
 from ..rules.catalog import Rule
-from ..rules.refusal import Refusal
+from ..rules.refusal import Refusal, class_names
 from ..wire.blocks import Request
+
+_TIMEOUTS = (408, 504, 524)
+_NEVER_CONNECTED = {"ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol"}
+_NEVER_CONNECTED |= {"ConnectionRefusedError", "gaierror"}
+_REFUSED_HERE = {"TypeError", "ValueError", "AnthropicError"}
+"""What the SDK itself raises before it sends. Their subclasses may come from a response."""
+_REFUSED_HERE |= {"ConfigError", "BudgetError", "RepairError"}
 
 
 class Verdict(NamedTuple):
@@ -21,11 +28,24 @@ class Verdict(NamedTuple):
 
 def diagnose(error: Any, request: Request, *, distrust: bool, began: bool = False) -> Verdict:
     """`error` is an exception, an error body or a message. `began` is whether a stream had."""
-    refusal = Refusal.of(error)
-    is_history_fault = bool(refusal.rules_named())
-    if began or not (is_history_fault or (refusal.status or 0) >= 400):
+    if began or may_have_run(error):
         return Verdict(lost=True)
-    cure = refusal.rule_behind(request)
+    refusal = Refusal.of(error)
+    cure, is_history_fault = refusal.rule_behind(request), bool(refusal.rules_named())
     if cure is None or (cure.is_about_switching and distrust):
         return Verdict(False, is_history_fault)
     return Verdict(False, True, cure, cure.is_about_switching, cure.name == "prefill")
+
+
+def may_have_run(error: Any) -> bool:
+    """Unless the error shows that the server did no work, it may have."""
+    refusal = Refusal.of(error)
+    if refusal.status:
+        return refusal.status < 400 or refusal.status in _TIMEOUTS
+    if refusal.rules_named() or type(error).__name__ in _REFUSED_HERE:
+        return False
+    causes: list[Any] = []
+    while error is not None and error not in causes:
+        causes.append(error)
+        error = getattr(error, "__cause__", None)
+    return not any(_NEVER_CONNECTED & class_names(cause) for cause in causes)

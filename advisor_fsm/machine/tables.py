@@ -79,7 +79,7 @@ class Outcome(StrEnum):
     TURN_OVER = "turn over"
     BUDGET_SPENT = "turn over, budget spent"
     INPUT_HELD = "turn over, input held"
-    TURN_GOES_ON = "turn goes on"
+    NO_EFFECT = "no effect on the turn"
     # Of the advisor's machine:
     WANTED = "wanted, and within budget"
     NEEDED = "needed by the turn"
@@ -123,18 +123,20 @@ _CONVERSATION = (
     ("add_tool_result", (TOOLS,), Outcome.ANSWER_DUE, READY),
     ("fail", IN_FLIGHT, Outcome.ANSWER_DUE, READY),
     ("fail", IN_FLIGHT, Outcome.PAUSE, PAUSED),
-    ("interrupt", (*MID_TURN, IDLE), Outcome.TURN_OVER, IDLE),
-    ("interrupt", (*MID_TURN, EXHAUSTED), Outcome.BUDGET_SPENT, EXHAUSTED),
+    ("interrupt", USERS_MOVE, Outcome.NO_EFFECT, None),
+    ("interrupt", MID_TURN, Outcome.TURN_OVER, IDLE),
+    ("interrupt", MID_TURN, Outcome.BUDGET_SPENT, EXHAUSTED),
     ("interrupt", MID_TURN, Outcome.INPUT_HELD, READY),
-    ("rewind", (*_WAITING, IDLE), Outcome.TURN_OVER, IDLE),
-    ("rewind", (*_WAITING, EXHAUSTED), Outcome.BUDGET_SPENT, EXHAUSTED),
+    ("rewind", USERS_MOVE, Outcome.NO_EFFECT, None),
+    ("rewind", _WAITING, Outcome.TURN_OVER, IDLE),
+    ("rewind", _WAITING, Outcome.BUDGET_SPENT, EXHAUSTED),
     ("rewind", _WAITING, Outcome.INPUT_HELD, READY),
     ("rewind", (*_WAITING, *USERS_MOVE), Outcome.ANSWER_DUE, READY),
     ("rewind", (*_WAITING, *USERS_MOVE), Outcome.TOOLS_OWED, TOOLS),
     ("rewind", (PAUSED,), Outcome.PAUSE, PAUSED),
     ("change", USERS_MOVE, Outcome.TURN_OVER, IDLE),
     ("change", USERS_MOVE, Outcome.BUDGET_SPENT, EXHAUSTED),
-    ("change", MID_TURN, Outcome.TURN_GOES_ON, None),
+    ("change", MID_TURN, Outcome.NO_EFFECT, None),
 )
 
 _ADVISOR = (

@@ -119,7 +119,7 @@ _RULES = (
          "{0} takes no system messages. Put the text in system or in a user message.",
          "role 'system' is not supported on this model", steps.fold_system_messages,
          "Turned the system message into user text, and its tool changes into tools.",
-         "tool_removal|tool_addition|mid-conversation|role 'system'|system message", True),
+         "tool_removal|tool_addition|mid-conversation-|role 'system'|system message", True),
     Rule("id-pattern", "error", DOCS,
          "The id {0} does not match {1}. Rename the call and its result.",
          "String should match pattern '{1}'", *_NEW_IDS),

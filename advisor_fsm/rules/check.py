@@ -16,7 +16,7 @@ from .params import check_advisor, check_breakpoints, check_choice, check_params
 _Survey = tuple[list[Problem], Scan | None]
 _compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
 _ASYNC_TOOLS_WAIVE = {"unanswered-call", "orphan-result", "duplicate-result", "results-first"}
-_RESUMPTION_WAIVES = {"prefill", "prefill-whitespace", "trailing-thinking", "unanswered-call"}
+_TOKENS_WAIVE = {"prefill", "prefill-whitespace", "trailing-thinking", "unanswered-call"}
 
 
 def check(request: Any, strict: bool = False, *, platform: str | None = None) -> list[Problem]:
@@ -180,4 +180,4 @@ def _check_betas(scan: Scan, params: Params, found: Findings) -> None:
 def _waived(params: Params) -> set[str]:
     """Opt-in betas change some rules, and a false alarm is worse than a miss."""
     waived = _ASYNC_TOOLS_WAIVE if any(map(blocks.is_wait_tool, params["tools"])) else set()
-    return waived | _RESUMPTION_WAIVES if field(params, "resumption", "token") else waived
+    return waived | _TOKENS_WAIVE if blocks.token_of(params) else waived

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from attrs import frozen
+from attrs import field, frozen
 
 from .. import prompts
 from ..errors import RepairError
@@ -33,7 +33,7 @@ class Change:
 
 @frozen
 class Repair:
-    request: Any
+    request: Any = field(repr=False)  # It may hold credentials.
     changes: list[Change]
 
 

@@ -8,14 +8,15 @@ from functools import partial
 from typing import Any, TypeVar
 
 import anthropic
-from anthropic import Anthropic, APIConnectionError, APIRequest, AsyncAnthropic
+from anthropic import Anthropic, APIRequest, AsyncAnthropic
 from anyio import to_thread
 
 from ..conversation import Conversation
 from ..conversation.core import ToolCall
 from ..errors import ConfigError, InvalidInput, InvalidTransition, ProtocolError, StepLimitError
 from ..machine.events import log
-from ..machine.tables import State
+from ..machine.failure import may_have_run
+from ..machine.tables import AdvisorState, State
 from ..wire.blocks import Request, field
 from ..wire.frozen import as_data, thaw
 
@@ -57,15 +58,15 @@ def run(
     """
     if any(map(inspect.iscoroutinefunction, (tools or {}).values())):
         raise ConfigError("An async tool needs arun.")
-    retries = iter(range(client.max_retries))
+    client, lost = _guarded(client, chat), list[Exception]()
     with _running(chat):
         for step in _steps(chat, stream or bool(on_event), max_steps, max_pauses):
             if isinstance(step, ToolCall):
                 with _error_as_result(chat, step):
                     _answer(chat, step, _bound(tools, step)())
                 continue
-            with _failure_reported(chat, retries):
-                response: Any = _guarded(client, chat).beta.messages.create(**step)
+            with _failure_reported(chat, lost, client.max_retries):
+                response: Any = client.beta.messages.create(**step)
                 if not step["stream"]:
                     chat.receive(response)
                     continue
@@ -97,7 +98,7 @@ async def arun(
     Raises:
         StepLimitError, anthropic.APIError: As for `run`.
     """
-    retries = iter(range(client.max_retries))
+    client, lost = _guarded(client, chat), list[Exception]()
     with _running(chat):
         for step in _steps(chat, stream or bool(on_event), max_steps, max_pauses):
             if isinstance(step, ToolCall):
@@ -107,8 +108,8 @@ async def arun(
                     result = call() if is_async else await to_thread.run_sync(call)
                     _answer(chat, step, await result if inspect.isawaitable(result) else result)
                 continue
-            with _failure_reported(chat, retries):
-                response: Any = await _guarded(client, chat).beta.messages.create(**step)
+            with _failure_reported(chat, lost, client.max_retries):
+                response: Any = await client.beta.messages.create(**step)
                 if not step["stream"]:
                     chat.receive(response)
                     continue
@@ -172,42 +173,68 @@ def _error_as_result(chat: Conversation, call: ToolCall) -> Iterator[None]:
 
 
 class _BrokeOff(Exception):
-    """Carries a connection error past the SDK's retries."""
+    """Carries an error past the SDK's retries."""
 
 
 class _NoBlindRetry(anthropic.Middleware):
-    """The SDK would resend an open advisor call unseen, and each resend may be billed."""
+    """The SDK would resend a lost request unseen, and each one may have brought consultations."""
+
+    def __init__(self, client: Anthropic | AsyncAnthropic, chat: Conversation) -> None:
+        self._client, self._chat = client, chat
 
     def handle(self, request: APIRequest, call_next: anthropic.CallNext) -> Any:
-        try:
-            return call_next(request)
-        except APIConnectionError as error:
-            raise _BrokeOff(error) from None
+        with self._watching():
+            response = call_next(request)
+            if self._is_lost(response):
+                response.read()
+                raise self._client._make_status_error_from_response(response.http_response)
+        return response
 
     async def handle_async(self, request: APIRequest, call_next: anthropic.AsyncCallNext) -> Any:
+        with self._watching():
+            response = await call_next(request)
+            if self._is_lost(response):
+                await response.read()
+                raise self._client._make_status_error_from_response(response.http_response)
+        return response
+
+    def _is_lost(self, outcome: Any) -> bool:
+        has_failed = getattr(outcome, "status_code", 500) >= 400
+        return (
+            has_failed
+            and self._chat.advisor_state is not AdvisorState.OFF
+            and may_have_run(outcome)
+        )
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
         try:
-            return await call_next(request)
-        except APIConnectionError as error:
-            raise _BrokeOff(error) from None
+            yield
+        except anthropic.APIError as error:
+            if self._is_lost(error):
+                raise _BrokeOff(error) from None
+            raise
 
 
 def _guarded(client: Client, chat: Conversation) -> Client:
-    if chat.state is not State.AWAITING_ADVISOR:
-        return client
-    return client.with_options(middleware=[_NoBlindRetry(), *client.middleware])
+    return client.with_options(middleware=[_NoBlindRetry(client, chat), *client.middleware])
 
 
 @contextmanager
-def _failure_reported(chat: Conversation, retries: Iterator[int]) -> Iterator[None]:
+def _failure_reported(
+    chat: Conversation, lost: list[Exception], max_retries: int
+) -> Iterator[None]:
+    """`lost` holds the errors of the requests that have been lost in a row."""
     try:
         yield
         if chat.request_token:
             raise ProtocolError("The stream ended before message_stop.")
+        lost.clear()
     except _BrokeOff as wrapper:
-        (cause,) = wrapper.args
-        chat.fail(cause)
-        if next(retries, None) is None:
-            raise cause from cause.__cause__
+        lost += wrapper.args
+        chat.fail(lost[-1])
+        if len(lost) > max_retries:
+            raise lost[-1] from lost[-1].__cause__
     except Exception as error:
         if not chat.request_token or not chat.fail(error):
             raise

@@ -4,38 +4,44 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
-from typing import Any
+from typing import Any, Self
 
 import anthropic
 import httpx2
 from anthropic import APIRequest, APIResponse, AsyncAPIResponse, AsyncCallNext, CallNext
+from anthropic.types import ThreadNotFoundError
 
-from ..errors import BudgetError
-from ..governor import Governor
+from ..errors import BudgetError, ConfigError
+from ..governor import MEMORY, MEMORY_BYTES, Governor
 from ..governor.attempt import Attempt
 from ..governor.outgoing import ReplayNeeded
 from ..machine.events import Listener, log
 from ..rules.refusal import Refusal
-from ..spend.budget import Budget
+from ..spend.budget import Budget, tightest
 from ..spend.ledger import Usage
-from ..spend.scope import ENTERED
+from ..spend.scope import Scope, accounts_around
 from ..wire.advisor import Advisor
-from ..wire.blocks import Request, advisor_in, split_betas, without
+from ..wire.blocks import Request, split_betas, without
+from . import clients
 from .watching import watch
 
-_BETA_HEADER = "anthropic-beta"
+_BETAS, _NAME, _USE = "anthropic-beta", "advisor-conversation", "advisor-use"
+_MESSAGES, _COUNT_TOKENS = "/v1/messages", "/v1/messages/count_tokens"
 
 
 class AdvisorMiddleware(anthropic.Middleware):
     """Adds or governs the advisor, repairs histories, holds the budget and keeps true usage.
 
+    Two request headers are read, and not sent on. `advisor-conversation: ID` names the
+    conversation, and `advisor-use: off` adds no advisor to that request.
+
     Args:
-        advisor: The advisor to add to each request. With None, a request's own is governed.
-        budget: Limits for each conversation, or for each `Scope` inside one.
+        advisor: The advisor to add wherever it can advise. With None, a request's own is governed.
+        budget: Limits for each conversation, and for each `Scope` that has none of its own.
         repair: Whether to mend a request that the API would refuse.
         listener: Called with each `Consultation`.
-        platform: Where requests go. By default it is read from the model id.
-        memory: How many keys of conversations to remember.
+        platform: Where requests go. By default it is read from the client and the model id.
+        memory, memory_bytes: The most responses to remember, and the most bytes for that.
 
     Raises:
         ConfigError: An argument is of the wrong kind. A request raises it for a pair of models that
@@ -51,10 +57,12 @@ class AdvisorMiddleware(anthropic.Middleware):
         repair: bool = True,
         listener: Listener | None = None,
         platform: str | None = None,
-        memory: int = 50_000,
+        memory: int = MEMORY,
+        memory_bytes: int = MEMORY_BYTES,
     ) -> None:
-        self._governor = Governor(advisor, budget or Budget(), repair, platform, listener, memory)
-        self._has_warned = False
+        policy = {"repair": repair, "platform": platform, "listener": listener}
+        self._governor = Governor(advisor, budget or Budget(), memory, memory_bytes, **policy)
+        self._scopes: tuple[Scope, ...] = ()
 
     @property
     def usage(self) -> Usage:
@@ -64,10 +72,10 @@ class AdvisorMiddleware(anthropic.Middleware):
     def handle(self, request: APIRequest, call_next: CallNext) -> APIResponse[Any]:
         """The SDK's hook: govern `request`, send it with `call_next`, and return the response."""
         if (body := self._body(request)) is None:
-            return call_next(request)
+            return call_next(_rebuilt(request, None))
         attempt = None
         for _ in range(2):
-            with self._attempt(request, body, attempt) as attempt:
+            with self._attempt(request, body, call_next, attempt) as attempt:
                 response = call_next(_rebuilt(request, attempt.request))
                 if response.status_code == 400:
                     response.http_response.read()
@@ -80,10 +88,10 @@ class AdvisorMiddleware(anthropic.Middleware):
     ) -> AsyncAPIResponse[Any]:
         """`handle`, for the `request` and `call_next` of an async client."""
         if (body := self._body(request)) is None:
-            return await call_next(request)
+            return await call_next(_rebuilt(request, None))
         attempt = None
         for _ in range(2):
-            with self._attempt(request, body, attempt) as attempt:
+            with self._attempt(request, body, call_next, attempt) as attempt:
                 response = await call_next(_rebuilt(request, attempt.request))
                 if response.status_code == 400:
                     await response.http_response.aread()
@@ -91,46 +99,71 @@ class AdvisorMiddleware(anthropic.Middleware):
                     break
         return response
 
+    def _inside(self, scope: Scope) -> Self:
+        """For `Scope.bind`: the same middleware, which also charges this scope."""
+        bound = copy(self)
+        bound._scopes = (*self._scopes, scope)
+        return bound
+
     def _body(self, request: APIRequest) -> Request | None:
-        """The Messages request with its betas, or None for any other call."""
-        if request.method.lower() != "post" or not request.path.endswith("/v1/messages"):
+        """The body of a request that carries a history, with its betas. None for any other."""
+        if request.method.lower() != "post" or not _path(request).endswith(
+            (_MESSAGES, _COUNT_TOKENS)
+        ):
             return None
         body = request.json
         if body is None and isinstance(request.options.content, bytes):
             with suppress(ValueError):
                 body = json.loads(request.options.content)
-        if not isinstance(body, dict):
-            if self._governor.limited:
-                raise BudgetError("The budget cannot be held on a body that cannot be read.")
-            return None
-        self._warn_if_forgetful(request, body)
-        headers = (v for k, v in request.headers.items() if k.lower() == _BETA_HEADER)
-        return {**body, "betas": split_betas(",".join(v for v in headers if isinstance(v, str)))}
+        if isinstance(body, dict):
+            return {**body, "betas": split_betas(_header(request, _BETAS) or "")}
+        budgets = (scope.budget for scope in accounts_around(self._scopes))
+        if tightest(self._governor.policy.budget, *budgets).is_limited:
+            raise BudgetError("The budget cannot be held on a body that cannot be read.")
+        return None
 
-    def _warn_if_forgetful(self, request: APIRequest, body: Request) -> None:
-        adds_under_budget = self._governor.advisor and self._governor.limited
-        if self._has_warned or ENTERED.get() or not adds_under_budget:
-            return
-        agent = next((v for k, v in request.headers.items() if k.lower() == "user-agent"), "")
-        if "pydantic-ai" in str(agent) and not advisor_in(body.get("tools")):
-            self._has_warned = True
-            log.warning(
-                "pydantic-ai drops the blocks of an advisor that it did not declare, so this "
-                "budget holds only within this process. Use a Scope, or declare its AdvisorTool."
+    def _policy(self, request: APIRequest, call_next: Any) -> dict[str, Any]:
+        """What the request's headers, its client and its scopes add to the governor's policy."""
+        policy, client = self._governor.policy, clients.client_behind(call_next)
+        name, use = _header(request, _NAME), (_header(request, _USE) or "on").lower()
+        if use not in ("on", "off") or name == "":
+            raise ConfigError(
+                f"The header {_USE} must be on or off, and {_NAME} must not be empty."
             )
+        clients.check_order(client, self)
+        return {
+            "advisor": policy.advisor if use == "on" else None,
+            "platform": policy.platform or clients.platform_of(client),
+            "name": name,
+            "scopes": accounts_around(self._scopes),
+            "host_drops": "pydantic-ai" in (_header(request, "user-agent") or ""),
+        }
 
     @contextmanager
-    def _attempt(self, call: APIRequest, body: Request, after: Attempt | None) -> Iterator[Attempt]:
+    def _attempt(
+        self, request: APIRequest, body: Request, call_next: Any, after: Attempt | None
+    ) -> Iterator[Attempt]:
         try:
-            attempt = self._governor.start(body, after)
+            attempt = self._governor.start(body, after, **self._policy(request, call_next))
+            if _path(request).endswith(_COUNT_TOKENS):
+                attempt.cancel()
             try:
                 yield attempt
-            except BaseException:
-                attempt.fail()
+            except BaseException as error:
+                attempt.fail(error)
                 raise
         except ReplayNeeded as reason:
             log.info("Asking for the thread to be replayed: %s.", reason)
-            raise _thread_not_found(call, str(reason)) from None
+            raise _thread_not_found(request, str(reason)) from None
+
+
+def _path(request: APIRequest) -> str:
+    return request.url.partition("?")[0]  # `request.path` takes 20 µs.
+
+
+def _header(request: APIRequest, name: str) -> str | None:
+    found = [v for k, v in request.headers.items() if k.lower() == name and isinstance(v, str)]
+    return ",".join(found).strip() if found else None
 
 
 def _is_cured(attempt: Attempt, response: APIResponse[Any] | AsyncAPIResponse[Any]) -> bool:
@@ -138,26 +171,31 @@ def _is_cured(attempt: Attempt, response: APIResponse[Any] | AsyncAPIResponse[An
     http = response.http_response
     if not http.is_success:
         return attempt.fail(Refusal(http.status_code, http.text if http.status_code == 400 else ""))
-    watch(attempt, response)
+    if not attempt.is_over:
+        watch(attempt, response)
     return False
 
 
-def _rebuilt(request: APIRequest, governed: Request) -> APIRequest:
+def _rebuilt(request: APIRequest, governed: Request | None) -> APIRequest:
+    """The request without the library's own headers, and with the governed body if there is one."""
+    ours = {name: anthropic.omit for name in request.headers if name.lower() in (_NAME, _USE)}
+    if governed is None:
+        return request.copy(headers={**request.headers, **ours}) if ours else request
     # `APIRequest.copy` deep-copies the body, so it is given one that has none.
     hollow = copy(request)
     hollow.options = copy(request.options)
     hollow.options.json_data = hollow.options.content = None
-    headers = {k: v for k, v in request.headers.items() if k.lower() != _BETA_HEADER}
+    headers = {k: v for k, v in request.headers.items() if k.lower() != _BETAS} | ours
     if governed["betas"]:
-        headers[_BETA_HEADER] = ",".join(governed["betas"])
+        headers[_BETAS] = ",".join(governed["betas"])
     return hollow.copy(body=without(governed, "betas"), headers=headers)
 
 
-def _thread_not_found(request: APIRequest, reason: str) -> anthropic.NotFoundError:
+def _thread_not_found(request: APIRequest, reason: str) -> ThreadNotFoundError:
     """The API's own signal to resend the whole history, which the SDK's threads act on."""
     message = f"AdvisorMiddleware did not send this: {reason}. Resend it as a new thread."
     details = {"error_code": "thread_not_found"}
     error = {"type": "not_found_error", "message": message, "details": details}
     body = {"type": "error", "error": error}
     response = httpx2.Response(404, json=body, request=httpx2.Request(request.method, request.url))
-    return anthropic.NotFoundError(message, response=response, body=body)
+    return ThreadNotFoundError(message, response=response, body=body)

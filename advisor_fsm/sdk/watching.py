@@ -3,6 +3,7 @@
 import json
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import httpx2
@@ -34,6 +35,11 @@ class _Tee(httpx2.SyncByteStream, httpx2.AsyncByteStream):
 
     def __init__(self, source: httpx2.Response, attempt: Attempt) -> None:
         self._source, self._attempt, self._pieces = source, attempt, list[bytes]()
+
+    @property
+    def elapsed(self) -> timedelta:
+        """A response asks its stream for this."""
+        return self._source.elapsed
 
     def take(self, chunk: bytes) -> None:
         self._pieces.append(chunk)

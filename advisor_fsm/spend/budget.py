@@ -12,6 +12,9 @@ from ..wire.responses import Tokens
 from .ledger import Ledger
 from .prices import price
 
+_USES_UNDER_MAX_COST = 3
+"""With no `max_uses`, one request could pass `max_cost` by any amount."""
+
 
 @frozen
 class Budget:
@@ -20,7 +23,7 @@ class Budget:
     Args:
         max_calls: A ceiling on their number.
         max_cost: A threshold on the advisor's spend, in US dollars. It is checked between requests,
-            because a price is known only afterwards.
+            because a price is known only afterwards. Under it, `max_uses` defaults to 3.
         keep_history: Whether the advisor's blocks stay in the history once the tool has been left
             out. The API's documentation has both refused and allowed that.
 
@@ -38,14 +41,18 @@ class Budget:
         if type(self.keep_history) is not bool:
             raise ConfigError("keep_history must be True or False.")
 
-    def left(self, *ledgers: Ledger, reserved: int = 0) -> int | None:
-        """The consultations that may still start after these `ledgers` and `reserved` ones.
+    @property
+    def is_limited(self) -> bool:
+        """Whether it sets any limit."""
+        return self.max_calls is not None or self.max_cost is not None
+
+    def left(self, *ledgers: Ledger) -> int | None:
+        """The consultations that may still start after the spend in these `ledgers`.
 
         None is any number, and a negative one means that the budget is overspent.
         """
         calls = self.max_calls
         if calls is not None:
-            calls -= reserved
             for ledger in ledgers:
                 calls -= ledger.advisor_calls + ledger.unconfirmed_calls
         return min(calls or 0, 0) if self.cost_left(*ledgers) == 0 else calls
@@ -61,9 +68,19 @@ class Budget:
 
     def max_uses(self, advisor: Advisor) -> int | None:
         """The most that one turn may ever use of this `advisor`."""
-        if not self.max_calls or not advisor.max_uses:
-            return advisor.max_uses or self.max_calls or None
-        return min(advisor.max_uses, self.max_calls)
+        max_uses = advisor.max_uses or (None if self.max_cost is None else _USES_UNDER_MAX_COST)
+        if max_uses and self.max_calls:
+            return min(max_uses, self.max_calls)
+        return max_uses or self.max_calls or None
+
+
+def tightest(budget: Budget, *others: Budget | None) -> Budget:
+    """The budget, with each limit lowered to the lowest that any of the others sets."""
+    for other in filter(None, others):
+        calls = [each.max_calls for each in (budget, other) if each.max_calls is not None]
+        costs = [each.max_cost for each in (budget, other) if each.max_cost is not None]
+        budget = Budget(min(calls, default=None), min(costs, default=None), budget.keep_history)
+    return budget
 
 
 def needs_fixed_uses(executor: Model, params: Params) -> bool:
@@ -82,7 +99,7 @@ def check_budget(budget: Budget, advisor: Advisor, executor: Model, params: Para
             f"max_cost cannot be held, because no price is known for {advisor.model!r}. "
             "Use max_calls, or give its rates to register_model()."
         )
-    several = (budget.max_calls or 0) > 1
+    several = (budget.max_calls or 0) > 1 and budget.max_cost is None
     if several and advisor.max_uses is None and needs_fixed_uses(executor, params):
         harm = f"void the thinking of {executor.id}" if executor.binds else "miss the prompt cache"
         raise ConfigError(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 
-from attrs import Factory, define, frozen
+from attrs import Factory, define, evolve, frozen
 
 from ..wire.blocks import ADVISOR_RESULT, Block, field, is_advice
 from ..wire.models import lookup
@@ -32,7 +32,7 @@ class Usage:
     advisor_calls: int
     """Consultations that gave advice."""
     unconfirmed_calls: int
-    """Calls that were open when a request broke off, and may have been billed."""
+    """Calls that may have been billed, in requests that were lost or broke off."""
     unpriced_calls: int
     """Calls of either kind whose tokens were never reported, so that no cost includes them."""
     context_tokens: int
@@ -140,6 +140,15 @@ class Ledger:
         cost = _total([*self.executors.values(), *self.advisors.values()])
         calls = self.advisor_calls, self.unconfirmed_calls, self.unpriced_calls
         return Usage(by_model, cost, self.advisor_cost, *calls, self.context_tokens)
+
+    def plus(self, other: "Ledger") -> "Ledger":
+        total = self.copy()
+        total.add(other)
+        return total
+
+    def of_the_advisor(self) -> "Ledger":
+        """All that a budget goes by, which for most responses is nothing."""
+        return evolve(self, executors={}, context_tokens=0)
 
     def copy(self) -> "Ledger":
         twin = Ledger()

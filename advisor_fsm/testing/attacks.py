@@ -6,7 +6,7 @@ from collections.abc import Callable
 from random import Random
 from typing import Any
 
-from attrs import frozen
+from attrs import field, frozen
 
 from .fake_api import FakeAPI
 from .script import Reading, Reply
@@ -24,7 +24,7 @@ class CounterExample:
     script: list[Reply]
     rule: str
     error: str
-    request: Json
+    request: Json = field(repr=False)  # It may hold credentials.
 
     def __str__(self) -> str:
         tools = ", ".join(str(tool.get("name")) for tool in self.request.get("tools", ()))

@@ -32,7 +32,7 @@ _BASICS: Moves = (
 _QUEUED = (*_BASICS, ("queue_user",))
 _TURNS: Moves = (
     *_QUEUED,
-    *[("rewind",), ("fail",), ("fail", 529)],
+    *[("rewind",), ("fail",), ("fail", 529), ("lose", Reply("consult", "consult", "say"))],
     ("stream", Reply("consult", "say"), 2),
     ("stream", Reply("consult", "say"), 6),
     *_answers(Reply("say"), Reply("consult", "call"), Reply("say", stop="pause_turn")),
@@ -79,9 +79,9 @@ def scenarios() -> Iterator[Scenario]:
     for removal in ("refused", "ignored"):
         yield Scenario(f"removal {removal}", _setup(binding, advisor_removal=removal), _QUEUED)
     yield Scenario("max_uses per request", _setup(plain, max_uses_per="request"), _QUEUED)
-    for host, model in (*product(("faithful", "drops"), (plain, binding)), ("faithful", unknown)):
+    hosts = product(("faithful", "drops", "trims"), (plain, binding))
+    for host, model in (*hosts, ("faithful", unknown)):
         yield Scenario(f"{host} host on {model}", evolve(_setup(model, 2), host=host), _HOSTS)
-    yield Scenario("trims host", evolve(_setup(binding, 99), host="trims"), _HOSTS)
     for model, other in ((plain, binding), (binding, plain)):
         changes: dict[str, tuple[Move, ...]] = {
             "executor": (("set_executor", other), ("set_executor", model)),
@@ -89,6 +89,7 @@ def scenarios() -> Iterator[Scenario]:
             "off and on": (("disable_advisor",), ("enable_advisor",), ("force_consultation",)),
             "budget": (("set_budget", Budget(2)), ("set_budget", Budget(0))),
             "tools": (("add_tools", tool("write")), ("remove_tools", "write")),
+            "subagents": (("subagent",), ("rewind",)),
             "instruction": (("add_instruction", "Be brief."),),
             "cuts": (("trim", 1), ("replace_history", "A summary.")),
         }

@@ -209,6 +209,9 @@ class FakeAPI:
             raise FakeAPIError(404, "Thread not found.", error_code="thread_not_found")
         if "tools" in request or "system" in request:
             raise FakeAPIError(400, "`tools` and `system` cannot be set on a continued thread.")
+        if request.get("tool_choice") != held.get("tool_choice"):
+            words = "`tool_choice` differs from the value stored with the thread."
+            raise FakeAPIError(400, words, "thread", error_code="thread_fingerprint_mismatch")
         messages = [*held["messages"], *request.get("messages", ())]
         return {**request, **held, "messages": messages, "thread": {"type": "create"}}
 
@@ -221,7 +224,8 @@ class FakeAPI:
         if stop in ("max_tokens", "model_context_window_exceeded"):
             self._cut_calls |= {block["id"] for block in content if block["type"] == "tool_use"}
         if "thread" in request:
-            kept: Json = {name: request[name] for name in ("tools", "system") if name in request}
+            fixed = ("tools", "system", "tool_choice")
+            kept: Json = {name: request[name] for name in fixed if name in request}
             self._threads[response["id"]] = {**kept, "messages": after}
 
     def transport(self) -> "httpx2.MockTransport":

@@ -56,6 +56,8 @@ class HostReferee(Judge):
             for event in list(FakeAPI.events(Reply(), self.response))[:-1][:events]:
                 attempt.feed(event)
                 self.show([event["content_block"]] if "content_block" in event else [])
+            if not events:
+                self.lose_response()
             attempt.fail()
         else:
             attempt.receive(self.response)
@@ -78,7 +80,10 @@ class HostReferee(Judge):
             self.add_user()
         request = {"model": self.setup.model, "max_tokens": 1024, "betas": [], **self.setup.params}
         if self.setup.host == "trims":
-            self.history = tuple(trim(self.history, max_messages=4))
+            # With no reply left in it, a history cannot be told from a new one.
+            window = trim(self.history, max_messages=4)
+            if every_block(each for each in window if each["role"] == "assistant"):
+                self.history = tuple(window)
         return request | {"messages": list(self.history)}
 
     def abstract(self, looks_back: bool) -> Hashable:

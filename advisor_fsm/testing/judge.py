@@ -51,6 +51,8 @@ class Judge:
     response: Json = Factory(dict)
     returned: tuple[Json, ...] = ()
     advice_shown: int = 0
+    advice_lost: int = 0
+    """In responses of which nothing arrived. It counts against the ceiling all the same."""
     ceiling: float = inf
     was_refused: bool = False
     judged: int = 0
@@ -60,6 +62,10 @@ class Judge:
         if not held:
             story = "".join(f"\n  {name}{tuple(rest)!r}" for name, *rest in self.moves)
             raise BrokenPromise(f"{fault}\n{self.setup}{story}")
+
+    @property
+    def advice(self) -> int:
+        return self.advice_shown + self.advice_lost
 
     def view(self) -> ServerView:
         return ServerView(self.request, self.setup.reading)
@@ -79,7 +85,7 @@ class Judge:
             self.require(self._may_go_back(block), f"Promise 3: {block} was altered.")
         limit = inf if budget.max_calls is None else budget.max_calls
         excess = self._max_uses() * (self.setup.reading.max_uses_per == "request")
-        self.ceiling = limit + excess if self.advice_shown <= limit else self.advice_shown
+        self.ceiling = limit + excess if self.advice <= limit else self.advice
 
     def _may_go_back(self, block: Json) -> bool:
         """Verbatim, or else as advice in text, a call that lost its caller, or text cut short."""
@@ -117,6 +123,8 @@ class Judge:
 
     def show(self, blocks: Iterable[Json]) -> None:
         self.advice_shown += count_advice(blocks)
-        self.require(
-            self.advice_shown <= self.ceiling, f"Promise 4: {self.advice_shown} consultations."
-        )
+        self.require(self.advice <= self.ceiling, f"Promise 4: {self.advice} consultations.")
+
+    def lose_response(self) -> None:
+        self.advice_lost += count_advice(self.response["content"])
+        self.show([])

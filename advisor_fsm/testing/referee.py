@@ -18,6 +18,8 @@ from .judge import Judge, Move, Setup
 from .script import Reply
 from .server_view import Json, ServerView, dig, every_block
 
+_MOVES = {"stream": "feed", "answer": "receive", "lose": "fail"}
+
 
 def start(setup: Setup) -> Conversation:
     with warnings.catch_warnings(action="ignore"):
@@ -47,7 +49,7 @@ class Referee(Judge):
         name, *arguments = move
         self.moves, self.judged, chat = (*self.moves, move), 0, self.chat
         chat.listener = self._listen
-        legal = {"stream": "feed", "answer": "receive"}.get(name, name) in (*chat.allowed, "reload")
+        legal = _MOVES.get(name, name) in (*chat.allowed, "reload", "subagent")
         action: Callable[..., Any] = getattr(self, name, None) or getattr(chat, name)
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -155,6 +157,24 @@ class Referee(Judge):
     def fail(self, status: int | None = None) -> None:
         streaming = self.events is not None
         self.chat.fail(FakeAPIError(status, "Outage") if status and not streaming else None)
+
+    def lose(self, reply: Reply) -> None:
+        """The server answers, and nothing of it arrives."""
+        is_unsent = self.chat.request_token and self.events is None
+        if not is_unsent or self._send(reply):
+            if is_unsent:
+                self.lose_response()
+            self.chat.fail(TimeoutError())
+
+    def subagent(self) -> None:
+        """A subagent consults as often as it may."""
+        child, api = self.chat.subagent("claude-haiku-4-5"), FakeAPI([Reply(*["consult"] * 4)])
+        child.add_user("Go.")
+        child.receive(api.create(**child.next_request()))
+        self.advice_shown += api.advisor_calls
+        limit = self.chat.budget.max_calls
+        is_within = limit is None or not api.advisor_calls or self.advice <= limit
+        self.require(is_within, "Promise 4: a subagent passed the budget.")
 
     def interrupt(self) -> None:
         self.chat.interrupt()

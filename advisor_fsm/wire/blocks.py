@@ -111,8 +111,10 @@ def is_advisor_block(block: Block) -> bool:
 
 def mark_of(block: Block) -> str | None:
     """The unique string that the server put in this block, if any."""
+    if (kind := block["type"]) == "text":
+        return None
     mark = block.get("id") or block.get("tool_use_id") or block.get("signature")
-    mark = mark or (block["type"] == "redacted_thinking" and block.get("data"))
+    mark = mark or block.get({"redacted_thinking": "data", "compaction": "content"}.get(kind, ""))
     return mark if isinstance(mark, str) else None
 
 
@@ -201,6 +203,11 @@ def tool_names(request: Mapping[str, Any], inline: Iterable[Block] = ()) -> set[
 def drops_invalid_thinking(request: Mapping[str, Any]) -> bool:
     behavior = field(request, "thinking", "block_binding", "prefix_mismatch_behavior")
     return bool(behavior == "drop_block")
+
+
+def token_of(request: Params) -> Any:
+    """The token by which a request goes on from a reply that was cut off or refused, if any."""
+    return request.get("fallback_credit_token") or field(request, "resumption", "token")
 
 
 def split_betas(header: str) -> list[str]:

@@ -21,9 +21,6 @@ if TYPE_CHECKING:
 Index = NewType("Index", int)
 """A number that is stored as a key, and so as text."""
 
-MIGRATIONS: list[Callable[[Block], Block]] = []
-"""The first turns format 1 into format 2, and so on."""
-
 
 class Row(TypedDict):
     input: int
@@ -127,14 +124,27 @@ class Snapshot(TypedDict):
 
 
 class Scope(TypedDict):
+    name: str | None
+    budget: Budget | None
     ledger: Ledger
-    advice_ids: list[str]
+
+
+def _scope_with_a_budget(data: Block) -> Block:
+    """A scope no longer counts what a history shows, so it needs no ids to tell that apart."""
+    return {"name": None, "budget": None, **without(data, "advice_ids")}
+
+
+MIGRATIONS: dict[Any, list[Callable[[Block], Block]]] = {
+    Snapshot: [],
+    Scope: [_scope_with_a_budget],
+}
+"""For each schema, the first turns format 1 into format 2, and so on."""
 
 
 def write(schema: Any, source: Any, **values: Any) -> Block:
     """JSON data in the newest format. A key that `values` lacks is an attribute of `source`."""
     data = _converter().unstructure(fields(schema, source, **values), schema)
-    return {"format": len(MIGRATIONS) + 1, **data}
+    return {"format": len(MIGRATIONS[schema]) + 1, **data}
 
 
 def fields(schema: Any, source: Any, **values: Any) -> Block:
@@ -153,11 +163,11 @@ def reading(schema: Any, data: Any) -> Iterator[Block]:
     version = data.get("format") if isinstance(data, Mapping) else None
     if type(version) is not int or version < 1:
         raise SnapshotError("This is not a snapshot: it has no format number.")
-    if version > len(MIGRATIONS) + 1:
+    if version > len(MIGRATIONS[schema]) + 1:
         raise SnapshotError(f"The snapshot has format {version}. Upgrade advisor_fsm to read it.")
     try:
         data = without(data, "format")
-        for migrate in MIGRATIONS[version - 1 :]:
+        for migrate in MIGRATIONS[schema][version - 1 :]:
             data = migrate(data)
         yield _converter().structure(data, schema)
     except BaseValidationError as error:

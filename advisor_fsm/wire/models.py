@@ -171,6 +171,11 @@ def executors_of(request: Mapping[str, Any]) -> list[Model]:
     return [lookup(name) for name in names if isinstance(name, str)]
 
 
+def can_advise(advisor: str, request: Mapping[str, Any]) -> bool:
+    """Whether the API may take this advisor, whichever model serves the request."""
+    return all(accepts(executor, lookup(advisor)) for executor in executors_of(request))
+
+
 def traits_of(request: Mapping[str, Any]) -> Model:
     """What can be relied on, whichever model serves the request."""
     models = executors_of(request) or [lookup("")]

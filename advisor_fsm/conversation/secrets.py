@@ -1,0 +1,47 @@
+"""Keeping credentials out of a snapshot. What may hold one stays only if it plainly does not."""
+
+import re
+from typing import Any
+
+from ..wire.blocks import Block, without
+from .settings import TRANSPORT, Settings
+
+_WORD = r"[a-z]{1,15}\d?"
+_PUBLIC_URL = re.compile(
+    rf"https?://({_WORD}([.-]{_WORD})*|\d+(\.\d+){{3}})(:\d+)?(/(mcp|sse|api|v\d+))*/?"
+)
+"""A host of short words, and a path of the usual names. Any other part of a URL may be a key."""
+_SERVER_FIELDS = ("type", "name", "tool_configuration")
+
+
+def public_params(params: Block) -> Block:
+    kept = {
+        k: v for k, v in without(params, *TRANSPORT).items() if not k.endswith(("token", "key"))
+    }
+    if isinstance(params.get("timeout"), int | float):
+        kept["timeout"] = params["timeout"]
+    if "mcp_servers" in kept:
+        kept["mcp_servers"] = list(map(_public_server, kept["mcp_servers"]))
+    if "extra_body" in kept:
+        kept["extra_body"] = {k: v for k, v in kept["extra_body"].items() if not _holds_text(v)}
+    return kept
+
+
+def _public_server(server: Block) -> Block:
+    kept = {name: value for name, value in server.items() if name in _SERVER_FIELDS}
+    url = server.get("url")
+    return kept | {"url": url} if isinstance(url, str) and _PUBLIC_URL.fullmatch(url) else kept
+
+
+def _holds_text(value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return isinstance(value, str) or any(map(_holds_text, parts))
+
+
+def require_urls(settings: Settings, error: type[Exception]) -> None:
+    for server in settings.params.get("mcp_servers", ()):
+        if server.get("type") == "url" and "url" not in server:
+            raise error(
+                f"The URL of the MCP server {server.get('name')!r} was not saved: it may hold a "
+                "secret. Load the snapshot with Conversation.from_dict(data, mcp_servers=[...])."
+            )

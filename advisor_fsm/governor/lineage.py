@@ -1,0 +1,161 @@
+"""Whose conversation a request is, and so what it has spent and which edits are in force.
+
+A request carries no conversation id, and a wrong guess leaks advice or resets a budget.
+
+- A name is certain. Without one, the longest match wins (`matching.py`).
+- Spend follows the match. Branches share an account only where their common history has shown an
+  id or a signature. Others go on from a copy, since many users may say the very same.
+- A retry of a request that brought no reply is the same conversation.
+- What a history shows and no record holds is adopted, and its advice is counted.
+
+Content needs more proof than spend does: see `restoring.py`.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from attrs import define, evolve
+
+from ..spend.account import Account
+from ..spend.ledger import Ledger
+from ..wire.blocks import Block, is_advice, is_advisor_block
+from .matching import LOOK_BACK, Match, find
+from .records import ENTRY_BYTES, Record, Records, Standing, past_after
+from .rounds import Round, Rounds, digest, marks_in, wording_of
+
+
+@define
+class Lineage:
+    """One request's place among the records. The caller holds `LOCK`."""
+
+    records: Records
+    rounds: Rounds
+    name: str | None
+    standing: Standing
+    record: Record | None = None
+    """The response that the request continues."""
+    shift: int = 0
+    """The rounds that the host has trimmed: a round's depth, less its index in the request."""
+    start: int = 0
+    """The index of the first round that is known to be of this conversation."""
+    is_retry: bool = False
+
+    @classmethod
+    def of(
+        cls, records: Records, rounds: Rounds, name: str | None, match: Match | None
+    ) -> "Lineage":
+        if match is None:
+            return cls(records, rounds, name, _named(records, name, Standing(), is_new=True))
+        record, standing = match.record, match.record.standing
+        records.use(record.id)
+        if match.is_certain:
+            standing = standing if standing.is_marked else evolve(standing, is_marked=True)
+        elif not (standing.is_marked and match.is_complete):
+            standing = evolve(standing, account=standing.account.copy(), is_marked=False)
+        standing = _named(records, name, standing, is_new=False)
+        return cls(records, rounds, name, standing, record, record.depth - match.at, match.start)
+
+    @property
+    def depth(self) -> int:
+        """Of the round to be answered."""
+        return self.shift + len(self.rounds) - 1
+
+    @property
+    def shown(self) -> Round | None:
+        """`record`, as the request shows it."""
+        return self.rounds[self.record.depth - self.shift] if self.record else None
+
+    def _retry_key(self) -> Hashable:
+        """What stays the same in a retry, even one that adds a message: its first new one."""
+        record, after = self.record, self.record.depth - self.shift + 1 if self.record else 0
+        question = self.rounds[after].question[:1] if after < len(self.rounds) else ()
+        parent = record and (record.id if self.standing.is_marked else record.chain)
+        return "retry", self.name, parent, wording_of(question)
+
+    def take_up_retry(self, own: Standing | None = None) -> None:
+        """Go on from an earlier attempt at this request, if there was one: `own`, or the newest."""
+        waiting: list[Standing] = self.records.get(key := self._retry_key()) or []
+        if standing := own or next(reversed(waiting), None):
+            self.standing, self.is_retry = standing, True
+            self._keep_retries(key, [each for each in waiting if each is not standing])
+
+    def leave_for_retry(self, standing: Standing) -> None:
+        key = self._retry_key()
+        self._keep_retries(key, [*(self.records.get(key) or ()), standing])
+
+    def _keep_retries(self, key: Hashable, waiting: list[Standing]) -> None:
+        self.records.forget(key)
+        if waiting:
+            self.records.put(key, waiting, ENTRY_BYTES * len(waiting))
+
+    def adopt(self, advice: int, price: Callable[[int], Ledger], *, is_incomplete: bool) -> None:
+        """Count the advice that no record holds, and make records of the last unknown rounds.
+
+        `advice` is how much the request shows, and `price` makes a ledger entry of some of it.
+        """
+        first = self.record.depth - self.shift + 1 if self.record else 0
+        # A final reply of text alone is the host's prefill, which is no part of the history yet.
+        end = len(self.rounds) - (not self.rounds[-1].is_signed)
+        unknown = range(max(first, end - LOOK_BACK), end)
+        standing, unseen = self.standing, advice - self.standing.branch.advisor_calls
+        if self.record and not self.is_retry:
+            unseen = max(unseen, sum(sum(map(is_advice, self.rounds[i].content)) for i in unknown))
+        if unseen > 0:
+            standing.account.ledger.add(earlier := price(unseen))
+            standing = evolve(standing, branch=standing.branch.plus(earlier))
+        host_edits = self.records.host_drops or self.records.shortest_window < float("inf")
+        if not self.record and (is_incomplete or (unknown and host_edits)):
+            standing = evolve(standing, is_unknown=True)
+        for index in unknown:
+            shown = self.rounds[index]
+            if not standing.is_marked and (shown.is_signed or advice):
+                standing = evolve(standing, is_marked=True)
+            keys = marks_in(block for block in shown.content if block["type"] != "tool_use")
+            self.records.keep(record := self._next_record(index, shown, standing, keys=tuple(keys)))
+            self.record = record
+        # An account that others may copy from must not take this request's spend.
+        is_shared = standing.is_marked or self.name or not unknown
+        self.standing = standing if is_shared else evolve(standing, account=standing.account.copy())
+
+    def remember(
+        self, whole: Round, content: Sequence[Block], standing: Standing, size: int, **parts: Any
+    ) -> Record:
+        """Record a response. `whole` is its round, and `size` the bytes of what `parts` hold."""
+        record = self._next_record(len(self.rounds) - 1, whole, standing, **parts)
+        self.records.keep(record, marks_in(content), size)
+        return record
+
+    def _next_record(self, index: int, shown: Round, standing: Standing, **parts: Any) -> Record:
+        records, last, depth = self.records, self.record, self.shift + index
+        parent, past, asked = None, b"" if not depth else digest(str(records.last_id)), shown.asked
+        if last and last.depth == depth:  # A resumed reply takes the place of its beginning.
+            parent, past, asked = last.parent, last.past, last.asked
+        elif last:
+            parent, past = last.id, past_after(last.chain, self.rounds[last.depth - self.shift])
+        if last and (twins := records.alike(last.name, last.said).get(last.chain)):
+            twins.waiting = max(0, twins.waiting - 1)
+        records.last_id += 1
+        place = records.last_id, parent, depth, self.name, past
+        return Record(*place, asked, shown.said, standing, **parts)
+
+
+def trace(records: Records, rounds: Rounds, name: str | None) -> Lineage:
+    """Find a request's conversation, and learn from it what this host does to histories."""
+    match = find(records, rounds, name)
+    lineage = Lineage.of(records, rounds, name, match)
+    if match and match.score > 1 and not match.is_tied:
+        if lineage.shift > 0:
+            records.shortest_window = min(records.shortest_window, len(rounds))
+        if match.record.dropped and not any(map(is_advisor_block, rounds[match.at].content)):
+            records.host_drops = True
+    return lineage
+
+
+def _named(records: Records, name: str | None, standing: Standing, *, is_new: bool) -> Standing:
+    """The standing with the name's own account. A new name starts from its history's spend."""
+    if name is None:
+        return standing
+    if not (account := records.use(("name", name))):
+        records.put(("name", name), account := Account(standing.branch.copy()))
+    branch = account.ledger.copy() if is_new else standing.branch
+    return evolve(standing, account=account, branch=branch)

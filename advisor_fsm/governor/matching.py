@@ -1,0 +1,99 @@
+"""Finding the record that a request continues: the longest match, from the end backwards."""
+
+from typing import NamedTuple
+
+from .records import Record, Records, past_after
+from .rounds import Rounds, digest
+
+LOOK_BACK = 16
+"""How many replies at the end may be unknown, and how many rounds make a match complete."""
+_CERTAIN = 1000
+
+
+class Match(NamedTuple):
+    record: Record
+    at: int
+    """The index of its round in the request."""
+    score: int
+    """One for each question and each reply that is the same. A mark outweighs all."""
+    start: int = 0
+    """The index of the first round that its ancestry does not contradict."""
+    is_tied: bool = False
+
+    @classmethod
+    def certain(cls, record: Record, at: int) -> "Match":
+        return cls(record, at, _CERTAIN)
+
+    @property
+    def is_certain(self) -> bool:
+        return self.score >= _CERTAIN
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it rests on more than one reply, and nothing speaks against it."""
+        return self.is_certain or (self.score > 1 and not self.start)
+
+
+def find(records: Records, rounds: Rounds, name: str | None) -> Match | None:
+    best = None
+    last = len(rounds) - 1 if rounds[-1].reply else len(rounds) - 2
+    for at in range(last, max(last - LOOK_BACK, -1), -1):
+        match = _match_at(records, rounds, name, at)
+        # A reply alone is enough only at the end, where a summary may be all that precedes it.
+        is_enough = match and (match.score > 1 or _may_stand_alone(rounds, at))
+        if match and is_enough and (not best or match.score > best.score):
+            best = match
+        if best and (best.is_complete or at <= last - 2):
+            break
+    return best
+
+
+def _may_stand_alone(rounds: Rounds, at: int) -> bool:
+    return at == len(rounds) - 2 and not rounds[at].is_wordless
+
+
+def _match_at(records: Records, rounds: Rounds, name: str | None, at: int) -> Match | None:
+    shown = rounds[at]
+    if owner := records.owner(shown):
+        return Match.certain(owner, at)
+    if shown.is_signed and not any(mark in records.by_key for mark in shown.marks):
+        return None
+    alike = records.alike(name, shown.said)
+    if len(alike) > 1 and len(rounds) < records.shortest_window:
+        # In a crowd, a whole history that waits to be continued is found without a search.
+        twins = alike.get(_chain(rounds, at))
+        if twins and twins.waiting:
+            alike = {b"": twins}
+    found = [_compare(records, rounds, twins.record, at) for twins in list(alike.values())]
+    matches = [match for match in found if match]
+    if len(matches) < 2:
+        return next(iter(matches), None)
+    # Where nothing tells two apart, the one that spent more is the safe guess.
+    best = max(matches, key=lambda each: (each.score, each.record.standing.spent, each.record.id))
+    return best._replace(is_tied=sum(match.score == best.score for match in matches) > 1)
+
+
+def _chain(rounds: Rounds, at: int) -> bytes:
+    """The `chain` that round `at` has if the history is whole."""
+    chain = digest(b"", rounds[0].asked, rounds[0].said)
+    for index in range(1, at + 1):
+        past = past_after(chain, rounds[index - 1])
+        chain = digest(past, rounds[index].asked, rounds[index].said)
+    return chain
+
+
+def _compare(records: Records, rounds: Rounds, record: Record, at: int) -> Match | None:
+    """Walk back through the request and the record's ancestry together."""
+    score, start, shift = 0, 0, record.depth - at
+    ancestor: Record | None = record
+    while ancestor and at - LOOK_BACK < (index := ancestor.depth - shift) and index >= 0:
+        shown = rounds[index]
+        if shown.marks and (owner := records.owner(shown)):
+            return Match(record, at, _CERTAIN + score) if owner is ancestor else None
+        if shown.said != ancestor.said:
+            start = index + 1
+            break
+        score += 1 + (shown.asked == ancestor.asked)
+        ancestor = records.get(ancestor.parent)
+    # One round in common with a shorter conversation is chance.
+    return None if shift < 0 and score <= 2 else Match(record, at, score, max(start, -shift))

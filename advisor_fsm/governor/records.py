@@ -1,0 +1,160 @@
+"""What the governor remembers: one immutable record per response, within a limit in bytes."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+from decimal import Decimal
+from typing import Any
+
+from attrs import Factory, define, frozen
+
+from ..spend.account import Account
+from ..spend.ledger import Ledger
+from ..wire.blocks import Block
+from .recurring import Recurring
+from .rounds import Round, digest
+
+ENTRY_BYTES, _KEY_BYTES = 1800, 130
+"""What an entry and each of its keys hold at most, measured with `tracemalloc`."""
+
+
+@frozen
+class Standing:
+    """Where a conversation stands: all that its next request inherits."""
+
+    account: Account = Factory(Account)
+    branch: Ledger = Factory(Ledger)
+    """The consultations on the way here, without those of other branches. It never changes."""
+    edits: Recurring = Factory(Recurring)
+    is_marked: bool = False
+    """Whether its history has shown an id or a signature, so that its branches share `account`."""
+    is_unknown: bool = False
+    """Whether it may have consulted more often than anyone can tell."""
+    context_tokens: int = 0
+
+    @property
+    def spent(self) -> tuple[bool, int, Decimal]:
+        """For comparing two."""
+        ledger = self.account.ledger
+        calls = ledger.advisor_calls + ledger.unconfirmed_calls
+        return self.is_unknown, calls, (ledger.advisor_cost or 0) + ledger.assumed_cost
+
+
+@frozen
+class Dropped:
+    """The advisor's blocks in a reply, which the host may not send back."""
+
+    blocks: tuple[tuple[int, Block], ...]
+    """Each with its index among the blocks of the reply."""
+    others: tuple[str, ...]
+    """The types of the other blocks."""
+    words: bytes
+
+
+@frozen(eq=False)
+class Record:
+    id: int
+    parent: int | None
+    """By id, so that a record keeps no forgotten one alive."""
+    depth: int
+    """The number of rounds before it, those that the host has trimmed included."""
+    name: str | None
+    past: bytes
+    """A digest of all the rounds before it."""
+    asked: bytes
+    said: bytes
+    standing: Standing
+    shape: bytes | None = None
+    dropped: Dropped | None = None
+    keys: tuple[bytes, ...] = ()
+    """Its marks, and whatever else leads straight to it."""
+
+    @property
+    def chain(self) -> bytes:
+        return digest(self.past, self.asked, self.said)
+
+
+def past_after(chain: bytes, shown: Round) -> bytes:
+    """The `past` of the next round. Marks tell apart conversations that say the same."""
+    return digest(chain, *shown.marks[-1:])
+
+
+@define
+class Twins:
+    """Records whose whole ancestry reads the same. The one that spent most stands for all."""
+
+    record: Record
+    waiting: int = 0
+    """How many of them no later response continues."""
+
+
+@define(repr=False)
+class Records:
+    """The caller holds `LOCK` for every change. What was used longest ago is forgotten first."""
+
+    max_entries: int
+    max_bytes: int
+    host_drops: bool = False
+    """Whether a request has come without advisor blocks that its history once had."""
+    shortest_window: float = float("inf")
+    """The fewest rounds in a request that was seen to be trimmed."""
+    has_warned: bool = False
+    last_id: int = 0
+    size: int = 0
+    by_key: dict[bytes, Record | None] = Factory(dict)
+    """None for a mark that came in two responses, and so proves nothing."""
+    by_wording: dict[bytes, dict[bytes, Twins]] = Factory(dict)
+    _entries: OrderedDict[Hashable, tuple[Any, int]] = Factory(OrderedDict)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, key: Hashable) -> Any:
+        return self._entries.get(key, (None,))[0]
+
+    def use(self, key: Hashable) -> Any:
+        """`get`, which also puts off forgetting it."""
+        if key in self._entries:
+            self._entries.move_to_end(key)
+        return self.get(key)
+
+    def put(self, key: Hashable, value: Any, size: int = ENTRY_BYTES) -> None:
+        self.forget(key)
+        self._entries[key] = value, size
+        self.size += size
+        while self._entries and (len(self) > self.max_entries or self.size > self.max_bytes):
+            self.forget(next(iter(self._entries)))
+
+    def forget(self, key: Hashable) -> None:
+        value, size = self._entries.pop(key, (None, 0))
+        self.size -= size
+        if not isinstance(value, Record):
+            return
+        for own in value.keys:
+            if self.by_key.get(own, value) in (value, None):
+                self.by_key.pop(own, None)
+        wording = digest(value.name, value.said)
+        alike = self.by_wording.get(wording, {})
+        if (twins := alike.get(value.chain)) and twins.record is value:
+            del alike[value.chain]
+        if not alike:
+            self.by_wording.pop(wording, None)
+
+    def keep(self, record: Record, new_marks: Iterable[bytes] = (), extra_bytes: int = 0) -> None:
+        repeated = [mark for mark in new_marks if mark in self.by_key]
+        keys = [key for key in record.keys if self.by_key.get(key, record) is not None]
+        self.by_key |= dict.fromkeys(keys, record) | dict.fromkeys(repeated)
+        alike = self.by_wording.setdefault(digest(record.name, record.said), {})
+        twins = alike.setdefault(record.chain, Twins(record))
+        twins.waiting += 1
+        if record.standing.spent >= twins.record.standing.spent:
+            twins.record = record
+        self.use(twins.record.id)
+        self.put(record.id, record, ENTRY_BYTES + _KEY_BYTES * len(record.keys) + extra_bytes)
+
+    def alike(self, name: str | None, said: bytes) -> dict[bytes, Twins]:
+        """Those that said the same under this name, by their `chain`."""
+        return self.by_wording.get(digest(name, said), {})
+
+    def owner(self, shown: Round) -> Record | None:
+        """The record that a round's marks prove it to be."""
+        return next(filter(None, map(self.by_key.get, reversed(shown.marks))), None)

@@ -1,0 +1,102 @@
+"""Putting back the advisor's blocks, for a host that drops what it does not know.
+
+Without them the executor would forget its advice, a pause could not resume, and the thinking around
+them would be refused. But advice is content, so a likeness is not enough. It goes back only
+
+- beside an id or a signature from that very response,
+- under the same name, or
+- where the system prompt and the whole history before it are identical.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from hashlib import blake2b
+from itertools import islice
+
+from ..history.voiding import signed
+from ..spend.account import LOCK
+from ..wire import blocks
+from ..wire.blocks import Block, Message, Request, is_advisor_block, is_blank
+from .lineage import Lineage
+from .records import Dropped, Record
+from .rounds import Round, Rounds, digest, words_of
+
+_canonical = json.JSONEncoder(sort_keys=True, default=str).encode
+
+
+def dropped_from(content: Sequence[Block]) -> Dropped | None:
+    """What to keep of a reply, in case the host drops it."""
+    content = [block for block in content if not is_blank(block)]
+    ours = tuple((index, block) for index, block in enumerate(content) if is_advisor_block(block))
+    others = tuple(block["type"] for block in content if not is_advisor_block(block))
+    return Dropped(ours, others, digest(words_of(content))) if ours else None
+
+
+def proof_keys(request: Request, lineage: Lineage, dropped: Dropped) -> list[bytes]:
+    """What leads to the blocks of a reply that may come back with neither a mark nor a name."""
+    if lineage.name or "tool_use" in dropped.others:
+        return []
+    *_, before = _histories(request, lineage.rounds)
+    return [digest("words", dropped.words), digest(before, dropped.words)]
+
+
+def restored(request: Request, lineage: Lineage) -> list[Message]:
+    """The request's messages, with each dropped block back where there is proof of its place."""
+    records, named = lineage.records, _named_ancestors(lineage)
+    histories, hashed = _histories(request, lineage.rounds), 0
+    messages: list[Message] = []
+    for index, shown in enumerate(lineage.rounds):
+        words = digest(words_of(shown.content))
+        source = records.owner(shown) or named.get(index)
+        is_wanted = shown.reply and not lineage.name and digest("words", words) in records.by_key
+        if not source and is_wanted and not shown.is_signed:
+            before = next(islice(histories, index - hashed, None))
+            source, hashed = records.by_key.get(digest(before, words)), index + 1
+        messages += shown.question
+        if source and source.dropped and source.dropped.words == words:
+            messages += _with_blocks(shown, source.dropped)
+            with LOCK:
+                records.use(source.id)
+        else:
+            messages += shown.reply
+    return messages
+
+
+def _named_ancestors(lineage: Lineage) -> dict[int, Record]:
+    """The records under the request's name, by the index of their round."""
+    found, record = {}, lineage.record if lineage.name else None
+    while record and record.name == lineage.name and record.depth - lineage.shift >= lineage.start:
+        found[record.depth - lineage.shift] = record
+        record = lineage.records.get(record.parent)
+    return found
+
+
+def _histories(request: Request, rounds: Rounds) -> Iterator[bytes]:
+    """For each round, a digest of all that the request holds before its reply."""
+    so_far = blake2b(digest_size=16)
+
+    def add(role: str, content: Sequence[Block]) -> None:
+        text = "".join(block["text"] for block in content if block["type"] == "text")
+        others = [signed(block) for block in content if block["type"] != "text"]
+        so_far.update(digest(role, text, _canonical(others) if others else None))
+
+    add(str(blocks.field(request, "metadata", "user_id")), blocks.as_blocks(request.get("system")))
+    for shown in rounds:
+        for role, run in blocks.runs(shown.question):
+            add(role, list(blocks.all_blocks(run)))
+        yield so_far.digest()
+        add("assistant", shown.content)
+
+
+def _with_blocks(shown: Round, dropped: Dropped) -> Sequence[Message]:
+    if sum(map(is_advisor_block, shown.content)) == len(dropped.blocks):
+        return shown.reply
+    content = [block for block in shown.content if not (is_blank(block) or is_advisor_block(block))]
+    if tuple(block["type"] for block in content) == dropped.others:
+        for index, block in dropped.blocks:
+            content.insert(index, block)
+    else:
+        # The host has merged or dropped other blocks too, so the old places are gone.
+        start = sum(block["type"] in blocks.THINKING for block in content[:1])
+        content[start:start] = [block for _, block in dropped.blocks]
+    return [{**shown.reply[0], "content": content}]

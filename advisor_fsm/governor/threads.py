@@ -1,0 +1,89 @@
+"""Server-held threads. A request that continues one carries only its new messages.
+
+The server keeps the history, the tools and some parameters as the thread's first request had them.
+So a later one is sent with those, or else the host is asked to start a new thread.
+"""
+
+from attrs import frozen
+
+from ..history.cursor import Cursor
+from ..rules.catalog import Problem
+from ..rules.check import errors_in
+from ..spend.account import LOCK
+from ..wire import blocks
+from ..wire.blocks import Block, Message, Request, field, user_message
+from ..wire.frozen import given
+from .lineage import Lineage
+from .matching import Match
+from .outgoing import Outgoing, Policy, ReplayNeeded
+from .records import Record, Records, Standing
+from .rounds import Rounds
+
+_EDITED = ("tool_choice", "thinking")
+
+
+@frozen
+class Thread:
+    """A conversation that the server holds, as of one response."""
+
+    record: Record
+    reply: Message
+    cursor: Cursor
+    advisor: Block | None
+    betas: list[str]
+    edited: dict[str, tuple[object, object]]
+    """For each parameter that the governor may edit, what the host asked for and what was sent."""
+
+    @classmethod
+    def after(cls, out: Outgoing, record: Record, content: list[Block]) -> "Thread":
+        cursor = out.cursor.copy().see({"role": "assistant", "content": content})
+        reply = {"role": "assistant", "content": [*out.begun, *content]}
+        betas = [beta for beta in out.request["betas"] if beta in blocks.BETAS]
+        edited = {name: (out.asked.get(name), out.request.get(name)) for name in _EDITED}
+        return cls(record, reply, cursor, out.advisor, betas, edited)
+
+
+def thread_key(request: Request) -> tuple[str, str]:
+    return "thread", str(field(request, "thread", "previous_message_id"))
+
+
+def identify(
+    asked: Request, policy: Policy, records: Records, retried: Standing | None
+) -> Outgoing:
+    thread: Thread | None = records.get(thread_key(asked))
+    if thread is None and policy.limits.is_limited:
+        raise ReplayNeeded("the budget cannot be held on a thread whose history is unknown")
+    problems = errors_in(asked, policy.platform)
+    if thread and not problems and asked["messages"]:
+        problems = _problems_after(thread.cursor, asked)
+    if problems := [problem for problem in problems if problem.rule != "missing-beta"]:
+        policy.refuse_unless_repairing(problems)
+        raise ReplayNeeded(f"the history needs a repair ({problems[0]})")
+    if thread is None:
+        lineage = Lineage(
+            records, Rounds(asked["messages"]), policy.name, Standing(is_unknown=True)
+        )
+        betas = [blocks.ADVISOR_BETA] if policy.advisor else []
+        request = asked | {"betas": list(dict.fromkeys([*asked["betas"], *betas]))}
+        return Outgoing(policy, lineage, asked, request, Cursor(), lineage.standing.edits, [])
+    rounds = Rounds([thread.reply, *asked["messages"]])
+    with LOCK:
+        lineage = Lineage.of(
+            records, rounds, policy.name or thread.record.name, Match.certain(thread.record, 0)
+        )
+        lineage.take_up_retry(retried)
+    same = {name: sent for name, (own, sent) in thread.edited.items() if asked.get(name) == own}
+    betas = list(dict.fromkeys([*asked["betas"], *thread.betas]))
+    request = blocks.without(asked, *same) | given(same) | {"betas": betas}
+    cursor, edits = thread.cursor.copy().see(*asked["messages"]), lineage.standing.edits
+    return Outgoing(
+        policy, lineage, asked, request, cursor, edits, rounds[-1].content, thread.advisor
+    )
+
+
+def _problems_after(cursor: Cursor, request: Request) -> list[Problem]:
+    """Judge the new messages behind a stand-in for the calls that the thread has left open."""
+    calls = [*(call.block for call in cursor.open_calls.values()), *cursor.owed.values()]
+    held = [user_message("…"), {"role": "assistant", "content": calls or "…"}]
+    waived = ("unknown-reference", "system-placement")
+    return [p for p in errors_in([*held, *request["messages"]]) if p.rule not in waived]

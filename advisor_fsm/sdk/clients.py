@@ -1,0 +1,51 @@
+"""What the middleware needs to know of the client that it is running in."""
+
+from collections.abc import Callable
+from typing import Any
+
+import anthropic
+from anthropic.lib.middleware import BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware
+
+from ..errors import ConfigError
+
+_SIGNS = {
+    "bedrock": ("Bedrock", "bedrock-runtime.", "bedrock-mantle."),
+    "vertex": ("Vertex", "aiplatform.googleapis.com"),
+    "foundry": ("Foundry", ".services.ai.azure.com"),
+}
+"""For each platform without the advisor, a part of its client's class name, and of its hosts."""
+
+
+def client_behind(call_next: Callable[..., Any]) -> Any:
+    """The client at the end of a middleware chain, or None if the chain is not the SDK's.
+
+    The SDK does not pass it on, and a request does not show it: its path and body are rewritten
+    only later, and frameworks replace its user agent. But each link is a closure over the next.
+    """
+    link: Any = call_next
+    while cells := getattr(link, "__closure__", None):
+        outer = dict(zip(link.__code__.co_freevars, cells, strict=True))
+        if "call_next" not in outer:
+            client = outer["self"].cell_contents if "self" in outer else None
+            return client if hasattr(client, "middleware") else None
+        link = outer["call_next"].cell_contents
+    return None
+
+
+def platform_of(client: Any) -> str | None:
+    if client is None:
+        return None
+    names = " ".join([client.base_url.host, *(kind.__name__ for kind in type(client).__mro__)])
+    return next((name for name, signs in _SIGNS.items() if any(s in names for s in signs)), None)
+
+
+def check_order(client: Any, ours: anthropic.Middleware) -> None:
+    """Those two send requests of their own, which only the middleware after them can see."""
+    chain = list(client.middleware) if client else []
+    for later in chain[chain.index(ours) :] if ours in chain else ():
+        if isinstance(later, BetaAutoResumeMiddleware | BetaRefusalFallbackMiddleware):
+            name = type(later).__name__
+            raise ConfigError(
+                f"AdvisorMiddleware cannot count the requests of a {name} that comes after it. "
+                f"List them as middleware=[{name}(...), AdvisorMiddleware(...)]."
+            )
