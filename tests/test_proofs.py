@@ -141,7 +141,7 @@ PLAIN, BINDING = "turns on claude-sonnet-4-6", "turns on claude-sonnet-5-6"
         (overlook_encrypted_advice, BINDING, "Promise 4"),
         (overlook_encrypted_advice, FAITHFUL, "Promise 4"),
         (forget_the_removal, FAITHFUL, "Promise 1.*bound to a different conversation"),
-        (lose_dropped_advice, DROPS, "Promise 1"),
+        (lose_dropped_advice, DROPS, "Promise 3: advice did not go back"),
         (charge_no_conversation, FAITHFUL, "Promise 4: 3 consultations"),
         (send_without_repair, FAITHFUL, "Promise 1"),
         (ignore_the_budget, PLAIN, "Promise 4"),

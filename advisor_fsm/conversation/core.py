@@ -18,7 +18,7 @@ from ..spend.budget import Budget
 from ..spend.ledger import Usage
 from ..wire.advisor import Advisor
 from ..wire.blocks import Message, Request
-from . import building, rewinding, secrets, snapshot, turns
+from . import building, changes, rewinding, secrets, snapshot, turns
 from .facts import Facts
 
 P = ParamSpec("P")
@@ -73,6 +73,16 @@ class Core:
             return StaleResponse(f"Request {token!r} is no longer in flight.")
         return InvalidTransition(f"{name} is not allowed while {tables.MEANINGS[self.state]}.")
 
+    def _current(self) -> Facts:
+        """The facts, once both machines have followed what others spent of a shared budget."""
+        if (facts := self._facts).is_shared:
+            with self._lock:
+                if facts.state is (tables.IDLE if facts.is_spent() else tables.EXHAUSTED):
+                    changes.change(facts)
+                elif facts.stage != "in flight":
+                    facts.move_advisor()
+        return facts
+
     def _preview(self) -> Request:
         with self._lock:
             return building.preview(self._facts, {})
@@ -80,12 +90,12 @@ class Core:
     @property
     def state(self) -> State:
         """Where the conversation stands."""
-        return self._facts.state
+        return self._current().state
 
     @property
     def advisor_state(self) -> AdvisorState:
         """Whether the executor may consult."""
-        return self._facts.advisor_state
+        return self._current().advisor_state
 
     @property
     def allowed(self) -> tuple[str, ...]:
@@ -173,7 +183,7 @@ class Core:
             JSON data that every later release opens. It holds no credentials.
         """
         with self._lock, LOCK if self._facts.is_shared else nullcontext():
-            return snapshot.save(self._facts)
+            return snapshot.save(self._current())
 
     @classmethod
     def from_dict(

@@ -51,7 +51,7 @@ class Lineage:
         if match.is_certain:
             standing = standing if standing.is_marked else evolve(standing, is_marked=True)
         elif not (standing.is_marked and match.is_complete):
-            standing = evolve(standing, account=standing.account.copy(), is_marked=False)
+            standing = standing.forked()
         standing = _named(records, name, standing, is_new=False)
         return cls(records, rounds, name, standing, record, record.depth - match.at, match.start)
 
@@ -113,9 +113,7 @@ class Lineage:
             keys = marks_in(block for block in shown.content if block["type"] != "tool_use")
             self.records.keep(record := self._next_record(index, shown, standing, keys=tuple(keys)))
             self.record = record
-        # An account that others may copy from must not take this request's spend.
-        is_shared = standing.is_marked or self.name or not unknown
-        self.standing = standing if is_shared else evolve(standing, account=standing.account.copy())
+        self.standing = standing
 
     def remember(
         self, whole: Round, content: Sequence[Block], standing: Standing, size: int, **parts: Any
@@ -132,7 +130,7 @@ class Lineage:
             parent, past, asked = last.parent, last.past, last.asked
         elif last:
             parent, past = last.id, past_after(last.chain, self.rounds[last.depth - self.shift])
-        if last and (twins := records.alike(last.name, last.said).get(last.chain)):
+        if last and (twins := records.alike(last.name, last.said).get(last.likeness)):
             twins.waiting = max(0, twins.waiting - 1)
         records.last_id += 1
         place = records.last_id, parent, depth, self.name, past
@@ -146,8 +144,10 @@ def trace(records: Records, rounds: Rounds, name: str | None) -> Lineage:
     if match and match.score > 1 and not match.is_tied:
         if lineage.shift > 0:
             records.shortest_window = min(records.shortest_window, len(rounds))
-        if match.record.dropped and not any(map(is_advisor_block, rounds[match.at].content)):
-            records.host_drops = True
+        if match.record.dropped:
+            is_kept = any(map(is_advisor_block, rounds[match.at].content))
+            records.host_keeps |= is_kept
+            records.host_drops |= not is_kept
     return lineage
 
 

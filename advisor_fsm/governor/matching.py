@@ -59,18 +59,22 @@ def _match_at(records: Records, rounds: Rounds, name: str | None, at: int) -> Ma
     if shown.is_signed and not any(mark in records.by_key for mark in shown.marks):
         return None
     alike = records.alike(name, shown.said)
+    candidates = list(alike.values())
     if len(alike) > 1 and len(rounds) < records.shortest_window:
         # In a crowd, a whole history that waits to be continued is found without a search.
-        twins = alike.get(_chain(rounds, at))
-        if twins and twins.waiting:
-            alike = {b"": twins}
-    found = [_compare(records, rounds, twins.record, at) for twins in list(alike.values())]
+        chain = _chain(rounds, at)
+        exact = [alike[key] for key in ((chain, False), (chain, True)) if key in alike]
+        candidates = exact if any(twins.waiting for twins in exact) else candidates
+    found = [_compare(records, rounds, twins.record, at) for twins in candidates]
     matches = [match for match in found if match]
     if len(matches) < 2:
         return next(iter(matches), None)
+    # A host that keeps the advisor's blocks shows a reply without them only if it had none.
+    is_faithful = records.host_keeps and not records.host_drops
+    ranks = {match: (match.score, is_faithful and not match.record.dropped) for match in matches}
     # Where nothing tells two apart, the one that spent more is the safe guess.
-    best = max(matches, key=lambda each: (each.score, each.record.standing.spent, each.record.id))
-    return best._replace(is_tied=sum(match.score == best.score for match in matches) > 1)
+    best = max(matches, key=lambda each: (ranks[each], each.record.standing.spent, each.record.id))
+    return best._replace(is_tied=sum(rank == ranks[best] for rank in ranks.values()) > 1)
 
 
 def _chain(rounds: Rounds, at: int) -> bytes:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 from decimal import Decimal
 from typing import Any
 
-from attrs import Factory, define, frozen
+from attrs import Factory, define, evolve, frozen
 
 from ..spend.account import Account
 from ..spend.ledger import Ledger
@@ -15,6 +15,10 @@ from .rounds import Round, digest
 
 ENTRY_BYTES, _KEY_BYTES = 1800, 130
 """What an entry and each of its keys hold at most, measured with `tracemalloc`."""
+
+
+Likeness = tuple[bytes, bool]
+"""A record's `chain`, and whether it has marks."""
 
 
 @frozen
@@ -31,10 +35,18 @@ class Standing:
     """Whether it may have consulted more often than anyone can tell."""
     context_tokens: int = 0
 
+    def forked(self) -> "Standing":
+        """For a request that may be a stranger's: the same spend, on an account of its own."""
+        return evolve(self, account=Account(self._ledger.copy()), is_marked=False)
+
+    @property
+    def _ledger(self) -> Ledger:
+        return self.account.ledger if self.is_marked else self.branch
+
     @property
     def spent(self) -> tuple[bool, int, Decimal]:
         """For comparing two."""
-        ledger = self.account.ledger
+        ledger = self._ledger
         calls = ledger.advisor_calls + ledger.unconfirmed_calls
         return self.is_unknown, calls, (ledger.advisor_cost or 0) + ledger.assumed_cost
 
@@ -72,6 +84,10 @@ class Record:
     def chain(self) -> bytes:
         return digest(self.past, self.asked, self.said)
 
+    @property
+    def likeness(self) -> Likeness:
+        return self.chain, bool(self.keys)
+
 
 def past_after(chain: bytes, shown: Round) -> bytes:
     """The `past` of the next round. Marks tell apart conversations that say the same."""
@@ -95,6 +111,8 @@ class Records:
     max_bytes: int
     host_drops: bool = False
     """Whether a request has come without advisor blocks that its history once had."""
+    host_keeps: bool = False
+    """Whether one has come with them."""
     shortest_window: float = float("inf")
     """The fewest rounds in a request that was seen to be trimmed."""
     has_warned: bool = False
@@ -102,7 +120,7 @@ class Records:
     size: int = 0
     by_key: dict[bytes, Record | None] = Factory(dict)
     """None for a mark that came in two responses, and so proves nothing."""
-    by_wording: dict[bytes, dict[bytes, Twins]] = Factory(dict)
+    by_wording: dict[bytes, dict[Likeness, Twins]] = Factory(dict)
     _entries: OrderedDict[Hashable, tuple[Any, int]] = Factory(OrderedDict)
 
     def __len__(self) -> int:
@@ -134,8 +152,8 @@ class Records:
                 self.by_key.pop(own, None)
         wording = digest(value.name, value.said)
         alike = self.by_wording.get(wording, {})
-        if (twins := alike.get(value.chain)) and twins.record is value:
-            del alike[value.chain]
+        if (twins := alike.get(value.likeness)) and twins.record is value:
+            del alike[value.likeness]
         if not alike:
             self.by_wording.pop(wording, None)
 
@@ -144,15 +162,15 @@ class Records:
         keys = [key for key in record.keys if self.by_key.get(key, record) is not None]
         self.by_key |= dict.fromkeys(keys, record) | dict.fromkeys(repeated)
         alike = self.by_wording.setdefault(digest(record.name, record.said), {})
-        twins = alike.setdefault(record.chain, Twins(record))
+        twins = alike.setdefault(record.likeness, Twins(record))
         twins.waiting += 1
         if record.standing.spent >= twins.record.standing.spent:
             twins.record = record
         self.use(twins.record.id)
         self.put(record.id, record, ENTRY_BYTES + _KEY_BYTES * len(record.keys) + extra_bytes)
 
-    def alike(self, name: str | None, said: bytes) -> dict[bytes, Twins]:
-        """Those that said the same under this name, by their `chain`."""
+    def alike(self, name: str | None, said: bytes) -> dict[Likeness, Twins]:
+        """Those that said the same under this name."""
         return self.by_wording.get(digest(name, said), {})
 
     def owner(self, shown: Round) -> Record | None:

@@ -22,6 +22,8 @@ class HostReferee(Judge):
     governor: Governor = Factory(lambda self: Governor(self.setup.advisor, self.setup.budget), True)
     history: tuple[Json, ...] = ()
     stop_reason: str | None = None
+    must_return: str = ""
+    """The id of a consultation in the last reply, if that has a call which proves it."""
 
     def fork(self) -> Self:
         return evolve(self, governor=deepcopy(self.governor))
@@ -45,6 +47,8 @@ class HostReferee(Judge):
         sent = json.dumps(attempt.request["messages"])
         for block in every_block(each for each in self.history if each["role"] == "user"):
             self.require((block.get("text") or block["content"]) in sent, "Promise 3: lost input.")
+        if "advisor" in self.view().tools:
+            self.require(self.must_return in sent, "Promise 3: advice did not go back.")
         if error := self.ask(reply):
             cured = attempt.fail(error)
             self.require(cured == (error is self.refusal), f"fail gave {cured} for: {error}")
@@ -65,6 +69,11 @@ class HostReferee(Judge):
 
     def _keep_response(self) -> None:
         self.show(content := self.response["content"])
+        kinds = [block["type"] for block in content]
+        has_proof = (
+            kinds[:2] == ["server_tool_use", "advisor_tool_result"] and kinds[-1] == "tool_use"
+        )
+        self.must_return = content[0]["id"] if has_proof else ""
         if self.setup.host == "drops":
             content = [b for b in content if "advisor" not in (b.get("name"), b["type"][:7])]
         self.history += ({"role": "assistant", "content": content},)
