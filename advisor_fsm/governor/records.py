@@ -13,7 +13,7 @@ from ..wire.blocks import Block
 from .recurring import Recurring
 from .rounds import Round, digest
 
-ENTRY_BYTES, _KEY_BYTES = 1800, 130
+ENTRY_BYTES, _KEY_BYTES = 2600, 130
 """What an entry and each of its keys hold at most, measured with `tracemalloc`."""
 
 
