@@ -286,7 +286,7 @@ def test_any_value_in_any_place_is_judged_and_then_mended_or_refused(rule, data)
 def test_the_outline_gives_the_same_state_as_the_whole_history(valid):
     problems, scan = survey(valid, None)
     problems = [problem for problem in problems if problem.severity == "error"]
-    whole, outline = Cursor().see(*valid["messages"]), Cursor().see(*scan.outline())
+    whole, outline = Cursor().see(*valid["messages"]), scan.cursor()
     assert problems == []
     for name in ("role", "open_calls", "owed", "used", "advice", "resumes", "offered"):
         assert getattr(outline, name) == getattr(whole, name)

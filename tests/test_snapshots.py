@@ -79,6 +79,12 @@ def test_a_stored_spend_is_kept():
     assert Scope.from_dict(stored("scope")).usage.advisor_calls == 1
 
 
+def test_a_scope_of_each_format_opens_whole():
+    first, second = stored("scope"), stored("../format-2/scope")
+    assert Scope.from_dict(first).to_dict() == second | {"name": None, "budget": None}
+    assert Scope.from_dict(second).to_dict() == second
+
+
 def test_each_state_is_resumed_in_another_process():
     saved = [Conversation.from_dict(stored(state.lower())).to_dict() for state in State]
     command = [sys.executable, "-c", RESUME]

@@ -211,8 +211,9 @@ class Conversation(Core):
             StaleResponse: `token` names another request.
             ProtocolError: The event is malformed, out of order or an `error`. Call `fail`.
         """
-        flight = self._facts.flight
-        if flight and token in (None, self._facts.requests) and flight.stream.add_piece(event):
+        facts = self._facts
+        flight = facts.flight if token is None or token == facts.requests else None
+        if flight and flight.stream.add_piece(event):
             return
         if not stream.is_ignored(event):
             self._feed(event, token=token)

@@ -12,7 +12,8 @@ from ..machine.events import abandoned, finished_in
 from ..machine.exchange import Settlement, settle
 from ..machine.failure import diagnose
 from ..machine.tables import Outcome
-from ..wire.blocks import THINKING, Block, Message, all_blocks, is_advisor_block, is_blank
+from ..wire import blocks
+from ..wire.blocks import Block, Message, field, is_advisor_block, is_blank
 from ..wire.frozen import FrozenDict, FrozenList
 from ..wire.responses import DISCARDED, PAUSES, Response, read_response
 from . import turns
@@ -31,14 +32,23 @@ def _in_flight(facts: Facts) -> tuple[Flight, Head]:
 
 def feed(facts: Facts, event: Block) -> None:
     flight, _ = _in_flight(facts)
-    # A stray advisor result is refused now, because it would count even if the stream then broke.
-    flight.calls.after_response(filter(is_advisor_block, flight.stream.started_by(event)))
-    is_consulting = bool(flight.calls_after(event).advisor_ids)
-    if is_consulting != (facts.state is tables.CONSULTING):
-        facts.move("feed", Outcome.ADVISOR_WORKS if is_consulting else Outcome.EXECUTOR_WORKS)
+    if _may_concern_the_advisor(event):
+        # A stray result is refused now, because it would count even if the stream then broke.
+        flight.calls.after_response(filter(is_advisor_block, flight.stream.started_by(event)))
+        is_consulting = bool(flight.calls_after(event).advisor_ids)
+        if is_consulting != (facts.state is tables.CONSULTING):
+            facts.move("feed", Outcome.ADVISOR_WORKS if is_consulting else Outcome.EXECUTOR_WORKS)
     facts.events += flight.add(event)
     if event["type"] == "message_stop":
         receive(facts, flight.stream.response(), streamed=True)
+
+
+def _may_concern_the_advisor(event: Block) -> bool:
+    kind = field(event, "content_block", "type")
+    is_start = kind in ("server_tool_use", blocks.ADVISOR_RESULT) or field(
+        event, "message", "content"
+    )
+    return bool(is_start or event.get("incomplete"))
 
 
 def receive(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
@@ -50,7 +60,7 @@ def receive(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
     open_calls = flight.cursor.calls_after_response(content)
     settlement = settle(flight, response, facts.ledger.context_tokens)
     run = _as_sent_back(facts, content, runs_tools=stop == "tool_use")
-    kept = content if run is None else all_blocks(run)
+    kept = content if run is None else blocks.all_blocks(run)
     if stop == "tool_use" and "tool_use" in [block["type"] for block in kept]:
         outcome = Outcome.TOOLS_OWED
     elif stop in PAUSES or (stop == "tool_use" and open_calls):
@@ -199,7 +209,11 @@ def _needs_no_edit(content: Content, runs_tools: bool) -> bool:
         is_late_or_blank = kind == "text" and (has_call or is_blank(block))
         if is_late_or_blank or kind == "fallback" or "parsed_output" in block:
             return False
-    return bool(content) and content[-1]["type"] not in THINKING and (runs_tools or not has_call)
+    return (
+        bool(content)
+        and content[-1]["type"] not in blocks.THINKING
+        and (runs_tools or not has_call)
+    )
 
 
 def _keep(facts: Facts, content: Content, run: list[Message] | None) -> None:

@@ -7,8 +7,6 @@ to its conversation, and `building.py` what is then done to it.
 
 from typing import Any
 
-from attrs import evolve
-
 from ..errors import ConfigError
 from ..rules.catalog import Problem
 from ..spend.account import LOCK
@@ -54,7 +52,7 @@ class Governor:
 
         `after` is an attempt at the same request that `fail` has cured.
         """
-        own, retried = evolve(self.policy, **policy), after.standing if after else None
+        own, retried = self.policy._replace(**policy), after.standing if after else None
         if field(request, "thread", "type") == "continue":
             out, problems = threads.identify(request, own, self.records, retried), list[Problem]()
         else:

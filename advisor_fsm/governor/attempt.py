@@ -12,7 +12,7 @@ from ..machine.events import announce, log
 from ..machine.exchange import Exchange, settle
 from ..machine.failure import Verdict, diagnose
 from ..spend.account import LOCK
-from ..spend.ledger import Ledger
+from ..spend.ledger import NOTHING, Ledger
 from ..wire import blocks
 from ..wire.blocks import Request, all_blocks, mark_of
 from ..wire.responses import CUT_OFF, DISCARDED, PAUSES, Response, read_response
@@ -104,14 +104,14 @@ class Attempt:
             for scope in out.policy.scopes:
                 scope.settle(out, spent)
             before.account.settle(out, advice := spent.of_the_advisor())
-            branch = before.branch if advice == Ledger() else before.branch.plus(advice)
+            branch = before.branch if advice is NOTHING else before.branch.plus(advice)
             after = evolve(
                 before, branch=branch, edits=out.edits, context_tokens=spent.context_tokens
             )
             self.standing = after
             if kept:
                 kept.remember(after, continues_thread=not (lost or was_ignored))
-            is_news = out.lineage.is_retry or (branch, out.edits) != (before.branch, before.edits)
+            is_news = out.lineage.is_retry or advice is not NOTHING or out.edits != before.edits
             if is_news and (lost or not kept or kept.will_not_show):
                 out.lineage.leave_for_retry(after)
         announce(events, out.policy.listener)
@@ -135,7 +135,8 @@ class _Reply:
         self._keys = marks_in(whole)
         if self._dropped and not out.is_thread:
             self._keys += restoring.proof_keys(out.asked, out.lineage, self._dropped)
-        self.will_not_show = stop in DISCARDED or Round((), reply[-1:]).is_wordless
+        is_wordless = all(b["type"] != "tool_use" and not b.get("text") for b in content)
+        self.will_not_show = is_wordless or stop in DISCARDED
         """Whether the host's next request may hold no trace of it."""
 
     def remember(self, standing: Standing, *, continues_thread: bool) -> None:

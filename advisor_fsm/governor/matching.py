@@ -6,7 +6,9 @@ from .records import Record, Records, past_after
 from .rounds import Rounds, digest
 
 LOOK_BACK = 16
-"""How many replies at the end may be unknown, and how many rounds make a match complete."""
+"""How many replies at the end may be unknown, and how many rounds are compared to break a tie."""
+_ENOUGH = 3
+"""How many are compared where only one record has the same last reply, and no id confirms it."""
 _CERTAIN = 1000
 
 
@@ -65,7 +67,8 @@ def _match_at(records: Records, rounds: Rounds, name: str | None, at: int) -> Ma
         chain = _chain(rounds, at)
         exact = [alike[key] for key in ((chain, False), (chain, True)) if key in alike]
         candidates = exact if any(twins.waiting for twins in exact) else candidates
-    found = [_compare(records, rounds, twins.record, at) for twins in candidates]
+    depth = LOOK_BACK if len(candidates) > 1 else 1 if shown.marks else _ENOUGH
+    found = [_compare(records, rounds, twins.record, at, depth) for twins in candidates]
     matches = [match for match in found if match]
     if len(matches) < 2:
         return next(iter(matches), None)
@@ -86,11 +89,11 @@ def _chain(rounds: Rounds, at: int) -> bytes:
     return chain
 
 
-def _compare(records: Records, rounds: Rounds, record: Record, at: int) -> Match | None:
-    """Walk back through the request and the record's ancestry together."""
+def _compare(records: Records, rounds: Rounds, record: Record, at: int, depth: int) -> Match | None:
+    """Walk back through the request and the record's ancestry together, for `depth` rounds."""
     score, start, shift = 0, 0, record.depth - at
     ancestor: Record | None = record
-    while ancestor and at - LOOK_BACK < (index := ancestor.depth - shift) and index >= 0:
+    while ancestor and at - depth < (index := ancestor.depth - shift) and index >= 0:
         shown = rounds[index]
         if shown.marks and (owner := records.owner(shown)):
             return Match(record, at, _CERTAIN + score) if owner is ancestor else None

@@ -1,5 +1,7 @@
 """Carrying out `offer.decide` on a request that someone else built."""
 
+from functools import lru_cache
+
 from ..errors import BudgetError
 from ..history.cursor import Cursor
 from ..history.edits import removal_of
@@ -18,6 +20,8 @@ from .outgoing import Outgoing, ReplayNeeded
 from .recurring import Insertion, with_insertions
 from .rounds import Rounds
 
+_advisor = lru_cache(Advisor)
+"""Checking a definition again for each request would take longer than the decision."""
 _REMOVAL = {"role": "system", "content": removal_of(ADVISOR)}
 _ADDITION = {"role": "system", "content": [blocks.tool_change("tool_addition", ADVISOR)]}
 _UNKNOWN_SPEND = (
@@ -27,7 +31,8 @@ _UNKNOWN_SPEND = (
 
 
 def hold_budget(out: Outgoing, tool: Block) -> None:
-    budget, advisor, executor = out.policy.limits, Advisor.from_tool(tool), traits_of(out.request)
+    budget, executor = out.policy.limits, traits_of(out.request)
+    advisor = _advisor(tool["model"], tool.get("max_uses"))
     check_budget(budget, advisor, executor, out.request)
     terms = Terms(advisor, budget, executor, out.edits.distrust)
     is_new = out.edits.offer is None

@@ -1,8 +1,8 @@
 """A request on its way through the governor, and how it is edited."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from attrs import define, evolve, field, frozen
+from attrs import define
 
 from ..errors import ConfigError, RepairError
 from ..history.cursor import Cursor
@@ -25,8 +25,7 @@ class ReplayNeeded(Exception):
     """The server's thread cannot be changed as it must be, so the whole history is needed."""
 
 
-@frozen
-class Policy:
+class Policy(NamedTuple):
     """What the host asks for, for one request. `AdvisorMiddleware` documents most of it."""
 
     advisor: Advisor | None
@@ -34,7 +33,7 @@ class Policy:
     repair: bool = True
     platform: str | None = None
     listener: Listener | None = None
-    name: str | None = field(default=None, repr=False)
+    name: str | None = None
     scopes: tuple[Account, ...] = ()
     host_drops: bool = False
     """Whether the host is known to drop the blocks of an advisor that it did not declare."""
@@ -42,7 +41,7 @@ class Policy:
     @property
     def limits(self) -> Budget:
         """The least that the conversation's budget and those of its scopes allow."""
-        return tightest(self.budget, *(scope.budget for scope in self.scopes))
+        return tightest(self.budget, *[scope.budget for scope in self.scopes])
 
     def examine(self, request: Request) -> tuple[list[Problem], Cursor]:
         """What needs a repair, and where the history stands. Raises if nothing can be done."""
@@ -53,7 +52,7 @@ class Policy:
         if "advisor-pair" in rules and "platform" not in rules:
             raise ConfigError(str(rules["advisor-pair"]))
         repair.refuse_unmendable(problems)
-        return problems, Cursor().see(*(scan.outline() if scan else ()))
+        return problems, scan.cursor() if scan else Cursor()
 
     def refuse_unless_repairing(self, problems: list[Problem]) -> None:
         if problems and not self.repair:
@@ -91,8 +90,9 @@ class Outgoing:
 
     def note(self, **edits: Any) -> None:
         """Change the edits in force."""
-        if any(getattr(self.edits, name) != value for name, value in edits.items()):
-            self.edits = evolve(self.edits, **edits)
+        for name, value in edits.items():
+            if getattr(self.edits, name) != value:
+                self.edits = self.edits._replace(**{name: value})
 
     def note_appended(self, message: blocks.Message) -> None:
         offset = sum(not blocks.is_blank(block) for block in self.begun)

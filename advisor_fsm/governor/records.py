@@ -28,7 +28,7 @@ class Standing:
     account: Account = Factory(Account)
     branch: Ledger = Factory(Ledger)
     """The consultations on the way here, without those of other branches. It never changes."""
-    edits: Recurring = Factory(Recurring)
+    edits: Recurring = Recurring()  # noqa: RUF009 (it is immutable)
     is_marked: bool = False
     """Whether its history has shown an id or a signature, so that its branches share `account`."""
     is_unknown: bool = False
@@ -79,10 +79,8 @@ class Record:
     dropped: Dropped | None = None
     keys: tuple[bytes, ...] = ()
     """Its marks, and whatever else leads straight to it."""
-
-    @property
-    def chain(self) -> bytes:
-        return digest(self.past, self.asked, self.said)
+    chain: bytes = Factory(lambda self: digest(self.past, self.asked, self.said), takes_self=True)
+    """A digest of its whole ancestry, itself included."""
 
     @property
     def likeness(self) -> Likeness:

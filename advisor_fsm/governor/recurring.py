@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from attrs import frozen
-
 from ..history import edits
 from ..history.edits import Messages
 from ..machine.offer import Offer
@@ -21,8 +19,7 @@ class Insertion(NamedTuple):
     message: Message
 
 
-@frozen
-class Recurring:
+class Recurring(NamedTuple):
     offer: Offer | None = None
     """What the last request did about the advisor."""
     max_uses: int | None = None

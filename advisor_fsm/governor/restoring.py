@@ -8,7 +8,6 @@ them would be refused. But advice is content, so a likeness is not enough. It go
 - where the system prompt and the whole history before it are identical.
 """
 
-import json
 from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from itertools import islice
@@ -19,9 +18,7 @@ from ..wire import blocks
 from ..wire.blocks import Block, Message, Request, is_advisor_block, is_blank
 from .lineage import Lineage
 from .records import Dropped, Record
-from .rounds import Round, Rounds, digest, words_of
-
-_canonical = json.JSONEncoder(sort_keys=True, default=str).encode
+from .rounds import Round, Rounds, canonical, digest, words_of
 
 
 def dropped_from(content: Sequence[Block]) -> Dropped | None:
@@ -78,7 +75,7 @@ def _histories(request: Request, rounds: Rounds) -> Iterator[bytes]:
     def add(role: str, content: Sequence[Block]) -> None:
         text = "".join(block["text"] for block in content if block["type"] == "text")
         others = [signed(block) for block in content if block["type"] != "text"]
-        so_far.update(digest(role, text, _canonical(others) if others else None))
+        so_far.update(digest(role, text, canonical(others) if others else None))
 
     add(str(blocks.field(request, "metadata", "user_id")), blocks.as_blocks(request.get("system")))
     for shown in rounds:

@@ -5,14 +5,16 @@ prompts, merge text blocks, move cache breakpoints and drop blocks that they do 
 the text and the ids of tool calls, so only those go into a round's digests.
 """
 
-import re
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from hashlib import blake2b
 from operator import itemgetter
 
 from ..history.edits import Messages
-from ..wire.blocks import Block, Message, all_blocks, mark_of
+from ..wire.blocks import Block, Message, blocks_of, mark_of, reply_start
+
+canonical = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 def digest(*parts: str | bytes | None) -> bytes:
@@ -22,18 +24,19 @@ def digest(*parts: str | bytes | None) -> bytes:
 
 def words_of(content: Iterable[Block]) -> str:
     """The text without its whitespace, which hosts add where they merge blocks."""
-    return "".join("".join(b["text"] for b in content if b["type"] == "text").split())
+    return "".join("".join([b["text"] for b in content if b["type"] == "text"]).split())
 
 
 def wording_of(messages: Iterable[Message]) -> bytes:
-    content = list(all_blocks(each for each in messages if each["role"] != "system"))
-    ids = (mark_of(block) for block in content if block["type"] in ("tool_use", "tool_result"))
+    content = [block for each in messages if each["role"] != "system" for block in blocks_of(each)]
+    ids = [mark_of(block) for block in content if block["type"] in ("tool_use", "tool_result")]
     return digest(words_of(content), *ids)
 
 
 class Round:
     def __init__(self, question: Messages, reply: Messages) -> None:
-        self.question, self.reply, self.content = question, reply, list(all_blocks(reply))
+        self.question, self.reply = question, reply
+        self.content = [block for message in reply for block in blocks_of(message)]
 
     @cached_property
     def asked(self) -> bytes:
@@ -70,21 +73,26 @@ class Rounds(Sequence[Round]):
     """The last round is the one to be answered. It has a reply only if the request resumes one."""
 
     def __init__(self, messages: Messages) -> None:
-        is_reply = bytes(map("assistant".__eq__, map(itemgetter("role"), messages)))
-        self._replies = [found.span() for found in re.finditer(b"\x01+", is_reply)]
-        if not is_reply.endswith(b"\x01"):
-            self._replies.append((len(messages), len(messages)))
-        self._messages, self._made = messages, dict[int, Round]()
+        self.messages, self._roles = messages, list(map(itemgetter("role"), messages))
+        order = "user" + "".join(self._roles)
+        replies = order.count("userassistant") + order.count("systemassistant")
+        self._count = replies + (self._roles[-1:] != ["assistant"])
+        # A match seldom looks far back, so rounds are made on demand, from the end.
+        self._newest_first, self._end = list[Round](), len(messages)
 
     def __len__(self) -> int:
-        return len(self._replies)
+        return self._count
 
     def __getitem__(self, index: int) -> Round:  # type: ignore[override]
-        index = range(len(self))[index]
-        if index not in self._made:
-            first, (start, end) = self._replies[index - 1][1] if index else 0, self._replies[index]
-            self._made[index] = Round(self._messages[first:start], self._messages[start:end])
-        return self._made[index]
+        back = self._count - 1 - range(self._count)[index]
+        while len(self._newest_first) <= back:
+            first = start = reply_start(self.messages, self._end)
+            while first and self._roles[first - 1] != "assistant":
+                first -= 1
+            made = Round(self.messages[first:start], self.messages[start : self._end])
+            self._newest_first.append(made)
+            self._end = first
+        return self._newest_first[back]
 
     def __iter__(self) -> Iterator[Round]:
-        return map(self.__getitem__, range(len(self)))
+        return map(self.__getitem__, range(self._count))

@@ -5,7 +5,6 @@ history again would cost too much, so the governor compares how a request begins
 reply, with what it saw before. An edit in between is found by the API, and cured.
 """
 
-import json
 from collections.abc import Sequence
 
 from ..history import edits, voiding
@@ -13,7 +12,7 @@ from ..wire import blocks
 from ..wire.blocks import THINKING, Block, mark_of
 from ..wire.models import traits_of
 from .outgoing import Outgoing
-from .rounds import Rounds, digest
+from .rounds import Rounds, canonical, digest
 
 
 def shape_of(content: Sequence[Block]) -> bytes:
@@ -40,7 +39,7 @@ def leave_out_void_thinking(out: Outgoing, restored: Rounds) -> None:
     out.note(frame=frame or out.edits.frame)
     # A reply that is continued by a token must go back as it came.
     end = len(restored) - bool(blocks.token_of(out.request))
-    earlier = (restored[i] for i in range(min(out.edits.thinking_from - lineage.shift, end)))
+    earlier = map(restored.__getitem__, range(min(out.edits.thinking_from - lineage.shift, end)))
     if void := {mark_of(b) for shown in earlier for b in shown.content if b["type"] in THINKING}:
         before = out.request["messages"]
         after = edits.map_blocks(before, lambda b, _: None if mark_of(b) in void else b)
@@ -51,6 +50,5 @@ def leave_out_void_thinking(out: Outgoing, restored: Rounds) -> None:
 
 def _frame(out: Outgoing) -> bytes:
     head = [each for each in voiding.signed_head(out.request) if not each.get("defer_loading")]
-    first = out.lineage.rounds[0]
-    opening = digest(*(b.get("text") or b["type"] for b in blocks.all_blocks(first.question[:1])))
-    return digest(json.dumps(head, sort_keys=True, default=str), opening, str(out.lineage.shift))
+    opening = [b.get("text") or b["type"] for b in blocks.blocks_of(out.asked["messages"][0])]
+    return digest(canonical(head), str(out.lineage.shift), *opening)

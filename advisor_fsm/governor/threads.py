@@ -83,7 +83,7 @@ def identify(
 
 def _problems_after(cursor: Cursor, request: Request) -> list[Problem]:
     """Judge the new messages behind a stand-in for the calls that the thread has left open."""
-    calls = [*(call.block for call in cursor.open_calls.values()), *cursor.owed.values()]
+    calls = [*(call for call, _ in cursor.open_calls.values()), *cursor.owed.values()]
     held = [user_message("…"), {"role": "assistant", "content": calls or "…"}]
     waived = ("unknown-reference", "system-placement")
     return [p for p in errors_in([*held, *request["messages"]]) if p.rule not in waived]

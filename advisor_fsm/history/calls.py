@@ -5,16 +5,13 @@ in a later message, so the two are paired by id and never by position.
 """
 
 from collections.abc import Container, Iterable
-from typing import NamedTuple
 
 from ..errors import ProtocolError
 from ..wire import blocks
 from ..wire.blocks import SERVER_CALLS, At, Block, is_server_result
 
-
-class Call(NamedTuple):
-    block: Block
-    at: At
+Call = tuple[Block, At]
+"""A call, and where it stands."""
 
 
 class OpenCalls(dict[str, Call]):
@@ -23,7 +20,7 @@ class OpenCalls(dict[str, Call]):
     def see(self, block: Block, at: At = (0, 0)) -> Call | None:
         """Take the next block, and return the open call that it answers or whose id it repeats."""
         if block["type"] in SERVER_CALLS:
-            earlier, self[block["id"]] = self.get(block["id"]), Call(block, at)
+            earlier, self[block["id"]] = self.get(block["id"]), (block, at)
             return earlier
         return self.pop(block["tool_use_id"], None) if is_server_result(block) else None
 
@@ -54,7 +51,7 @@ class OpenCalls(dict[str, Call]):
 
     @property
     def advisor_ids(self) -> list[str]:
-        return [call_id for call_id, call in self.items() if blocks.is_advisor_call(call.block)]
+        return [call_id for call_id, (call, _) in self.items() if blocks.is_advisor_call(call)]
 
     def copy(self) -> "OpenCalls":
         return OpenCalls(self)

@@ -33,7 +33,8 @@ def answered_in(messages: Messages) -> list[int]:
         if messages[i]["role"] == "user":
             last_text = last_text if block["type"] == "tool_result" else i
         elif (call := calls.see(block, (i, j))) and blocks.is_server_result(block):
-            answered[call.at[0]] = i
+            _, (called_in, _) = call
+            answered[called_in] = i
     for _, (i, _) in calls.values():
         if i > last_text:
             answered[i] = len(messages)
@@ -96,12 +97,12 @@ def leave_out_open_calls(messages: Messages, *, keep_last: bool = False) -> list
         if messages[at[0]]["role"] != "user":
             earlier = calls.see(block, at)
             if bool(earlier) != blocks.is_server_result(block):
-                unpaired.add(earlier.at if earlier else at)
+                unpaired.add(earlier[1] if earlier else at)
         elif block["type"] != "tool_result":
-            unpaired.update(call.at for call in calls.values())
+            unpaired.update(place for _, place in calls.values())
             calls.clear()
     if not keep_last:
-        unpaired.update(call.at for call in calls.values())
+        unpaired.update(place for _, place in calls.values())
     gone: set[str] = set()
 
     def change(block: Block, at: At) -> Block | None:

@@ -35,18 +35,21 @@ class Exchange:
         return Reservation(max(calls, 0), self.advisor, context_tokens)
 
     def calls_after(self, event: Block) -> OpenCalls:
+        """The calls that would be open after a stream event. Raises if it is out of order."""
         calls = self.calls.after(self.stream.started_by(event))
-        calls.pop(field(self.stream.withdrawn_by(event), "id"), None)
+        if withdrawn := self.stream.withdrawn_by(event):
+            calls.pop(withdrawn.get("id", ""), None)
         return calls
 
     def add(self, event: Block) -> list[Consultation]:
         """Take a stream event, and return what it shows of consultations."""
-        calls, content = self.calls_after(event), self.stream.content
-        shown = len(content)
+        content, shown = self.stream.content, len(self.stream.content)
+        withdrawn = self.stream.withdrawn_by(event)
         self.stream.add(event)
-        before, self.calls = self.calls, calls
-        if len(content) < shown:
-            return abandoned(call_id for call_id in before.advisor_ids if call_id not in calls)
+        if withdrawn and self.calls.pop(withdrawn.get("id", ""), None):
+            return abandoned([withdrawn["id"]] if is_advisor_call(withdrawn) else [])
+        for block in content[shown:]:
+            self.calls.see(block)
         return consultations_in(content[shown:])
 
 

@@ -7,6 +7,7 @@ to the methods below it. It trusts shapes: a wrong one raises, and `check` then 
 from collections.abc import Sequence
 from typing import Any
 
+from ..history.cursor import Cursor
 from ..history.edits import located
 from ..history.pairing import owner_of
 from ..wire import blocks
@@ -150,13 +151,12 @@ class Scan:
         self.unanswered(calls)
         self.finish(ids)
 
-    def outline(self) -> list[Message]:
-        """The history without its ordinary tool rounds, which say nothing about its state."""
+    def cursor(self) -> Cursor:
+        """Where the history stands. Ordinary tool rounds say nothing of that, and are skipped."""
         tail = max(self.last_assistant_run - 1, 0)
-        earlier = (self.messages[i] for i in sorted(self.landmarks) if 0 <= i < tail)
-        kept = ((m, [b for b in blocks_of(m) if b["type"] != "tool_use"]) for m in earlier)
-        settled = ({**message, "content": content} for message, content in kept)
-        return [*settled, *self.messages[tail:]]
+        cursor = Cursor().see(*[self.messages[i] for i in sorted(self.landmarks) if 0 <= i < tail])
+        cursor.owed.clear()
+        return cursor.see(*self.messages[tail:])
 
     def block_at(self, at: At) -> Block:
         return blocks_of(self.messages[at[0]])[at[1]]
@@ -280,8 +280,8 @@ class Scan:
             self.misplaced(block, at, "assistant")
 
     def server_call(self, block: Block, at: At, start: int) -> None:
-        call_id = _expect(block["id"], str)
-        _expect(block["name"], str)
+        call_id = block["id"]
+        _require(isinstance(call_id, str) and isinstance(block["name"], str))
         self.match_pattern(block, at)
         if self.server_ids.get(call_id) == start or call_id in self.open_calls:
             self.add("duplicate-call-id", at, call_id)
@@ -375,5 +375,6 @@ def _require(well_shaped: bool) -> None:
 
 
 def _expect(value: Any, kind: Any) -> Any:
-    _require(isinstance(value, kind))
+    if not isinstance(value, kind):
+        raise TypeError("wrong shape")
     return value

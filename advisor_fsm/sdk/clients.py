@@ -1,10 +1,11 @@
 """What the middleware needs to know of the client that it is running in."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import anthropic
-from anthropic.lib.middleware import BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware
+from anthropic import BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware
 
 from ..errors import ConfigError
 
@@ -35,7 +36,13 @@ def client_behind(call_next: Callable[..., Any]) -> Any:
 def platform_of(client: Any) -> str | None:
     if client is None:
         return None
-    names = " ".join([client.base_url.host, *(kind.__name__ for kind in type(client).__mro__)])
+    kind: Any = type(client)
+    return _platform_of(kind, client.base_url.host)
+
+
+@lru_cache
+def _platform_of(kind: type, host: str) -> str | None:
+    names = " ".join([host, *(each.__name__ for each in kind.__mro__)])
     return next((name for name, signs in _SIGNS.items() if any(s in names for s in signs)), None)
 
 

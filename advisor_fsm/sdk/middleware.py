@@ -116,7 +116,7 @@ class AdvisorMiddleware(anthropic.Middleware):
             with suppress(ValueError):
                 body = json.loads(request.options.content)
         if isinstance(body, dict):
-            return {**body, "betas": split_betas(_header(request, _BETAS) or "")}
+            return {**body, "betas": split_betas(_headers(request).get(_BETAS, ""))}
         budgets = (scope.budget for scope in accounts_around(self._scopes))
         if tightest(self._governor.policy.budget, *budgets).is_limited:
             raise BudgetError("The budget cannot be held on a body that cannot be read.")
@@ -125,7 +125,8 @@ class AdvisorMiddleware(anthropic.Middleware):
     def _policy(self, request: APIRequest, call_next: Any) -> dict[str, Any]:
         """What the request's headers, its client and its scopes add to the governor's policy."""
         policy, client = self._governor.policy, clients.client_behind(call_next)
-        name, use = _header(request, _NAME), (_header(request, _USE) or "on").lower()
+        headers = _headers(request)
+        name, use = headers.get(_NAME), headers.get(_USE, "on").lower()
         if use not in ("on", "off") or name == "":
             raise ConfigError(
                 f"The header {_USE} must be on or off, and {_NAME} must not be empty."
@@ -136,7 +137,7 @@ class AdvisorMiddleware(anthropic.Middleware):
             "platform": policy.platform or clients.platform_of(client),
             "name": name,
             "scopes": accounts_around(self._scopes),
-            "host_drops": "pydantic-ai" in (_header(request, "user-agent") or ""),
+            "host_drops": "pydantic-ai" in headers.get("user-agent", ""),
         }
 
     @contextmanager
@@ -161,9 +162,8 @@ def _path(request: APIRequest) -> str:
     return request.url.partition("?")[0]  # `request.path` takes 20 µs.
 
 
-def _header(request: APIRequest, name: str) -> str | None:
-    found = [v for k, v in request.headers.items() if k.lower() == name and isinstance(v, str)]
-    return ",".join(found).strip() if found else None
+def _headers(request: APIRequest) -> dict[str, str]:
+    return {k.lower(): v.strip() for k, v in request.headers.items() if isinstance(v, str)}
 
 
 def _is_cured(attempt: Attempt, response: APIResponse[Any] | AsyncAPIResponse[Any]) -> bool:
@@ -181,14 +181,14 @@ def _rebuilt(request: APIRequest, governed: Request | None) -> APIRequest:
     ours = {name: anthropic.omit for name in request.headers if name.lower() in (_NAME, _USE)}
     if governed is None:
         return request.copy(headers={**request.headers, **ours}) if ours else request
-    # `APIRequest.copy` deep-copies the body, so it is given one that has none.
-    hollow = copy(request)
-    hollow.options = copy(request.options)
-    hollow.options.json_data = hollow.options.content = None
+    # `APIRequest.copy` would copy the whole history, only for it to be replaced.
+    rebuilt = copy(request)
+    options = rebuilt.options = copy(request.options)
     headers = {k: v for k, v in request.headers.items() if k.lower() != _BETAS} | ours
     if governed["betas"]:
         headers[_BETAS] = ",".join(governed["betas"])
-    return hollow.copy(body=without(governed, "betas"), headers=headers)
+    options.json_data, options.content, options.headers = without(governed, "betas"), None, headers
+    return rebuilt
 
 
 def _thread_not_found(request: APIRequest, reason: str) -> ThreadNotFoundError:

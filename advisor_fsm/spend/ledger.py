@@ -147,13 +147,17 @@ class Ledger:
         return total
 
     def of_the_advisor(self) -> "Ledger":
-        """All that a budget goes by, which for most responses is nothing."""
-        return evolve(self, executors={}, context_tokens=0)
+        """All that a budget goes by, which for most responses is `NOTHING`."""
+        is_some = self.advisors or self.advisor_calls or self.unconfirmed_calls
+        return evolve(self, executors={}, context_tokens=0) if is_some else NOTHING
 
     def copy(self) -> "Ledger":
         twin = Ledger()
         twin.add(self)
         return twin
+
+
+NOTHING = Ledger()
 
 
 def _billed(model: str, tokens: Tokens, usage: Block, advising: bool) -> Decimal | None:

@@ -97,7 +97,8 @@ def without(data: Mapping[str, Any], *keys: str) -> dict[str, Any]:
 
 
 def is_server_result(block: Block) -> bool:
-    return bool(block["type"].endswith("_tool_result"))
+    kind: str = block["type"]
+    return kind.endswith("_tool_result")
 
 
 def is_advisor_call(block: Block) -> bool:
@@ -141,8 +142,9 @@ def resumes(block: Block) -> bool:
 
 def is_advice(block: Block) -> bool:
     """Whether this is a consultation's result, other than an error."""
-    is_result: bool = block["type"] == ADVISOR_RESULT
-    return is_result and field(block, "content", "type") != "advisor_tool_result_error"
+    content = block.get("content")
+    is_error = isinstance(content, dict) and content.get("type") == "advisor_tool_result_error"
+    return not is_error and block["type"] == ADVISOR_RESULT
 
 
 def is_blank(block: Block) -> bool:

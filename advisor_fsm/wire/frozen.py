@@ -97,7 +97,7 @@ def given(params: Mapping[str, Any]) -> dict[str, Any]:
 def copy_fields(record: Record) -> Record:
     """A copy of a slotted record, with its own copy of each field that can be changed in place."""
     twin = object.__new__(type(record))
-    for field in attrs.fields(type(record)):
+    for field in type(record).__attrs_attrs__:
         value = getattr(record, field.name)
         is_mutable = type(value) not in _FINAL and hasattr(value, "copy")
         setattr(twin, field.name, value.copy() if is_mutable else value)
