@@ -3,7 +3,9 @@
 import gc
 import json
 import tracemalloc
-from itertools import count, repeat
+from contextlib import suppress
+from itertools import chain, count, repeat
+from operator import itemgetter
 
 import anthropic
 import httpx2
@@ -91,6 +93,57 @@ def test_a_host_that_voids_bound_thinking_meets_no_400(edit, drops):
             merged = "\n".join(b["text"] for b in blocks if b["type"] == "text")
             history[-1] = assistant(*(b for b in blocks if b["type"] != "text"), merged)
     assert (api.advisor_calls, api.refusals) == (2, [])
+
+
+@pytest.mark.parametrize("keep", ["\n".join, "".join, itemgetter(0), itemgetter(-1)])
+@pytest.mark.parametrize("work", [[], ["call"]])
+def test_a_host_that_keeps_only_some_of_a_turns_text_keeps_the_count(work, keep):
+    def script(request):
+        is_result = kinds(request)[-1] == "tool_result"
+        first, last = (f"say:Part {next(serial)}." for _ in range(2))
+        return Reply(last) if is_result else Reply(first, "consult", last, *work)
+
+    api, serial, history = FakeAPI(script), count(), []
+    client, params = guarded(api), {"tools": [tool("read")]}
+    for number in range(6):
+        whole = turn(client, history, f"Q{number}", **params)
+        if work:
+            whole = turn(client, whole, user(result(whole[-1]["content"][-1]["id"])), **params)
+        blocks = [block for reply in whole[len(history) + 1 :: 2] for block in reply["content"]]
+        kept = keep([block["text"] for block in blocks if block["type"] == "text"])
+        history += [user(f"Q{number}"), assistant(kept)]
+    assert (api.advisor_calls, api.refusals) == (2, [])
+
+
+@pytest.mark.parametrize("window", [2, 6])
+@pytest.mark.parametrize("pinned", [1, 3])
+def test_a_pinned_opening_before_a_window_keeps_the_count(pinned, window):
+    consulting = (Reply("consult", f"say:A{number}") for number in count())
+    api, opening, history = FakeAPI(chain([Reply("say")] * pinned, consulting)), [], []
+    client = guarded(api)
+    for number in range(pinned):
+        opening = turn(client, opening, f"Easy {number}")
+    for number in range(12):
+        shown = opening + history[-window:]
+        history = turn(client, shown, f"Hard {number}", drops=True)[len(opening) :]
+    assert api.advisor_calls == 2
+
+
+@pytest.mark.parametrize("differs", ["document", "user_id", "scope"])
+def test_a_lost_request_is_charged_to_its_retry_and_not_to_a_stranger(differs):
+    api = FakeAPI([Reply("consult", "say", break_after=0), *[Reply("consult", "say")] * 2])
+    client, scopes = guarded(api, calls=1), {"a": Scope("a"), "b": Scope("b")}
+
+    def consultations_for(who):
+        own = {"document": "a", "user_id": "a", "scope": "a", differs: who}
+        source = {"type": "text", "media_type": "text/plain", "data": own["document"]}
+        prompt, before = user({"type": "document", "source": source}, "Sum up."), api.advisor_calls
+        sender = scopes[own["scope"]].bind(client) if differs == "scope" else client
+        with suppress(anthropic.APIConnectionError):
+            turn(sender, [], prompt, metadata={"user_id": own["user_id"]})
+        return api.advisor_calls - before
+
+    assert list(map(consultations_for, "aba")) == [1, 1, 0]
 
 
 def test_a_name_holds_the_budget_through_a_summary_of_everything_and_is_not_sent_on():

@@ -10,6 +10,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from decimal import Decimal
+from unittest.mock import MagicMock, Mock
 
 import anthropic
 import generated
@@ -19,7 +20,7 @@ from helpers import BINDING, HAIKU, PLAIN, STRONG, conversation, declared, kinds
 from starlette.responses import StreamingResponse
 from test_identity import ADVISOR, always, guarded, turn
 
-from advisor_fsm import Advisor, Budget, BudgetError, ConfigError, Scope, State
+from advisor_fsm import Advisor, Budget, BudgetError, ConfigError, Conversation, Scope, State
 from advisor_fsm.sdk import AdvisorMiddleware, arun, run
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reply
 
@@ -43,6 +44,8 @@ def caused_by(cause):
         (FakeAPIError(408, "Timeout"), 2),
         (FakeAPIError(504, "Timeout"), 2),
         ({"error": {"type": "timeout_error", "message": "Late."}}, 2),
+        ({"message": "Endpoint request timed out"}, 2),
+        ("Request timed out", 2),
         (FakeAPIError(429, "Slow down"), 0),
         (FakeAPIError(500, "Oops"), 0),
         (caused_by(httpx2.ConnectError("")), 0),
@@ -87,6 +90,7 @@ def losing(api, how, times):
 @pytest.mark.parametrize("model", [PLAIN, BINDING])
 def test_retries_of_a_lost_request_stay_within_the_budget(model, way, how, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda _: None)
+    monkeypatch.setattr("anyio.sleep", lambda _: asyncio.sleep(0))
     api, chat = always("consult", "say:Done."), conversation(model, max_uses=1, max_calls=2)
     options, transport = {"api_key": "none", "max_retries": 4}, losing(api, how, 4)
     client = anthropic.Anthropic(**options, http_client=httpx2.Client(transport=transport))
@@ -101,12 +105,33 @@ def test_retries_of_a_lost_request_stay_within_the_budget(model, way, how, monke
     assert (api.advisor_calls, api.refusals) == (2, [])
 
 
-def test_run_gives_up_after_max_retries_with_the_sdks_error():
+def test_run_waits_longer_each_time_and_gives_up_with_the_sdks_error(monkeypatch):
+    monkeypatch.setattr("time.sleep", (waits := []).append)
     api, chat = always("say"), conversation(max_uses=1)
     http = httpx2.Client(transport=losing(api, "gateway", 9))
     with pytest.raises(anthropic.APIStatusError) as caught:
         run(chat, anthropic.Anthropic(api_key="none", max_retries=2, http_client=http))
     assert (caught.value.status_code, len(api.requests), chat.state) == (504, 3, State.READY)
+    assert 0.3 < waits[-2] < waits[-1] <= 1
+
+
+def test_run_refuses_a_client_whose_requests_a_budget_would_miss():
+    api = always("say")
+    patched = api.client().with_options(max_retries=2)
+    patched.beta.messages.create = Mock(wraps=patched.beta.messages.create)
+    fallback = anthropic.BetaRefusalFallbackMiddleware([{"model": STRONG}])
+    for client, cure in ((patched, "max_retries=0"), (api.client(middleware=[fallback]), "Leave")):
+        with pytest.raises(ConfigError, match=cure):
+            run(conversation(max_calls=1), client)
+    assert api.requests == []
+    run(conversation(), patched)
+    assert patched.beta.messages.create.call_count == 1
+
+
+def test_run_takes_a_stand_in_for_the_client():
+    client = MagicMock()
+    client.beta.messages.create.side_effect = always("say:Done.").create
+    assert run(conversation(max_calls=1), client) == "Done."
 
 
 def test_the_readmes_first_example_holds_its_ceiling(monkeypatch):
@@ -135,18 +160,28 @@ def test_max_cost_is_passed_by_one_request_at_most(model, way):
     assert (declared(api.requests[0])["max_uses"], api.advisor_calls, api.refusals) == (3, 1, [])
 
 
-def open_stream(client, model=PLAIN):
+def test_max_cost_set_in_a_pause_ends_a_turn_that_has_no_limit():
+    api, chat = FakeAPI([Reply("consult:open"), Reply(*["consult"] * 30, "say")]), conversation()
+    chat.receive(api.create(**send(chat)))
+    chat.set_budget(Budget(max_cost="0.05"))
+    run(chat, api.client())
+    assert (api.advisor_calls, api.refusals) == (3, [])
+
+
+def open_stream(client, model=PLAIN, prompt="Go."):
     return client.beta.messages.create(
-        model=model, max_tokens=9, messages=[user("Go.")], stream=True
+        model=model, max_tokens=9, messages=[user(prompt)], stream=True
     )
 
 
-def test_requests_in_flight_together_pass_max_cost_by_one_request_at_most():
-    api, scope = always("consult", "say"), Scope(budget=Budget(max_cost="0.01"))
-    streams = [open_stream(scope.bind(guarded(api, calls=None))) for _ in range(5)]
+@pytest.mark.parametrize(("words", "limit"), [(1, "0.01"), (200_000, "0.5")])
+def test_requests_in_flight_together_pass_max_cost_by_one_request_at_most(words, limit):
+    api, scope = always("consult", "say"), Scope(budget=Budget(max_cost=limit))
+    client = scope.bind(guarded(api, calls=None))
+    streams = [open_stream(client, prompt="Go. " * words) for _ in range(5)]
     for stream in streams:
         list(stream)
-    assert (api.advisor_calls, scope.usage.advisor_cost > Decimal("0.01")) == (1, True)
+    assert (api.advisor_calls, scope.usage.advisor_cost > Decimal(limit)) == (1, True)
 
 
 @pytest.mark.parametrize("ending", ["read", "abandoned"])
@@ -231,15 +266,17 @@ def test_a_scope_that_loses_its_context_is_refused_before_it_spends_and_bind_wor
     assert scope.usage.advisor_calls == 5
 
 
-def test_interleaved_generators_are_refused_and_leave_no_scope_behind():
+@pytest.mark.parametrize("lengths", [(1, 1), (3, 2)])
+def test_interleaved_generators_are_refused_and_leave_no_scope_behind(lengths):
     client, scopes = guarded(always("consult", "say"), calls=9), (Scope(), Scope())
 
-    def replies(scope):
+    def replies(scope, length):
         with scope:
-            yield turn(client, [])
+            for _ in range(length):
+                yield turn(client, [])
 
     with pytest.raises(BudgetError, match="bind"):
-        list(itertools.zip_longest(*map(replies, scopes)))
+        list(itertools.zip_longest(*map(replies, scopes, lengths)))
     gc.collect()
     before = [each.usage for each in scopes]
     turn(client, [])
@@ -290,6 +327,47 @@ def test_a_subagent_leaves_its_parents_request_what_that_reserved_until_it_ends(
     parent.receive(api.create(**sent))
     child.add_user("More.")
     assert (declared(first), declared(send(child))["max_uses"]) == (None, 1)
+
+
+def test_a_subagents_reservation_costs_its_parent_no_advice():
+    api, parent = FakeAPI([Reply("consult", "say")]), conversation(max_calls=10)
+    run(parent, api.client())
+    sent = send(child := child_of(parent))
+    parent.add_user("Meanwhile.")
+    run(parent, api.client())
+    child.receive(api.create(**sent))
+    parent.add_user("After.")
+    assert ("advisor_tool_result" in kinds(send(parent)), api.refusals) == (True, [])
+
+
+def test_a_subagent_follows_its_parents_budget_when_that_is_raised():
+    api, parent = always("consult", "say"), conversation(max_uses=1, max_calls=1)
+    run(child := child_of(parent), api.client())
+    parent.set_budget(Budget(2))
+    for _ in range(3):
+        child.add_user("More.")
+        run(child, api.client())
+    assert api.advisor_calls == 2
+
+
+@pytest.mark.parametrize("own", [{}, {"budget": Budget(max_cost=5)}])
+def test_a_subagent_loaded_alone_has_only_what_was_left(own):
+    api, parent = always("consult", "consult", "say"), conversation(max_calls=3)
+    run(parent, api.client())
+    child = Conversation.from_dict(parent.subagent(PLAIN).subagent(PLAIN, **own).to_dict())
+    for _ in range(3):
+        child.add_user("Go.")
+        run(child, api.client())
+    assert api.advisor_calls == 3
+
+
+def test_a_subagents_request_that_nobody_will_settle_is_unconfirmed():
+    parent = conversation(max_uses=2, max_calls=5)
+    send(child := child_of(parent))
+    assert Conversation.from_dict(parent.to_dict()).usage.unconfirmed_calls == 2
+    del child
+    gc.collect()
+    assert parent.usage.unconfirmed_calls == 2
 
 
 def test_a_subagent_runs_where_its_parent_does_and_on_its_bill():

@@ -456,13 +456,23 @@ def test_a_listener_hears_everything_and_cannot_break_a_move(caplog):
     ],
 )
 def test_an_adopted_history_has_its_state(model, tail, state):
-    chat = Conversation.from_request(request(user("Go."), *tail, model=model), Budget(3))
+    chat = Conversation.from_request(request(user("Go."), *tail, model=model))
     assert chat.state is state
     for pending in chat.pending_tool_calls:
         assert pending.id == "toolu_1"
         chat.add_tool_result(pending.id, "A")
     if chat.can_send:
         assert send(chat)["messages"][1:2] == tail[:1]
+
+
+@pytest.mark.parametrize("budget", [Budget(2), Budget(max_cost="0.05")])
+@pytest.mark.parametrize(("max_uses", "is_resumed"), [(2, True), (None, False)])
+def test_an_adopted_pause_goes_on_with_the_same_tools_or_not_at_all(max_uses, is_resumed, budget):
+    api, first = FakeAPI([Reply("say", "consult:open")]), conversation(max_uses=max_uses)
+    first.receive(api.create(**(sent := send(first))))
+    chat = Conversation.from_request(sent | {"messages": first.messages}, budget)
+    api.create(**(resumed := send(chat)))
+    assert ("server_tool_use" in kinds(resumed)) == is_resumed
 
 
 def test_adoption_counts_consultations_and_refuses_a_broken_history():

@@ -77,6 +77,20 @@ def test_no_text_of_extra_body_and_no_token_is_saved():
     assert saved["settings"]["params"]["extra_body"] == {"top_k": 5}
 
 
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"authorization": "k3y"},
+        {"client_secret": "k3y"},
+        {"headers": {"x-api-key": "k3y"}},
+        {"fallbacks": [{"model": SYSTEM, "fallback_credit_token": "k3y"}]},
+    ],
+)
+def test_no_parameter_named_like_a_credential_is_saved(params):
+    send(chat := conversation(**params))
+    assert not holds(chat.to_dict(), "k3y")
+
+
 def test_no_repr_shows_a_credential():
     secrets = {"extra_headers": {"x-key": "k3y"}, "extra_body": {"key": "k3y"}}
     chat = conversation(**secrets, mcp_servers=server("https://h.com", authorization_token="k3y"))

@@ -1,5 +1,6 @@
 """The moves."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -130,8 +131,8 @@ class Conversation(Core):
             InvalidTransition: No request is due, or the history has too many messages.
             ConfigError: An override would edit the history or break a rule.
         """
-        request = self._take_off(overrides)
-        request["messages"] = list(self._facts.history.messages)
+        request = self._send(overrides)
+        request["messages"] = list(self._facts.outgoing().messages)
         return request
 
     @move("next_request")
@@ -148,7 +149,7 @@ class Conversation(Core):
             InvalidTransition: No request is due, or the history has too many messages.
             ConfigError: An override would edit the history or break a rule.
         """
-        return shapes.as_bytes(self._take_off(overrides), self._facts.history.encoded())
+        return shapes.as_bytes(self._send(overrides), self._facts.outgoing().encoded())
 
     def next_batch_request(self, custom_id: str, **overrides: Any) -> Request:
         """`next_request`, as a batch of one.
@@ -440,13 +441,11 @@ class Conversation(Core):
         with self._lock, LOCK:
             parent = self._facts
             child = type(self)(model, **changes.inherited(parent, advisor) | settings)
-            child._facts.parents = (parent.account, *parent.parents)
-            child._facts.is_shared = parent.is_shared = True
-            child._facts.begin(State.IDLE)
-            parent.reserve()
+            changes.share_budget(parent, child._facts, settings.get("budget"))
+        weakref.finalize(child, child._facts.abandon)
         return child
 
-    def _take_off(self, overrides: Mapping[str, Any]) -> Request:
+    def _send(self, overrides: Mapping[str, Any]) -> Request:
         facts = self._facts
         may_be_too_long = len(facts.history.messages) + len(facts.held) > MAX_MESSAGES - 3
         if may_be_too_long and len(self.messages) > MAX_MESSAGES:
@@ -456,9 +455,9 @@ class Conversation(Core):
         if "mcp_servers" in facts.settings.params:
             secrets.require_urls(facts.settings, ConfigError)
         if not facts.is_shared:
-            return building.take_off(facts, overrides)
+            return building.send(facts, overrides)
         with LOCK:
-            request = building.take_off(facts, overrides)
+            request = building.send(facts, overrides)
             facts.reserve()
         return request
 

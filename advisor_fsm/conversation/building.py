@@ -22,10 +22,10 @@ from .facts import Facts, Flight, Plan
 from .head import Head, by_appending, by_editing, system_with_instructions, wanted_tools
 
 
-def take_off(facts: Facts, overrides: Mapping[str, Any]) -> Request:
+def send(facts: Facts, overrides: Mapping[str, Any]) -> Request:
     """Bring the history up to date, and put the request in flight. It lacks only its messages."""
     is_paused = facts.state is tables.PAUSED
-    offer = facts.decide(facts.stage) if facts.is_under_way else None
+    offer = facts.offer_at(facts.stage) if facts.is_under_way else None
     goes_on = offer is not None and offer.action is not Action.END_TURN
     is_consulting = goes_on and facts.history.cursor.open_calls.advisor_ids
 
@@ -49,7 +49,7 @@ def preview(facts: Facts, overrides: Mapping[str, Any]) -> Request:
     """The next request, built on a copy."""
     facts = facts.copy()
     if facts.state in tables.SENDABLE:
-        return take_off(facts, overrides) | {"messages": facts.history.messages}
+        return send(facts, overrides) | {"messages": facts.outgoing().messages}
     facts.advisor_state = tables.ON  # Until there is new input, the last turn keeps its advice.
     _catch_up(facts, overrides)
     return {"messages": facts.history.messages}
@@ -124,7 +124,7 @@ def _carry_on(facts: Facts, offer: Offer) -> bool:
 def _changes_have_lapsed(facts: Facts) -> bool:
     """A compaction may undo tool changes, and only a user message can come before new ones."""
     compacted = facts.stop_reason == "compaction" or None in facts.history.cursor.offered.values()
-    return compacted and facts.terms.appends and bool(_next_head(facts, facts.decide("open"))[1])
+    return compacted and facts.terms.appends and bool(_next_head(facts, facts.offer_at("open"))[1])
 
 
 def _catch_up(facts: Facts, overrides: Mapping[str, Any]) -> bool:
@@ -138,7 +138,7 @@ def _catch_up(facts: Facts, overrides: Mapping[str, Any]) -> bool:
     if _is_refused_prefill(facts, executor.prefill or not executor.known) and facts.stage != "over":
         facts.end_pause()
     forced = facts.force and _force(facts, overrides)
-    offer, plan = facts.decide("open"), facts.plan
+    offer, plan = facts.offer_at("open"), facts.plan
     is_same = plan and plan.settings is facts.settings and plan.offer == offer
     if not (plan and is_same and plan.revision == facts.history.cursor.revision):
         offer = _declare(facts, offer)
@@ -157,11 +157,12 @@ def _is_refused_prefill(facts: Facts, takes_prefill: bool) -> bool:
 def _force(facts: Facts, overrides: Mapping[str, Any]) -> bool:
     """Ask for a consultation. True if `tool_choice` can do that; otherwise a reminder is added."""
     settings, used = facts.settings, facts.history.cursor.used
-    facts.force = False
-    if facts.decide("over").action is not Action.OFFER:
-        facts.record("A forced consultation was skipped, because the advisor is off.")
+    if facts.offer_at("over").action is not Action.OFFER:
+        facts.force = facts.can_consult  # It waits for what others have reserved.
+        facts.record("No consultation was forced in this request, because the advisor is off.")
         return False
-    offer, params = facts.decide("open"), {**settings.params, **overrides}
+    facts.force = False
+    offer, params = facts.offer_at("open"), {**settings.params, **overrides}
     is_refused = why_no_force(params) or doubts_force(params) or not settings.executor.forced_choice
     has_room = offer.action is Action.OFFER and (offer.max_uses is None or offer.max_uses > used)
     if has_room and not is_refused and "tool_choice" not in overrides:
@@ -174,7 +175,7 @@ def _declare(facts: Facts, offer: Offer) -> Offer:
     """Give the request a new head, and make the history fit it."""
     head, changes, appended = _next_head(facts, offer)
     if changes and facts.history.cursor.used:
-        offer = facts.decide("over")  # The system message may start a new turn.
+        offer = facts.offer_at("over")  # The system message may start a new turn.
         head, changes, appended = _next_head(facts, offer)
     if not appended and facts.history.cursor.has_system:
         edit = edits.leave_out_tool_changes if facts.terms.appends else partial(_fold_system, facts)
@@ -223,9 +224,8 @@ def _fold_system(facts: Facts, messages: Messages) -> list[Message]:
 
 def _settle_history(facts: Facts, head: Head) -> None:
     """Leave out whatever points at a tool that this head does not declare."""
-    cursor = facts.history.cursor
-    is_declared = head.advisor or blocks.advisor_in(cursor.inline_tools.values())
-    if cursor.has_advisor_blocks and not (is_declared or facts.terms.keeps_blocks):
+    has_advice = facts.history.cursor.has_advisor_blocks
+    if has_advice and facts.strands_advice(head) and not facts.can_consult:
         facts.edit(edits.leave_out_advisor, "Left out the advisor's blocks, since it is off.")
     request = head.request() | {"messages": facts.history.messages}
     kept = voiding.without_void_references(request, facts.history.cursor)

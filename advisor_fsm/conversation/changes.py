@@ -29,8 +29,8 @@ def change(facts: Facts, *, warn: bool = False, **fields: Any) -> None:
 
 def set_budget(facts: Facts, budget: Budget) -> None:
     settings, advisor = facts.settings, facts.settings.advisor
-    is_fixed = (facts.head and facts.head.advisor) or not (advisor and advisor.max_uses)
-    if advisor and is_fixed and needs_fixed_uses(settings.executor, settings.params):
+    would_be_raised = (facts.head and facts.head.advisor) or not (advisor and advisor.max_uses)
+    if advisor and would_be_raised and needs_fixed_uses(settings.executor, settings.params):
         # A larger budget must not raise `max_uses`, which would be an edit to the tools.
         advisor = evolve(advisor, max_uses=settings.budget.max_uses(advisor))
     change(facts, advisor=advisor, budget=budget)
@@ -98,16 +98,25 @@ _INHERITED = (
     *("max_tokens", "inference_geo", "service_tier", "billing_policy", "metadata"),
     *("workspace_id", "user_profile_id", *TRANSPORT),
 )
-"""Besides the first, these say where a request runs and who pays for it."""
+"""What a subagent takes over: where its requests run and who pays, and the one required limit."""
 
 
 def inherited(facts: Facts, advisor: Advisor | bool | None) -> dict[str, Any]:
-    """What a subagent starts with: the advisor if it is on, and what is left of the budget."""
-    params, limits, ledger = facts.settings.params, facts.settings.budget, facts.ledger
-    calls, cost = Budget(limits.max_calls).left(ledger), limits.cost_left(ledger)
     return {
-        **{name: params.get(name) for name in _INHERITED},
+        **{name: facts.settings.params.get(name) for name in _INHERITED},
         "platform": facts.settings.platform,
         "advisor": (facts.terms.advisor if advisor is True else advisor) or None,
-        "budget": Budget(calls and max(calls, 0), cost, limits.keep_history),
+        "budget": facts.terms.budget,
     }
+
+
+def share_budget(parent: Facts, child: Facts, own: Budget | None) -> None:
+    """Make a new conversation a subagent, which has no limits but `own` and its parents'."""
+    own = own or Budget(keep_history=parent.settings.budget.keep_history)
+    child.settings, child.parents = (
+        evolve(child.settings, budget=own),
+        (parent.account, *parent.parents),
+    )
+    child.is_shared = parent.is_shared = True
+    child.begin(tables.IDLE)
+    parent.reserve()

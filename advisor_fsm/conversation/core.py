@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from functools import wraps
 from threading import RLock
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
@@ -77,7 +76,8 @@ class Core:
         """The facts, once both machines have followed what others spent of a shared budget."""
         if (facts := self._facts).is_shared:
             with self._lock:
-                if facts.state is (tables.IDLE if facts.is_spent() else tables.EXHAUSTED):
+                is_shown_spent = facts.state is tables.BUDGET_EXHAUSTED
+                if facts.state in tables.USERS_MOVE and facts.is_spent() != is_shown_spent:
                     changes.change(facts)
                 elif facts.stage != "in flight":
                     facts.move_advisor()
@@ -135,7 +135,7 @@ class Core:
     @property
     def messages(self) -> list[Message]:
         """The history as it would be sent, with the changes that are waiting. It is read-only."""
-        facts, is_waiting = self._facts, self.state in (*tables.IN_FLIGHT, tables.TOOLS)
+        facts, is_waiting = self._facts, self.state in (*tables.IN_FLIGHT, tables.TOOL_USE_PENDING)
         if is_waiting or not (facts.held or facts.history.messages):
             return list(facts.history.messages)
         return cast(list[Message], self._preview()["messages"])
@@ -173,8 +173,8 @@ class Core:
 
     @property
     def budget(self) -> Budget:
-        """The limits on consultations."""
-        return self._facts.settings.budget
+        """The limits on consultations. A subagent's are what its parents leave it."""
+        return self._facts.budget_apart() if self._facts.parents else self._facts.settings.budget
 
     def to_dict(self) -> dict[str, Any]:
         """Save the conversation, in any state.
@@ -182,8 +182,9 @@ class Core:
         Returns:
             JSON data that every later release opens. It holds no credentials.
         """
-        with self._lock, LOCK if self._facts.is_shared else nullcontext():
-            return snapshot.save(self._current())
+        with self._lock:
+            facts = self._current()
+            return snapshot.save(facts.apart() if facts.is_shared else facts)
 
     @classmethod
     def from_dict(
@@ -215,7 +216,8 @@ class Core:
     def __copy__(self, _memo: object = None) -> Self:
         """An independent conversation in the same state, with the same listener."""
         with self._lock:
-            return type(self).__new__(type(self))._start(self._facts.copy(), self.listener)
+            facts = self._current().apart() if self._facts.is_shared else self._facts.copy()
+            return type(self).__new__(type(self))._start(facts, self.listener)
 
     __deepcopy__ = __copy__
 

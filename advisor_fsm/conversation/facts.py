@@ -1,4 +1,4 @@
-"""Everything that a conversation knows. Its two states change only here, by way of the tables."""
+"""Everything that a conversation knows. Once it has begun, the tables give it each next state."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -8,6 +8,7 @@ from attrs import Factory, define, evolve, field, frozen
 from .. import prompts
 from ..history import edits, voiding
 from ..history.messages import History, Note
+from ..history.trimming import rough_size
 from ..machine import offer, tables
 from ..machine.events import Consultation
 from ..machine.exchange import Exchange
@@ -16,7 +17,7 @@ from ..machine.tables import AdvisorState, Outcome, State, Transition
 from ..spend.account import LOCK, Account, least
 from ..spend.budget import Budget, tightest
 from ..spend.ledger import Ledger
-from ..wire.blocks import Block, Message, user_message
+from ..wire.blocks import Block, Message, advisor_in, user_message
 from ..wire.frozen import FrozenDict, copy_fields, freeze
 from .head import Head
 from .settings import Settings
@@ -93,7 +94,7 @@ class Facts:
     def begin(self, state: State) -> Self:
         """Take up a first state. At the user's move, the budget says which one it is."""
         if state in tables.USERS_MOVE:
-            state = tables.EXHAUSTED if self.is_spent() else tables.IDLE
+            state = tables.BUDGET_EXHAUSTED if self.is_spent() else tables.IDLE
         self.state, self.account.budget = state, self.settings.budget
         self.advisor_state = self.decide().state
         return self
@@ -109,21 +110,30 @@ class Facts:
             self.held_past_turn = outcome is Outcome.INPUT_HELD
 
     def move_advisor(self, dest: AdvisorState | None = None) -> None:
-        """Bring the advisor's machine to the state that was decided, or else decide it now."""
+        """Bring the advisor's machine to the state that `decide` got from its table."""
         dest = dest or self.decide().state
         if dest is not self.advisor_state:
             self.edges.append(tables.ADVISOR_EDGES[self.advisor_state, dest])
             self.advisor_state = dest
 
-    def decide(self, stage: Stage | None = None, state: AdvisorState | None = None) -> Offer:
-        """What to do about the advisor in a request at this `stage`, or else as things stand."""
-        is_for_request, stage = stage is not None, stage or self.stage
-        # A pause is resumed with the same tools, but those of an adopted one were never seen.
-        is_fixed = self.bound or self.distrust or (stage == "paused" and self.requests > 0)
-        turn = Turn(stage, self.history.cursor, self.head.advisor if self.head else None, is_fixed)
-        # What others have reserved matters only to a request that is being built.
-        left = self._left(self.settings.budget, reserved=is_for_request)
-        return offer.decide(state or self.advisor_state, self.terms, turn, left)
+    def decide(self, state: AdvisorState | None = None) -> Offer:
+        """What to do about the advisor as things stand, from its present state or from `state`."""
+        return self._decide(state or self.advisor_state, self.stage, reserved=False)
+
+    def offer_at(self, stage: Stage) -> Offer:
+        """`decide`, for a request at this stage of a turn. It must leave what others reserved."""
+        return self._decide(self.advisor_state, stage, reserved=True)
+
+    def _decide(self, state: AdvisorState, stage: Stage, *, reserved: bool) -> Offer:
+        declared = self.head.advisor if self.head else None
+        turn = Turn(stage, self.history.cursor, declared, self.bound, knows_tools=True)
+        left = self._left(self.settings.budget, reserved=reserved)
+        return offer.decide(state, self.terms, turn, left)
+
+    @property
+    def can_consult(self) -> bool:
+        """Whether the advisor is wanted and affordable, whatever others have reserved."""
+        return self.terms.advisor is not None and not self.is_spent()
 
     def is_spent(self, *more: Ledger, settings: Settings | None = None) -> bool:
         """Whether a new turn could not afford the advisor, after `more` and under `settings`."""
@@ -156,7 +166,45 @@ class Facts:
         """Let those who share the budget know what the request in flight may bring."""
         if flight := self.flight:
             for account in (self.account, *self.parents):
-                account.reserved[flight] = flight.reservation(self.ledger.context_tokens)
+                account.reserved[flight] = flight.reservation(self.context_tokens())
+
+    def context_tokens(self) -> int:
+        """About the size of the request in flight. Only `max_cost` needs it measured."""
+        known, messages = self.ledger.context_tokens, self.history.messages
+        if not (self.head and self._limits(self.settings).max_cost):
+            return known
+        start = len(messages) if known else 0
+        while start and messages[start - 1]["role"] != "assistant":
+            start -= 1
+        return (known or rough_size([self.head.request()])) + rough_size(messages[start:])
+
+    def abandon(self) -> None:
+        """Count the request of a subagent that is gone as lost."""
+        if self.flight:
+            self.settle(self.flight.reservation(self.context_tokens()).as_spent())
+
+    def budget_apart(self) -> Budget:
+        """The budget that a subagent would have on its own: its spend, and all that is left."""
+        budget, ledger = self.settings.budget, self.ledger
+        spent = (ledger.advisor_cost or 0) + ledger.assumed_cost
+        with LOCK:
+            for parent in self.parents:
+                limits, theirs = parent.budget or Budget(), parent.at_worst(apart_from=self.flight)
+                calls, cost = Budget(limits.max_calls).left(theirs), limits.cost_left(theirs)
+                if calls is not None:
+                    calls = max(calls, 0) + ledger.advisor_calls + ledger.unconfirmed_calls
+                budget = tightest(budget, Budget(calls, None if cost is None else cost + spent))
+        return budget
+
+    def apart(self) -> "Facts":
+        """A copy that shares no budget. What others have in flight counts as lost in it."""
+        with LOCK:
+            twin = self.copy()
+            twin.settings = evolve(self.settings, budget=self.budget_apart())
+            ledger = self.account.at_worst(apart_from=self.flight)
+        twin.account, twin.parents = Account(ledger, twin.settings.budget), ()
+        twin.is_shared = False
+        return twin
 
     def settle(self, spent: Ledger) -> None:
         """End the flight, and charge it."""
@@ -193,6 +241,20 @@ class Facts:
     def has_just_failed(self) -> bool:
         moves = (edge.move for edge in reversed(self.path) if edge.move != "change")
         return next(moves, None) == "fail"
+
+    def outgoing(self) -> History:
+        """The history to send. An advisor that will be back keeps its blocks in the real one."""
+        cursor = self.history.cursor
+        if not (cursor.has_advisor_blocks and self.head and self.strands_advice(self.head)):
+            return self.history
+        before, history = self.history.messages, History()
+        history.replace(voiding.finish(before, edits.leave_out_advisor(before), bound=self.bound))
+        return history
+
+    def strands_advice(self, head: Head) -> bool:
+        """Whether the advisor's blocks could not be sent under this head."""
+        is_declared = head.advisor or advisor_in(self.history.cursor.inline_tools.values())
+        return not (is_declared or self.terms.keeps_blocks)
 
     def record(self, text: str) -> None:
         self.transcript.append(FrozenDict(role="log", content=text))

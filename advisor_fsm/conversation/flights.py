@@ -36,7 +36,7 @@ def feed(facts: Facts, event: Block) -> None:
         # A stray result is refused now, because it would count even if the stream then broke.
         flight.calls.after_response(filter(is_advisor_block, flight.stream.started_by(event)))
         is_consulting = bool(flight.calls_after(event).advisor_ids)
-        if is_consulting != (facts.state is tables.CONSULTING):
+        if is_consulting != (facts.state is tables.AWAITING_ADVISOR):
             facts.move("feed", Outcome.ADVISOR_WORKS if is_consulting else Outcome.EXECUTOR_WORKS)
     facts.events += flight.add(event)
     if event["type"] == "message_stop":
@@ -97,7 +97,7 @@ def fail(facts: Facts, error: Any) -> bool:
     request = head.request() | {"messages": before}
     verdict = diagnose(error, request, distrust=facts.distrust, began=flight.stream.has_begun)
     response = _so_far(facts, flight)
-    settlement = settle(flight, response, facts.ledger.context_tokens, lost=verdict.lost)
+    settlement = settle(flight, response, facts.context_tokens(), lost=verdict.lost)
     cure, cured, ends_pause = verdict.cure, before, verdict.ends_pause
     if cure and not verdict.distrusts:
         # Held input may take the place of the request to continue, so `end_pause` adds that.
@@ -125,7 +125,7 @@ def interrupt(facts: Facts) -> None:
     flight, was_over = facts.flight, facts.stage == "over"
     if flight:
         response = _so_far(facts, flight)
-        settlement = settle(flight, response, facts.ledger.context_tokens, lost=True)
+        settlement = settle(flight, response, facts.context_tokens(), lost=True)
         facts.move("interrupt", facts.ending(settlement.spent))
         _land(facts, response, settlement)
         carried = flight.cursor.open_calls

@@ -11,12 +11,14 @@ _PUBLIC_URL = re.compile(
     rf"https?://({_WORD}([.-]{_WORD})*|\d+(\.\d+){{3}})(:\d+)?(/(mcp|sse|api|v\d+))*/?"
 )
 """A host of short words, and a path of the usual names. Any other part of a URL may be a key."""
+_SECRET_NAME = re.compile(r"token$|key|secret|auth|header|credential|password")
 _SERVER_FIELDS = ("type", "name", "tool_configuration")
 
 
 def public_params(params: Block) -> Block:
-    kept = {
-        k: v for k, v in without(params, *TRANSPORT).items() if not k.endswith(("token", "key"))
+    kept = {k: v for k, v in without(params, *TRANSPORT).items() if not _SECRET_NAME.search(k)}
+    kept |= {
+        name: without_tokens(kept[name]) for name in ("fallbacks", "resumption") if name in kept
     }
     if isinstance(params.get("timeout"), int | float):
         kept["timeout"] = params["timeout"]
@@ -25,6 +27,12 @@ def public_params(params: Block) -> Block:
     if "extra_body" in kept:
         kept["extra_body"] = {k: v for k, v in kept["extra_body"].items() if not _holds_text(v)}
     return kept
+
+
+def without_tokens(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {k: without_tokens(v) for k, v in value.items() if not k.endswith("token")}
+    return list(map(without_tokens, value)) if isinstance(value, list) else value
 
 
 def _public_server(server: Block) -> Block:

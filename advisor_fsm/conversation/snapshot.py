@@ -22,7 +22,7 @@ from ..wire.stream import OpenBlock, Stream
 from .adoption import history_faults
 from .facts import Cut, Facts, Flight
 from .head import Head
-from .secrets import public_params
+from .secrets import public_params, without_tokens
 from .settings import Settings, read_params, read_tools
 
 _MENDED_LATER = "prefill-whitespace cache-limit cache-order unknown-reference too-large"
@@ -68,11 +68,12 @@ def _turn(facts: Facts) -> str:
 
 
 def _save_flight(flight: Flight) -> Block:
+    stream = evolve(flight.stream, message=without_tokens(flight.stream.message))
     return {
         "resend_as": "paused" if flight.resumes_pause else "open",
         "forced": flight.forced,
         "open_calls": flight.calls.advisor_ids,
-        "stream": flight.stream if flight.stream.has_begun else None,
+        "stream": stream if stream.has_begun else None,
     }
 
 
@@ -148,8 +149,8 @@ def _check_loose_ends(facts: Facts, turn: str) -> None:
     faults = {
         f"it cannot be in {state}": turn != _turn(facts)
         or (state in tables.IN_FLIGHT) != bool(flight)
-        or (state is tables.CONSULTING) != bool(flight and flight.calls.advisor_ids)
-        or (state is tables.TOOLS) != bool(cursor.owed)
+        or (state is tables.AWAITING_ADVISOR) != bool(flight and flight.calls.advisor_ids)
+        or (state is tables.TOOL_USE_PENDING) != bool(cursor.owed)
         or (facts.held_past_turn and state is not tables.READY),
         "a result is malformed": any(map(block_fault, facts.results.values())),
         "a result answers no call": facts.results and not facts.results.keys() < cursor.owed.keys(),

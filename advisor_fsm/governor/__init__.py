@@ -8,6 +8,7 @@ to its conversation, and `building.py` what is then done to it.
 from typing import Any
 
 from ..errors import ConfigError
+from ..history.trimming import rough_size
 from ..rules.catalog import Problem
 from ..spend.account import LOCK
 from ..spend.budget import Budget, check_types
@@ -58,6 +59,11 @@ class Governor:
         else:
             out, problems = building.identify(request, own, self.records, retried)
         try:
+            if own.limits.max_cost:
+                is_known = out.lineage.standing.context_tokens
+                out.new_tokens = rough_size(
+                    out.lineage.rounds[-1].question if is_known else [request]
+                )
             if not out.is_thread:
                 building.govern(out, problems)
             elif out.advisor and (out.edits.offer or not out.cursor.advisor_removed):

@@ -1,6 +1,5 @@
 """One request that the governor has let through, until it has been charged exactly once."""
 
-import json
 from contextlib import suppress
 from typing import Any
 
@@ -15,12 +14,11 @@ from ..spend.account import LOCK
 from ..spend.ledger import NOTHING, Ledger
 from ..wire import blocks
 from ..wire.blocks import Request, all_blocks, mark_of
-from ..wire.responses import CUT_OFF, DISCARDED, PAUSES, Response, read_response
+from ..wire.responses import Response, read_response
 from ..wire.stream import is_ignored, read_event
-from . import restoring, thinking, threads
+from . import thinking
 from .outgoing import Outgoing, ReplayNeeded
-from .records import ENTRY_BYTES, Standing
-from .rounds import Round, marks_in
+from .replies import Reply
 
 
 class Attempt:
@@ -91,11 +89,12 @@ class Attempt:
 
     def _settle(self, response: Response | None, *, lost: bool) -> None:
         out, before = self._out, self.standing
-        spent, events, was_ignored = settle(
-            self._exchange, response, before.context_tokens, lost=lost
-        )
+        spent, events, was_ignored = settle(self._exchange, response, out.context_tokens, lost=lost)
         out.note(distrust=out.edits.distrust or was_ignored)
-        kept = _Reply(out, response) if response and (response.content or not lost) else None
+        kept = Reply(out, response) if response and (response.content or not lost) else None
+        learnt: dict[str, Any] = {"context_tokens": spent.context_tokens or before.context_tokens}
+        if kept and not lost:
+            learnt["turn"] = kept.turn
         with LOCK:
             if self.is_over:
                 return
@@ -105,60 +104,16 @@ class Attempt:
                 scope.settle(out, spent)
             before.account.settle(out, advice := spent.of_the_advisor())
             branch = before.branch if advice is NOTHING else before.branch.plus(advice)
-            after = evolve(
-                before, branch=branch, edits=out.edits, context_tokens=spent.context_tokens
-            )
+            after = evolve(before, branch=branch, edits=out.edits, **learnt)
             self.standing = after
-            if kept:
-                kept.remember(after, continues_thread=not (lost or was_ignored))
             is_news = out.lineage.is_retry or advice is not NOTHING or out.edits != before.edits
-            if is_news and (lost or not kept or kept.will_not_show):
+            may_be_retried = is_news and (lost or not kept or kept.will_not_show)
+            if may_be_retried:
                 out.lineage.leave_for_retry(after)
+            if kept:
+                retry = out.lineage.retry_key() if may_be_retried else None
+                kept.remember(after, retry, continues_thread=not (lost or was_ignored))
         announce(events, out.policy.listener)
-
-
-class _Reply:
-    """A response, made ready to be remembered. That reads content, so it is done without `LOCK`."""
-
-    def __init__(self, out: Outgoing, response: Response) -> None:
-        self._out, self._response, content = out, response, list(response.content)
-        current, stop = out.lineage.rounds[-1], response.stop_reason
-        if stop in CUT_OFF and blocks.field(out.request, "resumption", "type") != "enabled":
-            cut = {block["id"] for block in content if block["type"] == "tool_use"}
-            out.note(left_out=out.edits.left_out | cut)
-            content = [block for block in content if block["type"] != "tool_use"]
-        if stop not in (None, *DISCARDED):
-            out.note(has_paused=stop in PAUSES)
-        reply = [*current.reply, {"role": "assistant", "content": content}]
-        self._round, whole = Round(current.question, reply), [*out.begun, *response.content]
-        self._shape, self._dropped = thinking.shape_of(whole), restoring.dropped_from(whole)
-        self._keys = marks_in(whole)
-        if self._dropped and not out.is_thread:
-            self._keys += restoring.proof_keys(out.asked, out.lineage, self._dropped)
-        is_wordless = all(b["type"] != "tool_use" and not b.get("text") for b in content)
-        self.will_not_show = is_wordless or stop in DISCARDED
-        """Whether the host's next request may hold no trace of it."""
-
-    def remember(self, standing: Standing, *, continues_thread: bool) -> None:
-        out, response, records = self._out, self._response, self._out.lineage.records
-        size = _bytes_of(self._dropped.blocks) if self._dropped else 0
-        if standing.edits is not out.lineage.standing.edits:
-            size += 8 * len(standing.edits.inserted) + 100 * len(standing.edits.left_out)
-        parts = {"shape": self._shape, "dropped": self._dropped, "keys": tuple(self._keys)}
-        record = out.lineage.remember(self._round, response.content, standing, size, **parts)
-        if continues_thread and response.id and out.request.get("thread"):
-            records.forget(threads.thread_key(out.request))
-            if out.lineage.record or not out.is_thread:
-                thread = threads.Thread.after(out, record, list(response.content))
-                records.put(
-                    ("thread", response.id), thread, 2 * ENTRY_BYTES + _bytes_of(thread.reply)
-                )
-
-
-def _bytes_of(data: object) -> int:
-    """A high estimate of the memory that JSON data holds."""
-    text = json.dumps(data)
-    return len(text) + 400 * text.count('{"')
 
 
 def _marks(request: Request) -> set[str]:

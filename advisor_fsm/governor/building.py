@@ -44,6 +44,7 @@ def identify(
             policy.host_drops and bool(tool) and not advisor_in(asked.get("tools"))
         )
         lineage = trace(records, rounds, policy.name)
+        lineage.caller = policy.scopes, str(blocks.field(asked, "metadata", "user_id"))
         lineage.take_up_retry(retried)
         lineage.adopt(cursor.advice, price, is_incomplete=is_incomplete)
     edits, begun = lineage.standing.edits, rounds[-1].content

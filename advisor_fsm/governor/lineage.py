@@ -16,12 +16,13 @@ from typing import Any
 
 from attrs import define, evolve
 
+from ..history.voiding import signed
 from ..spend.account import Account
 from ..spend.ledger import Ledger
-from ..wire.blocks import Block, is_advice, is_advisor_block
+from ..wire.blocks import Block, all_blocks, is_advice, is_advisor_block
 from .matching import LOOK_BACK, Match, find
 from .records import ENTRY_BYTES, Record, Records, Standing, past_after
-from .rounds import Round, Rounds, digest, marks_in, wording_of
+from .rounds import Round, Rounds, canonical, digest, marks_in, wording_of
 
 
 @define
@@ -39,6 +40,8 @@ class Lineage:
     start: int = 0
     """The index of the first round that is known to be of this conversation."""
     is_retry: bool = False
+    caller: Hashable = None
+    """Whatever else tells a retry from a stranger's request."""
 
     @classmethod
     def of(
@@ -65,27 +68,41 @@ class Lineage:
         """`record`, as the request shows it."""
         return self.rounds[self.record.depth - self.shift] if self.record else None
 
-    def _retry_key(self) -> Hashable:
+    def retry_key(self) -> Hashable:
         """What stays the same in a retry, even one that adds a message: its first new one."""
         record, after = self.record, self.record.depth - self.shift + 1 if self.record else 0
         question = self.rounds[after].question[:1] if after < len(self.rounds) else ()
         parent = record and (record.id if self.standing.is_marked else record.chain)
-        return "retry", self.name, parent, wording_of(question)
+        content = [signed(block) for block in all_blocks(question) if block["type"] != "text"]
+        return (
+            "retry",
+            self.name,
+            self.caller,
+            parent,
+            digest(wording_of(question), canonical(content)),
+        )
 
     def take_up_retry(self, own: Standing | None = None) -> None:
         """Go on from an earlier attempt at this request, if there was one: `own`, or the newest."""
-        waiting: list[Standing] = self.records.get(key := self._retry_key()) or []
+        if (record := self.record) and record.retry:
+            # The host has kept what there was of a broken reply, so no retry of that will come.
+            waiting = self.records.get(record.retry) or []
+            self._keep_retries(record.retry, [s for s in waiting if s is not record.standing])
+        if not (own or self.records.has_retries):
+            return
+        waiting = self.records.get(key := self.retry_key()) or []
         if standing := own or next(reversed(waiting), None):
             self.standing, self.is_retry = standing, True
             self._keep_retries(key, [each for each in waiting if each is not standing])
 
     def leave_for_retry(self, standing: Standing) -> None:
-        key = self._retry_key()
+        key = self.retry_key()
         self._keep_retries(key, [*(self.records.get(key) or ()), standing])
 
     def _keep_retries(self, key: Hashable, waiting: list[Standing]) -> None:
         self.records.forget(key)
         if waiting:
+            self.records.has_retries = True
             self.records.put(key, waiting, ENTRY_BYTES * len(waiting))
 
     def adopt(self, advice: int, price: Callable[[int], Ledger], *, is_incomplete: bool) -> None:
@@ -132,9 +149,11 @@ class Lineage:
             parent, past = last.id, past_after(last.chain, self.rounds[last.depth - self.shift])
         if last and (twins := records.alike(last.name, last.said).get(last.likeness)):
             twins.waiting = max(0, twins.waiting - 1)
+        before = records.get(parent)
+        recent = digest(before.said, asked, shown.said) if before else b""
         records.last_id += 1
         place = records.last_id, parent, depth, self.name, past
-        return Record(*place, asked, shown.said, standing, **parts)
+        return Record(*place, asked, shown.said, standing, recent=recent, **parts)
 
 
 def trace(records: Records, rounds: Rounds, name: str | None) -> Lineage:

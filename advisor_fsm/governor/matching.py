@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .records import Record, Records, past_after
-from .rounds import Rounds, digest
+from .rounds import Rounds, alias_of, digest
 
 LOOK_BACK = 16
 """How many replies at the end may be unknown, and how many rounds are compared to break a tie."""
@@ -41,13 +41,24 @@ def find(records: Records, rounds: Rounds, name: str | None) -> Match | None:
     last = len(rounds) - 1 if rounds[-1].reply else len(rounds) - 2
     for at in range(last, max(last - LOOK_BACK, -1), -1):
         match = _match_at(records, rounds, name, at)
+        if not match or match.score < 2:
+            alias = records.by_key.get(alias_of(rounds[at], name))
+            match = Match(alias, at, score=2, start=at) if alias else match
         # A reply alone is enough only at the end, where a summary may be all that precedes it.
-        is_enough = match and (match.score > 1 or _may_stand_alone(rounds, at))
-        if match and is_enough and (not best or match.score > best.score):
-            best = match
-        if best and (best.is_complete or at <= last - 2):
+        if match and (match.score > 1 or _may_stand_alone(rounds, at)):
+            best = match if not best or _is_better(records, match, best) else best
+        is_settled = best and (best.is_complete or (best.score > 1 and not best.record.is_adopted))
+        if is_settled or (best and at <= last - 2):
             break
     return best
+
+
+def _is_better(records: Records, earlier: Match, later: Match) -> bool:
+    """A host may pin its opening before a summary, and going back to that would lose spend."""
+    ancestor = later.record if not later.record.is_adopted else None
+    while ancestor and ancestor.depth > earlier.record.depth:
+        ancestor = records.get(ancestor.parent)
+    return earlier.score > later.score and not (ancestor and ancestor.chain == earlier.record.chain)
 
 
 def _may_stand_alone(rounds: Rounds, at: int) -> bool:
@@ -61,8 +72,10 @@ def _match_at(records: Records, rounds: Rounds, name: str | None, at: int) -> Ma
     if shown.is_signed and not any(mark in records.by_key for mark in shown.marks):
         return None
     alike = records.alike(name, shown.said)
+    if len(alike) > 1 and at:
+        alike = records.alike(name, digest(rounds[at - 1].said, shown.asked, shown.said)) or alike
     candidates = list(alike.values())
-    if len(alike) > 1 and len(rounds) < records.shortest_window:
+    if len(alike) > 1 and not records.shortest_window <= len(rounds) <= LOOK_BACK:
         # In a crowd, a whole history that waits to be continued is found without a search.
         chain = _chain(rounds, at)
         exact = [alike[key] for key in ((chain, False), (chain, True)) if key in alike]
@@ -96,7 +109,9 @@ def _compare(records: Records, rounds: Rounds, record: Record, at: int, depth: i
     while ancestor and at - depth < (index := ancestor.depth - shift) and index >= 0:
         shown = rounds[index]
         if shown.marks and (owner := records.owner(shown)):
-            return Match(record, at, _CERTAIN + score) if owner is ancestor else None
+            if owner is not ancestor and owner.standing.account is not record.standing.account:
+                return None
+            return Match(record, at, _CERTAIN + score, 0 if owner is ancestor else index + 1)
         if shown.said != ancestor.said:
             start = index + 1
             break

@@ -8,9 +8,10 @@ from ..history.edits import removal_of
 from ..history.voiding import without_void_choice
 from ..machine import offer, tables
 from ..machine.events import log
-from ..machine.offer import Action, Offer, Terms, Turn
+from ..machine.exchange import reservation_for
+from ..machine.offer import Action, Offer, Stage, Terms, Turn
 from ..rules import steps
-from ..spend.account import LOCK, Reservation, least
+from ..spend.account import LOCK, least
 from ..spend.budget import check_budget
 from ..wire import blocks
 from ..wire.advisor import Advisor
@@ -65,13 +66,13 @@ def hold_budget(out: Outgoing, tool: Block) -> None:
 
 
 def _decide(out: Outgoing, terms: Terms, last: Offer, tool: Block) -> Offer:
-    """Decide, and reserve what the request may bring, in one step. `KEEP` is spelled out."""
+    """Decide, and reserve what the request may bring, in one step. For `KEEP`, this is `last`."""
     cursor, token = out.cursor, blocks.token_of(out.request)
     is_paused = cursor.role == "assistant" and bool(cursor.resumes or out.edits.has_paused or token)
     is_declared = last.action in (Action.OFFER, Action.REMOVE)
     declared = {"max_uses": last.max_uses or out.edits.max_uses} if is_declared else None
-    is_fixed = terms.executor.binds or terms.distrust or (is_paused and bool(out.edits.offer))
-    turn = Turn("paused" if is_paused else "open", cursor, declared, is_fixed)
+    stage: Stage = "paused" if is_paused else "open"
+    turn = Turn(stage, cursor, declared, terms.executor.binds, out.edits.offer is not None)
     with LOCK:
         decided = offer.decide(last.state, terms, turn, _left(out))
         if decided.action is Action.KEEP:
@@ -79,9 +80,7 @@ def _decide(out: Outgoing, terms: Terms, last: Offer, tool: Block) -> Offer:
         has_lapsed = decided.action is Action.REMOVE and not cursor.advisor_removed
         if has_lapsed or (decided.action, decided.max_uses) != (last.action, last.max_uses):
             _allow_a_change(out)
-        # A switch is a system message, which may start the server's count again.
-        calls = (decided.max_uses or 0) - (0 if cursor.advisor_removed else cursor.used)
-        reservation = Reservation(max(calls, 0), tool, out.lineage.standing.context_tokens)
+        reservation = reservation_for(decided.max_uses, cursor, tool, out.context_tokens)
         for account in out.accounts:
             account.reserved[out] = reservation
     return decided

@@ -72,6 +72,13 @@ class Outgoing:
     """The reply that the request resumes, with any blocks that the host dropped."""
     advisor: Block | None = None
     """The advisor's definition, as the server will go by it."""
+    new_tokens: int = 0
+    """About what the request adds to the last known context. Only `max_cost` needs it measured."""
+
+    @property
+    def context_tokens(self) -> int:
+        """About the size of the request, which a consultation would read."""
+        return self.lineage.standing.context_tokens + self.new_tokens
 
     @property
     def accounts(self) -> tuple[Account, ...]:

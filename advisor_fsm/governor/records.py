@@ -11,9 +11,9 @@ from ..spend.account import Account
 from ..spend.ledger import Ledger
 from ..wire.blocks import Block
 from .recurring import Recurring
-from .rounds import Round, digest
+from .rounds import Round, TurnText, digest
 
-ENTRY_BYTES, _KEY_BYTES = 2600, 130
+ENTRY_BYTES, _KEY_BYTES = 3200, 130
 """What an entry and each of its keys hold at most, measured with `tracemalloc`."""
 
 
@@ -34,6 +34,7 @@ class Standing:
     is_unknown: bool = False
     """Whether it may have consulted more often than anyone can tell."""
     context_tokens: int = 0
+    turn: TurnText | None = None
 
     def forked(self) -> "Standing":
         """For a request that may be a stranger's: the same spend, on an account of its own."""
@@ -79,8 +80,19 @@ class Record:
     dropped: Dropped | None = None
     keys: tuple[bytes, ...] = ()
     """Its marks, and whatever else leads straight to it."""
+    aliases: tuple[bytes, ...] = ()
+    """What finds it if the host keeps the text of its turn in another form."""
+    recent: bytes = b""
+    """A digest of its round and the reply before."""
+    retry: Hashable = None
+    """For a reply that broke off, where a retry would find its spend."""
     chain: bytes = Factory(lambda self: digest(self.past, self.asked, self.said), takes_self=True)
     """A digest of its whole ancestry, itself included."""
+
+    @property
+    def is_adopted(self) -> bool:
+        """Whether it was read from a history, and not seen to happen."""
+        return self.shape is None
 
     @property
     def likeness(self) -> Likeness:
@@ -113,12 +125,14 @@ class Records:
     """Whether one has come with them."""
     shortest_window: float = float("inf")
     """The fewest rounds in a request that was seen to be trimmed."""
+    has_retries: bool = False
+    """Whether any request has been left for a retry. Until then, none need look for one."""
     has_warned: bool = False
     last_id: int = 0
     size: int = 0
     by_key: dict[bytes, Record | None] = Factory(dict)
     """None for a mark that came in two responses, and so proves nothing."""
-    by_wording: dict[bytes, dict[Likeness, Twins]] = Factory(dict)
+    by_wording: dict[tuple[str | None, bytes], dict[Likeness, Twins]] = Factory(dict)
     _entries: OrderedDict[Hashable, tuple[Any, int]] = Factory(OrderedDict)
 
     def __len__(self) -> int:
@@ -145,32 +159,41 @@ class Records:
         self.size -= size
         if not isinstance(value, Record):
             return
-        for own in value.keys:
+        for own in (*value.keys, *value.aliases):
             if self.by_key.get(own, value) in (value, None):
                 self.by_key.pop(own, None)
-        wording = digest(value.name, value.said)
-        alike = self.by_wording.get(wording, {})
-        if (twins := alike.get(value.likeness)) and twins.record is value:
-            del alike[value.likeness]
-        if not alike:
-            self.by_wording.pop(wording, None)
+        for wording in _wordings(value):
+            alike = self.by_wording.get(wording, {})
+            if (twins := alike.get(value.likeness)) and twins.record is value:
+                del alike[value.likeness]
+            if not alike:
+                self.by_wording.pop(wording, None)
 
     def keep(self, record: Record, new_marks: Iterable[bytes] = (), extra_bytes: int = 0) -> None:
         repeated = [mark for mark in new_marks if mark in self.by_key]
         keys = [key for key in record.keys if self.by_key.get(key, record) is not None]
         self.by_key |= dict.fromkeys(keys, record) | dict.fromkeys(repeated)
-        alike = self.by_wording.setdefault(digest(record.name, record.said), {})
-        twins = alike.setdefault(record.likeness, Twins(record))
+        for alias in record.aliases:
+            if record.standing.spent >= (self.by_key.get(alias) or record).standing.spent:
+                self.by_key[alias] = record
+        twins = Twins(record)
+        for wording in _wordings(record):
+            twins = self.by_wording.setdefault(wording, {}).setdefault(record.likeness, twins)
         twins.waiting += 1
         if record.standing.spent >= twins.record.standing.spent:
             twins.record = record
         self.use(twins.record.id)
-        self.put(record.id, record, ENTRY_BYTES + _KEY_BYTES * len(record.keys) + extra_bytes)
+        key_bytes = _KEY_BYTES * (len(record.keys) + len(record.aliases))
+        self.put(record.id, record, ENTRY_BYTES + key_bytes + extra_bytes)
 
-    def alike(self, name: str | None, said: bytes) -> dict[Likeness, Twins]:
-        """Those that said the same under this name."""
-        return self.by_wording.get(digest(name, said), {})
+    def alike(self, name: str | None, wording: bytes) -> dict[Likeness, Twins]:
+        """The records under this name whose `said` or `recent` is this."""
+        return self.by_wording.get((name, wording), {})
 
     def owner(self, shown: Round) -> Record | None:
         """The record that a round's marks prove it to be."""
         return next(filter(None, map(self.by_key.get, reversed(shown.marks))), None)
+
+
+def _wordings(record: Record) -> list[tuple[str | None, bytes]]:
+    return [(record.name, wording) for wording in (record.said, record.recent) if wording]

@@ -64,7 +64,8 @@ def _named_ancestors(lineage: Lineage) -> dict[int, Record]:
     found, record = {}, lineage.record if lineage.name else None
     while record and record.name == lineage.name and record.depth - lineage.shift >= lineage.start:
         found[record.depth - lineage.shift] = record
-        record = lineage.records.get(record.parent)
+        with LOCK:
+            record = lineage.records.use(record.parent)
     return found
 
 

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from hashlib import blake2b
 from operator import itemgetter
+from typing import NamedTuple
+from zlib import crc32
 
 from ..history.edits import Messages
 from ..wire.blocks import Block, Message, blocks_of, mark_of, reply_start
@@ -67,6 +69,35 @@ _NO_WORDS = wording_of(())
 def marks_in(content: Iterable[Block]) -> list[bytes]:
     # A result names its call's id, so the block's type tells the two apart.
     return [digest(block["type"], mark) for block in content if (mark := mark_of(block))]
+
+
+class TurnText(NamedTuple):
+    """Checksums of the text of a turn so far, for hosts that keep only what the user saw of it."""
+
+    prompt: bytes
+    first: int = 0
+    last: int = 0
+    joined: int = 0
+
+    def after(self, content: Iterable[Block]) -> "TurnText":
+        prompt, first, last, joined = self
+        for block in content:
+            if block["type"] == "text" and (words := _encoded(words_of([block]))):
+                last, joined = crc32(words), crc32(words, joined)
+                first = first or last
+        return TurnText(prompt, first, last, joined)
+
+    def aliases(self, name: str | None) -> tuple[bytes, ...]:
+        """Keys for the turn kept as its first text block, its last, or all of them joined."""
+        return tuple(digest("alias", name, self.prompt, str(each)) for each in {*self[1:]} if each)
+
+
+def alias_of(shown: Round, name: str | None) -> bytes:
+    return digest("alias", name, shown.asked, str(crc32(_encoded(words_of(shown.content)))))
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
 
 
 class Rounds(Sequence[Round]):

@@ -29,10 +29,8 @@ class Exchange:
     copy = copy_fields
 
     def reservation(self, context_tokens: int) -> Reservation:
-        """The consultations that the request allows. With no `max_uses`, those it carries."""
         max_uses = None if self.cursor.advisor_removed else field(self.advisor, "max_uses")
-        calls = max_uses - self.cursor.used if max_uses else len(self.calls.advisor_ids)
-        return Reservation(max(calls, 0), self.advisor, context_tokens)
+        return reservation_for(max_uses, self.cursor, self.advisor, context_tokens)
 
     def calls_after(self, event: Block) -> OpenCalls:
         """The calls that would be open after a stream event. Raises if it is out of order."""
@@ -53,6 +51,14 @@ class Exchange:
         return consultations_in(content[shown:])
 
 
+def reservation_for(
+    max_uses: int | None, cursor: Cursor, advisor: Block | None, context_tokens: int
+) -> Reservation:
+    """The consultations that a request allows. With no `max_uses`, those that it carries."""
+    calls = max_uses - cursor.used if max_uses else len(cursor.open_calls.advisor_ids)
+    return Reservation(max(calls, 0), advisor, context_tokens)
+
+
 class Settlement(NamedTuple):
     spent: Ledger
     events: list[Consultation]
@@ -66,21 +72,21 @@ def settle(
     """What an exchange spent.
 
     `response` is all that arrived, and has a stop reason only if it is whole. `lost` means that the
-    server may have done more than that. `context_tokens` is the last known size of the context.
+    server may have done more than that. `context_tokens` is about the size of the request.
     """
     if lost and not (response or exchange.stream.has_begun):
         # Unknown means spent.
         return Settlement(exchange.reservation(context_tokens).as_spent(), [], False)
-    spent, content = Ledger(context_tokens=context_tokens), response.content if response else ()
+    spent, content = Ledger(), response.content if response else ()
     if response:
-        spent.record(response, exchange.advisor)
+        spent.record(response, exchange.advisor, context_tokens)
     if not (lost or exchange.calls or any(map(is_advisor_block, content))):
         return Settlement(spent, [], False)
     unseen = content[len(exchange.stream.content) :]
     still_open = exchange.calls.after(unseen).advisor_ids
     if lost:
         spent.unconfirmed_calls = len(still_open)
-        spent.add_unpriced(len(still_open), exchange.advisor)
+        spent.add_unpriced(len(still_open), exchange.advisor, context_tokens)
     if not response or not response.stop_reason:
         # The calls that the request carried will be sent again.
         still_open = [each for each in still_open if each not in exchange.cursor.open_calls]

@@ -9,9 +9,15 @@ from ..wire.blocks import Request
 _TIMEOUTS = (408, 504, 524)
 _NEVER_CONNECTED = {"ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol"}
 _NEVER_CONNECTED |= {"ConnectionRefusedError", "gaierror"}
-_REFUSED_HERE = {"TypeError", "ValueError", "AnthropicError"}
-"""What the SDK itself raises before it sends. Their subclasses may come from a response."""
-_REFUSED_HERE |= {"ConfigError", "BudgetError", "RepairError"}
+_NOT_SENT = {
+    "TypeError",
+    "ValueError",
+    "AnthropicError",
+    "ConfigError",
+    "BudgetError",
+    "RepairError",
+}
+"""What the SDK or the middleware raises before sending. A subclass may come from a response."""
 
 
 class Verdict(NamedTuple):
@@ -28,10 +34,11 @@ class Verdict(NamedTuple):
 
 def diagnose(error: Any, request: Request, *, distrust: bool, began: bool = False) -> Verdict:
     """`error` is an exception, an error body or a message. `began` is whether a stream had."""
-    if began or may_have_run(error):
-        return Verdict(lost=True)
     refusal = Refusal.of(error)
-    cure, is_history_fault = refusal.rule_behind(request), bool(refusal.rules_named())
+    cure = None if began else refusal.rule_behind(request)
+    is_history_fault = bool(refusal.rules_named())
+    if began or (cure is None and may_have_run(error)):
+        return Verdict(lost=True)
     if cure is None or (cure.is_about_switching and distrust):
         return Verdict(False, is_history_fault)
     return Verdict(False, True, cure, cure.is_about_switching, cure.name == "prefill")
@@ -42,7 +49,8 @@ def may_have_run(error: Any) -> bool:
     refusal = Refusal.of(error)
     if refusal.status:
         return refusal.status < 400 or refusal.status in _TIMEOUTS
-    if refusal.rules_named() or type(error).__name__ in _REFUSED_HERE:
+    is_400 = any(not rule.is_about_switching for rule in refusal.rules_named())
+    if is_400 or type(error).__name__ in _NOT_SENT:
         return False
     causes: list[Any] = []
     while error is not None and error not in causes:

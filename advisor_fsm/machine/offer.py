@@ -18,6 +18,7 @@ from ..wire.models import Model
 from .tables import ADVISOR, OFF, AdvisorState, Outcome
 
 Stage = Literal["over", "open", "paused", "in flight"]
+"""As much of the conversation's state as the governor can read from a request, too."""
 
 
 @define
@@ -50,8 +51,10 @@ class Turn:
     cursor: Cursor
     declared: Block | None
     """The advisor's entry in the `tools` of the last request."""
-    tools_are_fixed: bool
-    """Whether a lower `max_uses` would break this turn, if it is under way."""
+    is_bound: bool
+    """Whether the history may hold thinking that is signed over the tools."""
+    knows_tools: bool
+    """Whether the last request is known, and with it the tools that a pause must keep."""
 
 
 class Action(Enum):
@@ -96,10 +99,13 @@ def decide(state: AdvisorState, terms: Terms, turn: Turn, left: int | None) -> O
         outcome = Outcome.UNWANTED
     state = ADVISOR.next(state, outcome)
 
+    # A turn that is under way goes on as it is, or with a lower `max_uses`, or not at all.
+    is_fixed = turn.is_bound or terms.distrust or (turn.stage == "paused" and turn.knows_tools)
     if can_go_on and not (offered and state is OFF):
         return Offer(state, Action.KEEP)
-    if is_under_way and (state is OFF or turn.tools_are_fixed or not offered):
+    if is_under_way and (state is OFF or is_fixed or not offered):
         return Offer(state, Action.END_TURN)
+    # Otherwise the state says it all.
     if state is OFF or not terms.advisor:
         by_edit = Action.UNDECLARE if terms.keeps_blocks else Action.DROP
         return Offer(state, Action.REMOVE if terms.appends else by_edit)
@@ -130,7 +136,8 @@ def _can_go_on(terms: Terms, cursor: Cursor, offered: Block | None, left: int | 
         return False
     if not offered:
         return not cursor.open_calls.advisor_ids
-    return fits(offered.get("max_uses"), cursor.used, left)
+    max_uses = offered.get("max_uses")
+    return fits(max_uses, cursor.used, left) and bool(max_uses or not terms.budget.is_limited)
 
 
 def _is_worth_keeping(terms: Terms, offered: Block, used: int, left: int | None) -> bool:

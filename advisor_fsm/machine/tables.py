@@ -24,7 +24,8 @@ The host reports what happens by making a *move*, such as `receive`. Every move 
 3. Only then does the move change the history and the ledger.
 
 A move is legal in a state if it has a row for that state. `chat.allowed`, the errors and the
-diagrams are all read from the rows.
+diagrams are all read from the rows. One move is not the host's: where a subagent has spent the
+budget, its parent makes a `change` by itself when its state is next read.
 
 A budget can run out in any of these states, but the advisor cannot be switched off in all of them:
 a turn that is under way must go on with the tools that it began with. So the advisor has a second
@@ -95,47 +96,49 @@ class Transition:
     dest: State | AdvisorState
 
 
-IDLE, READY, RESPONSE, CONSULTING, PAUSED, TOOLS, EXHAUSTED = State
-ON, DUE_OFF, OFF = AdvisorState
+IDLE, READY, PAUSED = State.IDLE, State.READY, State.PAUSED
+AWAITING_RESPONSE, AWAITING_ADVISOR = State.AWAITING_RESPONSE, State.AWAITING_ADVISOR
+TOOL_USE_PENDING, BUDGET_EXHAUSTED = State.TOOL_USE_PENDING, State.BUDGET_EXHAUSTED
+ON, DUE_OFF, OFF = AdvisorState.ON, AdvisorState.DUE_OFF, AdvisorState.OFF
 
-USERS_MOVE = (IDLE, EXHAUSTED)
+USERS_MOVE = (IDLE, BUDGET_EXHAUSTED)
 SENDABLE = (READY, PAUSED)
-IN_FLIGHT = (RESPONSE, CONSULTING)
-MID_TURN = (READY, *IN_FLIGHT, PAUSED, TOOLS)
-_WAITING = (*SENDABLE, TOOLS)
+IN_FLIGHT = (AWAITING_RESPONSE, AWAITING_ADVISOR)
+MID_TURN = (READY, *IN_FLIGHT, PAUSED, TOOL_USE_PENDING)
+_WAITING = (*SENDABLE, TOOL_USE_PENDING)
 
 _CONVERSATION = (
     # move, in these states, with this outcome, leads to (None: stays)
     ("add_user", (*USERS_MOVE, READY), Outcome.INPUT, READY),
     ("queue_user", (*USERS_MOVE, READY), Outcome.INPUT, READY),
-    ("queue_user", (*IN_FLIGHT, PAUSED, TOOLS), Outcome.INPUT, None),
-    ("next_request", SENDABLE, Outcome.EXECUTOR_WORKS, RESPONSE),
-    ("next_request", SENDABLE, Outcome.ADVISOR_WORKS, CONSULTING),
+    ("queue_user", (*IN_FLIGHT, PAUSED, TOOL_USE_PENDING), Outcome.INPUT, None),
+    ("next_request", SENDABLE, Outcome.EXECUTOR_WORKS, AWAITING_RESPONSE),
+    ("next_request", SENDABLE, Outcome.ADVISOR_WORKS, AWAITING_ADVISOR),
     ("receive", IN_FLIGHT, Outcome.TURN_OVER, IDLE),
-    ("receive", IN_FLIGHT, Outcome.BUDGET_SPENT, EXHAUSTED),
+    ("receive", IN_FLIGHT, Outcome.BUDGET_SPENT, BUDGET_EXHAUSTED),
     ("receive", IN_FLIGHT, Outcome.INPUT_HELD, READY),
     ("receive", IN_FLIGHT, Outcome.PAUSE, PAUSED),
-    ("receive", IN_FLIGHT, Outcome.TOOLS_OWED, TOOLS),
+    ("receive", IN_FLIGHT, Outcome.TOOLS_OWED, TOOL_USE_PENDING),
     # The last event of a stream is a `receive`, and most others are no move at all.
-    ("feed", (RESPONSE,), Outcome.ADVISOR_WORKS, CONSULTING),
-    ("feed", (CONSULTING,), Outcome.EXECUTOR_WORKS, RESPONSE),
-    ("add_tool_result", (TOOLS,), Outcome.TOOLS_OWED, TOOLS),
-    ("add_tool_result", (TOOLS,), Outcome.ANSWER_DUE, READY),
+    ("feed", (AWAITING_RESPONSE,), Outcome.ADVISOR_WORKS, AWAITING_ADVISOR),
+    ("feed", (AWAITING_ADVISOR,), Outcome.EXECUTOR_WORKS, AWAITING_RESPONSE),
+    ("add_tool_result", (TOOL_USE_PENDING,), Outcome.TOOLS_OWED, TOOL_USE_PENDING),
+    ("add_tool_result", (TOOL_USE_PENDING,), Outcome.ANSWER_DUE, READY),
     ("fail", IN_FLIGHT, Outcome.ANSWER_DUE, READY),
     ("fail", IN_FLIGHT, Outcome.PAUSE, PAUSED),
     ("interrupt", USERS_MOVE, Outcome.NO_EFFECT, None),
     ("interrupt", MID_TURN, Outcome.TURN_OVER, IDLE),
-    ("interrupt", MID_TURN, Outcome.BUDGET_SPENT, EXHAUSTED),
+    ("interrupt", MID_TURN, Outcome.BUDGET_SPENT, BUDGET_EXHAUSTED),
     ("interrupt", MID_TURN, Outcome.INPUT_HELD, READY),
     ("rewind", USERS_MOVE, Outcome.NO_EFFECT, None),
     ("rewind", _WAITING, Outcome.TURN_OVER, IDLE),
-    ("rewind", _WAITING, Outcome.BUDGET_SPENT, EXHAUSTED),
+    ("rewind", _WAITING, Outcome.BUDGET_SPENT, BUDGET_EXHAUSTED),
     ("rewind", _WAITING, Outcome.INPUT_HELD, READY),
     ("rewind", (*_WAITING, *USERS_MOVE), Outcome.ANSWER_DUE, READY),
-    ("rewind", (*_WAITING, *USERS_MOVE), Outcome.TOOLS_OWED, TOOLS),
+    ("rewind", (*_WAITING, *USERS_MOVE), Outcome.TOOLS_OWED, TOOL_USE_PENDING),
     ("rewind", (PAUSED,), Outcome.PAUSE, PAUSED),
     ("change", USERS_MOVE, Outcome.TURN_OVER, IDLE),
-    ("change", USERS_MOVE, Outcome.BUDGET_SPENT, EXHAUSTED),
+    ("change", USERS_MOVE, Outcome.BUDGET_SPENT, BUDGET_EXHAUSTED),
     ("change", MID_TURN, Outcome.NO_EFFECT, None),
 )
 
@@ -156,11 +159,11 @@ CHANGES = (
 MEANINGS: dict[State | AdvisorState, str] = {
     IDLE: "it is the user's move",
     READY: "a request can be built",
-    RESPONSE: "a request is in flight",
-    CONSULTING: "the advisor is thinking",
+    AWAITING_RESPONSE: "a request is in flight",
+    AWAITING_ADVISOR: "the advisor is thinking",
     PAUSED: "the turn waits to be resumed",
-    TOOLS: "tool results are owed",
-    EXHAUSTED: "the user goes on without advice",
+    TOOL_USE_PENDING: "tool results are owed",
+    BUDGET_EXHAUSTED: "the user goes on without advice",
     ON: "the executor may consult",
     DUE_OFF: "goes off once that is safe",
     OFF: "the executor works alone",
@@ -184,7 +187,7 @@ class Table(Generic[S]):
 
     @cache  # noqa: B019 (the two tables live for ever)
     def next(self, state: S, outcome: Outcome) -> S:
-        """The next state. A trigger takes a sixth of a step's time, so each is pulled only once."""
+        """The next state. `transitions` is slow beside a step, so its answers are cached."""
         position = SimpleNamespace(state=state)
         self._machine.events[outcome].trigger(position)
         return type(state)(position.state)

@@ -22,8 +22,9 @@ class Refusal(NamedTuple):
         if isinstance(error, Refusal):
             return error
         if isinstance(error, Mapping):
-            # An error body comes with an error status, whichever that was.
-            status: Any = 504 if field(error, "error", "type") == "timeout_error" else 400
+            # The API's own body comes with an error status. A gateway's says nothing of that.
+            kind = field(error, "error", "type")
+            status: Any = 504 if kind == "timeout_error" else 400 if kind else None
             return cls(status, str(field(error, "error", "message") or error.get("message")))
         response = getattr(error, "response", None)
         status = getattr(error, "status_code", None) or getattr(response, "status_code", None)

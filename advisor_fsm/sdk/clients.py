@@ -9,6 +9,8 @@ from anthropic import BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware
 
 from ..errors import ConfigError
 
+SENDS_ITS_OWN = (BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware)
+"""The SDK's middlewares that make several requests of one."""
 _SIGNS = {
     "bedrock": ("Bedrock", "bedrock-runtime.", "bedrock-mantle."),
     "vertex": ("Vertex", "aiplatform.googleapis.com"),
@@ -47,10 +49,10 @@ def _platform_of(kind: type, host: str) -> str | None:
 
 
 def check_order(client: Any, ours: anthropic.Middleware) -> None:
-    """Those two send requests of their own, which only the middleware after them can see."""
+    """Only the middleware after one that sends requests of its own can see those."""
     chain = list(client.middleware) if client else []
     for later in chain[chain.index(ours) :] if ours in chain else ():
-        if isinstance(later, BetaAutoResumeMiddleware | BetaRefusalFallbackMiddleware):
+        if isinstance(later, SENDS_ITS_OWN):
             name = type(later).__name__
             raise ConfigError(
                 f"AdvisorMiddleware cannot count the requests of a {name} that comes after it. "

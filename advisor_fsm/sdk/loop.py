@@ -2,27 +2,27 @@
 
 import inspect
 import json
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-import anthropic
-from anthropic import Anthropic, APIRequest, AsyncAnthropic
+import anyio
+from anthropic import Anthropic, AsyncAnthropic
 from anyio import to_thread
 
 from ..conversation import Conversation
 from ..conversation.core import ToolCall
-from ..errors import ConfigError, InvalidInput, InvalidTransition, ProtocolError, StepLimitError
+from ..errors import ConfigError, InvalidInput, InvalidTransition, StepLimitError
 from ..machine.events import log
-from ..machine.failure import may_have_run
-from ..machine.tables import AdvisorState, State
+from ..machine.tables import State
 from ..wire.blocks import Request, field
 from ..wire.frozen import as_data, thaw
+from .retrying import Sender
 
 Tools = Mapping[str, Callable[..., Any]]
 Step = Request | ToolCall
-Client = TypeVar("Client", Anthropic, AsyncAnthropic)
 _RUNNING: set[Conversation] = set()
 _RESULT_BLOCKS = ("text", "image", "document", "search_result", "tool_reference")
 
@@ -53,26 +53,28 @@ def run(
 
     Raises:
         StepLimitError: A limit was reached. The conversation can be run again.
-        ConfigError: A tool is async.
+        ConfigError: A tool is async, or the client sends requests that a budget could not count.
         anthropic.APIError: A request failed and was not cured. It can be sent again.
     """
     if any(map(inspect.iscoroutinefunction, (tools or {}).values())):
         raise ConfigError("An async tool needs arun.")
-    client, lost = _guarded(client, chat), list[Exception]()
+    sender = Sender(chat, client)
     with _running(chat):
         for step in _steps(chat, stream or bool(on_event), max_steps, max_pauses):
             if isinstance(step, ToolCall):
                 with _error_as_result(chat, step):
                     _answer(chat, step, _bound(tools, step)())
                 continue
-            with _failure_reported(chat, lost, client.max_retries):
-                response: Any = client.beta.messages.create(**step)
+            with sender.failure_reported():
+                response: Any = sender.messages.create(**step)
                 if not step["stream"]:
                     chat.receive(response)
                     continue
                 with response:
                     for event in response:
                         _feed(chat, event, on_event)
+            if wait := sender.wait:
+                time.sleep(wait)
     return chat.text
 
 
@@ -98,7 +100,7 @@ async def arun(
     Raises:
         StepLimitError, anthropic.APIError: As for `run`.
     """
-    client, lost = _guarded(client, chat), list[Exception]()
+    sender = Sender(chat, client)
     with _running(chat):
         for step in _steps(chat, stream or bool(on_event), max_steps, max_pauses):
             if isinstance(step, ToolCall):
@@ -108,8 +110,8 @@ async def arun(
                     result = call() if is_async else await to_thread.run_sync(call)
                     _answer(chat, step, await result if inspect.isawaitable(result) else result)
                 continue
-            with _failure_reported(chat, lost, client.max_retries):
-                response: Any = await client.beta.messages.create(**step)
+            with sender.failure_reported():
+                response: Any = await sender.messages.create(**step)
                 if not step["stream"]:
                     chat.receive(response)
                     continue
@@ -117,6 +119,8 @@ async def arun(
                     async for event in response:
                         if inspect.isawaitable(shown := _feed(chat, event, on_event)):
                             await shown
+            if wait := sender.wait:
+                await anyio.sleep(wait)
     return chat.text
 
 
@@ -170,74 +174,6 @@ def _error_as_result(chat: Conversation, call: ToolCall) -> Iterator[None]:
     except Exception as error:
         log.warning("The tool %r raised %s.", call.name, type(error).__name__)
         chat.add_tool_result(call.id, f"{type(error).__name__}: {error}", is_error=True)
-
-
-class _BrokeOff(Exception):
-    """Carries an error past the SDK's retries."""
-
-
-class _NoBlindRetry(anthropic.Middleware):
-    """The SDK would resend a lost request unseen, and each one may have brought consultations."""
-
-    def __init__(self, client: Anthropic | AsyncAnthropic, chat: Conversation) -> None:
-        self._client, self._chat = client, chat
-
-    def handle(self, request: APIRequest, call_next: anthropic.CallNext) -> Any:
-        with self._watching():
-            response = call_next(request)
-            if self._is_lost(response):
-                response.read()
-                raise self._client._make_status_error_from_response(response.http_response)
-        return response
-
-    async def handle_async(self, request: APIRequest, call_next: anthropic.AsyncCallNext) -> Any:
-        with self._watching():
-            response = await call_next(request)
-            if self._is_lost(response):
-                await response.read()
-                raise self._client._make_status_error_from_response(response.http_response)
-        return response
-
-    def _is_lost(self, outcome: Any) -> bool:
-        has_failed = getattr(outcome, "status_code", 500) >= 400
-        return (
-            has_failed
-            and self._chat.advisor_state is not AdvisorState.OFF
-            and may_have_run(outcome)
-        )
-
-    @contextmanager
-    def _watching(self) -> Iterator[None]:
-        try:
-            yield
-        except anthropic.APIError as error:
-            if self._is_lost(error):
-                raise _BrokeOff(error) from None
-            raise
-
-
-def _guarded(client: Client, chat: Conversation) -> Client:
-    return client.with_options(middleware=[_NoBlindRetry(client, chat), *client.middleware])
-
-
-@contextmanager
-def _failure_reported(
-    chat: Conversation, lost: list[Exception], max_retries: int
-) -> Iterator[None]:
-    """`lost` holds the errors of the requests that have been lost in a row."""
-    try:
-        yield
-        if chat.request_token:
-            raise ProtocolError("The stream ended before message_stop.")
-        lost.clear()
-    except _BrokeOff as wrapper:
-        lost += wrapper.args
-        chat.fail(lost[-1])
-        if len(lost) > max_retries:
-            raise lost[-1] from lost[-1].__cause__
-    except Exception as error:
-        if not chat.request_token or not chat.fail(error):
-            raise
 
 
 @contextmanager

@@ -11,7 +11,10 @@ from .budget import Budget
 from .ledger import Ledger
 
 LOCK = RLock()
-"""Guards every account, and the governor's records. It is never held during I/O or a repair."""
+"""Guards every account, and the governor's records. Take it after a conversation's own lock.
+
+It is never held while waiting for the network, and the governor does not hold it while it repairs.
+"""
 
 
 class Reservation(NamedTuple):
@@ -23,8 +26,8 @@ class Reservation(NamedTuple):
 
     def as_spent(self) -> Ledger:
         """The most that they can come to, which is what counts if nothing comes back."""
-        spent = Ledger(unconfirmed_calls=self.calls, context_tokens=self.context_tokens)
-        spent.add_unpriced(self.calls, self.advisor)
+        spent = Ledger(unconfirmed_calls=self.calls)
+        spent.add_unpriced(self.calls, self.advisor, self.context_tokens)
         return spent
 
 
@@ -46,7 +49,15 @@ class Account:
         self.ledger.add(spent)
 
     def copy(self) -> "Account":
-        return Account(self.ledger.copy(), self.budget)
+        return Account(self.ledger.copy(), self.budget, dict(self.reserved))
+
+    def at_worst(self, *, apart_from: object = None) -> Ledger:
+        """The ledger, as it would be if the requests in flight were lost."""
+        ledger = self.ledger.copy()
+        for holder, reservation in list(self.reserved.items()):
+            if holder is not apart_from:
+                ledger.add(reservation.as_spent())
+        return ledger
 
 
 def least(lefts: Iterable[int | None]) -> int | None:

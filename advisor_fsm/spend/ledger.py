@@ -75,8 +75,10 @@ class Ledger:
             stored[role] = {model: _Row(**row) for model, row in stored[role].items()}
         return cls(**stored)
 
-    def record(self, response: Response, tool: Block | None = None) -> None:
-        """Add one response. `tool` is the advisor's definition in its request."""
+    def record(
+        self, response: Response, tool: Block | None = None, context_tokens: int = 0
+    ) -> None:
+        """Add one response. The other two are its request's, to price unreported advice by."""
         entries, usage, content = response.entries, response.usage, response.content
         refused = response.stop_reason == "refusal"
         priced = 0
@@ -100,7 +102,7 @@ class Ledger:
             # A discarded output may lack the results of consultations that its usage shows.
             advice = sum(map(is_advice, results)) + max(0, priced - len(results))
             self.advisor_calls += advice
-            self.add_unpriced(advice - priced, tool)
+            self.add_unpriced(advice - priced, tool, context_tokens)
 
     def add_earlier(self, calls: int, tool: Block | None, context_tokens: int) -> None:
         """Count consultations that were found in a history."""

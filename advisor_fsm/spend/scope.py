@@ -1,10 +1,10 @@
 """A budget for whatever requests are made inside it."""
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Mapping
 from contextvars import ContextVar
-from types import FrameType
 from typing import Any, Self, TypeVar
 
 from ..errors import BudgetError, ConfigError
@@ -81,9 +81,7 @@ class Scope:
         What requests in flight may still bring is saved as unconfirmed.
         """
         with LOCK:
-            ledger = self._account.ledger.copy()
-            for reservation in list(self._account.reserved.values()):
-                ledger.add(reservation.as_spent())
+            ledger = self._account.at_worst()
         return formats.write(formats.Scope, self, ledger=ledger)
 
     @classmethod
@@ -99,7 +97,9 @@ class Scope:
 
     def __enter__(self) -> Self:
         frame = sys._getframe(1)
-        if frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
+        is_generator = frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR)
+        # A `contextmanager` is a generator too, but one that yields in order to stay entered.
+        if is_generator and not (frame.f_back and frame.f_back.f_globals is vars(contextlib)):
             _IN_GENERATORS.append((id(frame), self))
         _ENTERED.set((*_ENTERED.get(), self))
         return self
@@ -119,9 +119,12 @@ class Scope:
 def accounts_around(bound: tuple[Scope, ...]) -> tuple[Account, ...]:
     """The accounts of these scopes, and of those that the calling code is inside."""
     scopes = dict.fromkeys((*_ENTERED.get(), *bound))
-    if lost := {frame for frame, scope in list(_IN_GENERATORS) if scope not in scopes}:
-        frame: FrameType | None = sys._getframe()
-        while frame := frame and frame.f_back:
-            if id(frame) in lost:
-                raise BudgetError(_LOST_CONTEXT)
+    if generators := list(_IN_GENERATORS):
+        running, frame = set[int](), sys._getframe()
+        while frame.f_back:
+            running.add(id(frame := frame.f_back))
+        own = {scope for generator, scope in generators if generator in running}
+        others = {scope for _, scope in generators} - own
+        if not own.issubset(scopes) or (own and not others.isdisjoint(_ENTERED.get())):
+            raise BudgetError(_LOST_CONTEXT)
     return tuple(scope._account for scope in scopes)

@@ -1,0 +1,69 @@
+"""Making a record of a response."""
+
+import json
+from collections.abc import Hashable
+
+from ..wire import blocks
+from ..wire.responses import CUT_OFF, DISCARDED, PAUSES, Response
+from . import restoring, thinking, threads
+from .outgoing import Outgoing
+from .records import ENTRY_BYTES, Standing
+from .rounds import Round, TurnText, marks_in
+
+
+class Reply:
+    """Reading the content takes time, so it is done here, and only `remember` needs `LOCK`."""
+
+    def __init__(self, out: Outgoing, response: Response) -> None:
+        self._out, self._response, content = out, response, list(response.content)
+        current, stop = out.lineage.rounds[-1], response.stop_reason
+        if stop in CUT_OFF and blocks.field(out.request, "resumption", "type") != "enabled":
+            cut = {block["id"] for block in content if block["type"] == "tool_use"}
+            out.note(left_out=out.edits.left_out | cut)
+            content = [block for block in content if block["type"] != "tool_use"]
+        if stop not in (None, *DISCARDED):
+            out.note(has_paused=stop in PAUSES)
+        reply = [*current.reply, {"role": "assistant", "content": content}]
+        self._round, whole = Round(current.question, reply), [*out.begun, *response.content]
+        self._shape, self._dropped = thinking.shape_of(whole), restoring.dropped_from(whole)
+        self._keys = marks_in(whole)
+        if self._dropped and not out.is_thread:
+            self._keys += restoring.proof_keys(out.asked, out.lineage, self._dropped)
+        turn = out.lineage.standing.turn
+        if not turn or (not current.reply and any(map(blocks.starts_turn, current.question))):
+            turn = TurnText(self._round.asked)
+        self.turn = turn.after(content)
+        is_wordless = all(b["type"] != "tool_use" and not b.get("text") for b in content)
+        self.will_not_show = is_wordless or stop in DISCARDED
+        """Whether the host's next request may hold no trace of it."""
+
+    def remember(self, standing: Standing, retry: Hashable, *, continues_thread: bool) -> None:
+        out, response, lineage, turn = self._out, self._response, self._out.lineage, self.turn
+        size = _bytes_of(self._dropped.blocks) if self._dropped else 0
+        if standing.edits is not lineage.standing.edits:
+            size += 8 * len(standing.edits.inserted) + 100 * len(standing.edits.left_out)
+        has_other_forms = turn.first != turn.joined or turn.prompt != self._round.asked
+        is_final = response.stop_reason != "tool_use"
+        record = lineage.remember(
+            self._round,
+            response.content,
+            standing,
+            size,
+            shape=self._shape,
+            dropped=self._dropped,
+            keys=tuple(self._keys),
+            aliases=turn.aliases(lineage.name) if has_other_forms and is_final else (),
+            retry=retry,
+        )
+        if continues_thread and response.id and out.request.get("thread"):
+            lineage.records.forget(threads.thread_key(out.request))
+            if lineage.record or not out.is_thread:
+                thread = threads.Thread.after(out, record, list(response.content))
+                size = 2 * ENTRY_BYTES + _bytes_of(thread.reply)
+                lineage.records.put(("thread", response.id), thread, size)
+
+
+def _bytes_of(data: object) -> int:
+    """A high estimate of the memory that JSON data holds."""
+    text = json.dumps(data)
+    return len(text) + 400 * text.count('{"')

@@ -1,0 +1,109 @@
+"""Retries of lost requests, taken over from the SDK so that the conversation can count each."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from random import uniform
+from typing import Any
+
+import anthropic
+from anthropic import APIRequest
+
+from ..conversation import Conversation
+from ..errors import ConfigError, ProtocolError
+from ..machine.failure import may_have_run
+from ..machine.tables import AdvisorState
+from .clients import SENDS_ITS_OWN
+
+
+class Sender:
+    """Chooses the client for each request of one run, and reports its failure."""
+
+    def __init__(self, chat: Conversation, client: Any) -> None:
+        self._chat, self._client = chat, client
+        # Otherwise it is a test's stand-in, which has no retries to take over.
+        self._is_sdk = isinstance(getattr(client, "max_retries", None), int)
+        self._guarded: Any = None
+        self._lost: list[Exception] = []
+        if chat.advisor and chat.budget.is_limited:
+            self._refuse_unseen_requests()
+
+    @property
+    def messages(self) -> Any:
+        client = self._client
+        if self._chat.advisor_state is AdvisorState.OFF or not self._can_guard:
+            return client.beta.messages
+        if self._guarded is None:
+            self._guarded = client.with_options(middleware=[_Guard(client), *client.middleware])
+        return self._guarded.beta.messages
+
+    @property
+    def _can_guard(self) -> bool:
+        """Guarding takes a copy of the client, which would lose a patch to its `create`."""
+        return self._is_sdk and "create" not in vars(self._client.beta.messages)
+
+    def _refuse_unseen_requests(self) -> None:
+        for each in getattr(self._client, "middleware", ()):
+            if isinstance(each, SENDS_ITS_OWN):
+                raise ConfigError(
+                    f"A Conversation cannot count the requests of a {type(each).__name__}. Leave "
+                    "it out: pauses are resumed anyway, and the parameter `fallbacks` works."
+                )
+        if self._is_sdk and self._client.max_retries and not self._can_guard:
+            raise ConfigError("The retries of a patched client go uncounted. Set max_retries=0.")
+
+    @property
+    def wait(self) -> float:
+        """The seconds to wait before the next request, as the SDK would."""
+        return min(0.25 * 2.0 ** len(self._lost), 8) * uniform(0.75, 1) if self._lost else 0
+
+    @contextmanager
+    def failure_reported(self) -> Iterator[None]:
+        chat, lost = self._chat, self._lost
+        try:
+            yield
+            if chat.request_token:
+                raise ProtocolError("The stream ended before message_stop.")
+            lost.clear()
+        except _Lost as wrapper:
+            lost += wrapper.args
+            chat.fail(lost[-1])
+            if len(lost) > self._client.max_retries:
+                raise lost[-1] from lost[-1].__cause__
+        except Exception as error:
+            if not chat.request_token or not chat.fail(error):
+                raise
+
+
+class _Lost(Exception):
+    """Carries an error past the SDK's retries."""
+
+
+class _Guard(anthropic.Middleware):
+    def __init__(self, client: Any) -> None:
+        self._error_of = client._make_status_error_from_response
+
+    def handle(self, request: APIRequest, call_next: anthropic.CallNext) -> Any:
+        with _carrying_losses():
+            response = call_next(request)
+            if response.status_code >= 400 and may_have_run(response):
+                response.read()
+                raise self._error_of(response.http_response)
+        return response
+
+    async def handle_async(self, request: APIRequest, call_next: anthropic.AsyncCallNext) -> Any:
+        with _carrying_losses():
+            response = await call_next(request)
+            if response.status_code >= 400 and may_have_run(response):
+                await response.read()
+                raise self._error_of(response.http_response)
+        return response
+
+
+@contextmanager
+def _carrying_losses() -> Iterator[None]:
+    try:
+        yield
+    except anthropic.APIError as error:
+        if may_have_run(error):
+            raise _Lost(error) from None
+        raise
