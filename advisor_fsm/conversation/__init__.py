@@ -426,6 +426,8 @@ class Conversation(Core):
         """Start a conversation that draws on this one's budget, and whose spend shows in `usage`.
 
         It inherits `max_tokens`, and the parameters that say where a request runs and who pays.
+        Each request in flight reserves its `max_uses`, so subagents that run together need a small
+        one.
 
         Args:
             model: The subagent's executor.
