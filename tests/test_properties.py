@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import ClassVar
 
+import pytest
 from attrs import evolve
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
@@ -14,7 +15,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from advisor_fsm import Advisor, ConfigError, Conversation, State
+from advisor_fsm import Advisor, Budget, ConfigError, Conversation, State
 from advisor_fsm.machine import tables
 from advisor_fsm.sdk import run
 from advisor_fsm.testing import FakeAPI, Reply, strategies
@@ -172,6 +173,15 @@ def test_the_promises_hold_on_every_edge():
 HOST_MOVES = st.one_of(
     named("answer", REPLIES), named("answer", REPLIES, st.integers(0, 12)), named("add_user")
 )
+
+
+@pytest.mark.parametrize("host", ["faithful", "drops"])
+@pytest.mark.parametrize("model", ["claude-sonnet-4-6", "claude-sonnet-5-6"])
+def test_thinking_that_was_cut_from_the_end_of_a_pause_stays_out(model, host):
+    referee = HostReferee(Setup(model, Advisor("claude-opus-5-6", 1), Budget(2), host=host))
+    for reply in (Reply("consult:open", "think"), Reply("think", "say"), Reply("say")):
+        referee.play(("answer", reply))
+    assert referee.refusal is None
 
 
 @given(setups(), st.sampled_from(["faithful", "drops", "trims"]), st.lists(HOST_MOVES, min_size=4))

@@ -124,6 +124,10 @@ class Outgoing:
             self.note(drop_block=True)
         if edited["messages"][-1] == CONTINUE != before["messages"][-1]:
             self.note_appended(CONTINUE)
+        # Thinking that ended a pause would need no repair once the reply has gone on without it.
+        if thinking := {blocks.mark_of(b) for b in self.begun if b["type"] in blocks.THINKING}:
+            gone = thinking.difference(map(blocks.mark_of, blocks.all_blocks(edited["messages"])))
+            self.note(left_out=self.edits.left_out | gone)
         self.request, self.cursor = edited, Cursor().see(*edited["messages"])
 
     def dropping_blocks(self, request: Request) -> Request:
