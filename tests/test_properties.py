@@ -177,9 +177,10 @@ HOST_MOVES = st.one_of(
 
 @pytest.mark.parametrize("host", ["faithful", "drops"])
 @pytest.mark.parametrize("model", ["claude-sonnet-4-6", "claude-sonnet-5-6"])
-def test_thinking_that_was_cut_from_the_end_of_a_pause_stays_out(model, host):
+@pytest.mark.parametrize("pause", [("consult:open", "think"), ("think", "call")])
+def test_the_repair_of_a_pause_recurs_after_the_reply_has_gone_on(pause, model, host):
     referee = HostReferee(Setup(model, Advisor("claude-opus-5-6", 1), Budget(2), host=host))
-    for reply in (Reply("consult:open", "think"), Reply("think", "say"), Reply("say")):
+    for reply in (Reply(*pause, stop="pause_turn"), Reply("think", "say", "call"), Reply("say")):
         referee.play(("answer", reply))
     assert referee.refusal is None
 

@@ -6,6 +6,7 @@ from attrs import define
 
 from ..errors import ConfigError, RepairError
 from ..history.cursor import Cursor
+from ..history.edits import Messages
 from ..history.voiding import CONTINUE, finish_request
 from ..machine.events import Listener, log
 from ..rules import repair
@@ -122,13 +123,18 @@ class Outgoing:
             edited = mended.request
         if any(edited.get(name) != before.get(name) for name in ("messages", "tools")):
             self.note(drop_block=True)
-        if edited["messages"][-1] == CONTINUE != before["messages"][-1]:
-            self.note_appended(CONTINUE)
-        # Thinking that ended a pause would need no repair once the reply has gone on without it.
-        if thinking := {blocks.mark_of(b) for b in self.begun if b["type"] in blocks.THINKING}:
-            gone = thinking.difference(map(blocks.mark_of, blocks.all_blocks(edited["messages"])))
-            self.note(left_out=self.edits.left_out | gone)
+        self._note_new_ending(before["messages"][-1], edited["messages"])
         self.request, self.cursor = edited, Cursor().see(*edited["messages"])
+
+    def _note_new_ending(self, old_last: blocks.Message, messages: Messages) -> None:
+        """A repair of the last reply would not recur by itself, once that reply has gone on."""
+        last, marks = messages[-1], {blocks.mark_of(block): block["type"] for block in self.begun}
+        answered = [marks.get(block.get("tool_use_id")) for block in blocks.blocks_of(last)]
+        if last != old_last and (last == CONTINUE or "tool_use" in answered):
+            self.note_appended(last)
+        if thinking := {mark for mark, kind in marks.items() if kind in blocks.THINKING}:
+            gone = thinking.difference(map(blocks.mark_of, blocks.all_blocks(messages)))
+            self.note(left_out=self.edits.left_out | gone)
 
     def dropping_blocks(self, request: Request) -> Request:
         if not self.can_drop_blocks:
