@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import pytest
 from attrs import evolve
+from helpers import kinds
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -183,6 +184,23 @@ def test_the_repair_of_a_pause_recurs_after_the_reply_has_gone_on(pause, model, 
     for reply in (Reply(*pause, stop="pause_turn"), Reply("think", "say", "call"), Reply("say")):
         referee.play(("answer", reply))
     assert referee.refusal is None
+
+
+def test_a_cut_call_between_thinking_blocks_takes_them_with_it():
+    setup = Setup("claude-sonnet-4-6", Advisor("claude-opus-5-6", 1), Budget(2), host="faithful")
+    referee = HostReferee(setup)
+    for reply in (Reply("think", "call", "think", "say", stop="max_tokens"), Reply("say")):
+        referee.play(("answer", reply))
+    assert kinds(referee.request) == ["text"] * 3
+
+
+def test_a_refusal_of_kept_history_is_cured_in_a_pause_too():
+    budget = Budget(2, keep_history=True)
+    setup = Setup("claude-sonnet-4-6", Advisor("claude-opus-5-6", 1), budget, host="faithful")
+    referee, pause = HostReferee(setup), Reply(stop="pause_turn")
+    for move in ((Reply("consult"), 0), (Reply("consult"), 6), (pause,), (Reply("say"),)):
+        referee.play(("answer", *move))
+    assert (referee.stop_reason, referee.refusal) == ("end_turn", None)
 
 
 @given(setups(), st.sampled_from(["faithful", "drops", "trims"]), st.lists(HOST_MOVES, min_size=4))

@@ -78,10 +78,10 @@ class Attempt:
                 out.note(drop_block=True)
             else:
                 thinking.void_all_thinking(out)
-        elif verdict.distrusts or not (gone or verdict.ends_pause):
-            out.note(distrust=edits.distrust or verdict.distrusts, cures=edits.cures | {rule})
         else:
             out.note(left_out=edits.left_out | gone)
+            if verdict.distrusts or not (gone or verdict.ends_pause):
+                out.note(distrust=edits.distrust or verdict.distrusts, cures=edits.cures | {rule})
         if verdict.ends_pause:
             out.note_appended(CONTINUE)
         log.warning("Retrying after a 400: %s", rule.repaired)

@@ -42,6 +42,7 @@ class Recurring(NamedTuple):
     def cured(self, request: Request) -> Request:
         if gone := self.left_out:
             messages = edits.leave_out_advisor(request["messages"], gone)
+            messages = edits.leave_out_client_calls(messages, gone)
             messages = edits.map_blocks(messages, lambda b, _: None if mark_of(b) in gone else b)
             request = {**request, "messages": messages}
         for rule in self.cures:

@@ -136,8 +136,12 @@ def _advice_as_text(block: Block) -> Block | None:
     return text_block(f"{prompts.ADVICE_LABEL}{advice}") if advice else None
 
 
-def leave_out_client_calls(messages: Messages) -> list[Message]:
-    return edit_blocks(messages, lambda block, _: None if block["type"] == "tool_use" else block)
+def leave_out_client_calls(messages: Messages, ids: Collection[str] | None = None) -> list[Message]:
+    def change(block: Block, _: At) -> Block | None:
+        is_gone = block["type"] == "tool_use" and (ids is None or block["id"] in ids)
+        return None if is_gone else block
+
+    return edit_blocks(messages, change)
 
 
 def leave_out_empty_text(messages: Messages) -> list[Message]:

@@ -63,6 +63,7 @@ class HostReferee(Judge):
             if not events:
                 self.lose_response()
             attempt.fail()
+            self.was_refused = False
         else:
             attempt.receive(self.response)
             self._keep_response()

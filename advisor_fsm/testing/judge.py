@@ -85,6 +85,7 @@ class Judge:
             self.require(self._may_go_back(block), f"Promise 3: {block} was altered.")
         limit = inf if budget.max_calls is None else budget.max_calls
         excess = self._max_uses() * (self.setup.reading.max_uses_per == "request")
+        limit += self.advice_lost if excess else 0  # Only a response can show such a server.
         self.ceiling = limit + excess if self.advice <= limit else self.advice
 
     def _may_go_back(self, block: Json) -> bool:
