@@ -12,6 +12,7 @@ import httpx2
 import pytest
 from helpers import (
     BINDING,
+    HAIKU,
     PLAIN,
     STRONG,
     SYSTEM,
@@ -144,6 +145,25 @@ def test_a_lost_request_is_charged_to_its_retry_and_not_to_a_stranger(differs):
         return api.advisor_calls - before
 
     assert list(map(consultations_for, "aba")) == [1, 1, 0]
+
+
+def test_a_pause_of_text_alone_is_known_after_a_summary():
+    api = FakeAPI([Reply("consult", "say"), Reply("say", stop="pause_turn")])
+    client = guarded(api, calls=1)
+    *_, paused = turn(client, turn(client, []), model=HAIKU)
+    client.beta.messages.create(model=HAIKU, max_tokens=99, messages=[user("Summary."), paused])
+    assert (declared(api.requests[-1]), api.refusals) == (None, [])
+
+
+def test_the_advice_of_a_broken_stream_is_not_put_into_an_empty_reply():
+    governor, params = Governor(ADVISOR, Budget(5)), {"model": PLAIN, "max_tokens": 9, "betas": []}
+    broken = governor.start(params | {"messages": [user("Go.")]})
+    for event in list(always("consult").stream(**broken.request))[:-2]:
+        broken.feed(event)
+    broken.fail()
+    governor.start(params | {"messages": [user("Go.")]}).receive(response())
+    later = governor.start(params | {"messages": [user("Go."), assistant(), user("More.")]})
+    assert advice_in(later.request) == 0
 
 
 def test_a_name_holds_the_budget_through_a_summary_of_everything_and_is_not_sent_on():

@@ -45,7 +45,7 @@ def find(records: Records, rounds: Rounds, name: str | None) -> Match | None:
             alias = records.by_key.get(alias_of(rounds[at], name))
             match = Match(alias, at, score=2, start=at) if alias else match
         # A reply alone is enough only at the end, where a summary may be all that precedes it.
-        if match and (match.score > 1 or _may_stand_alone(rounds, at)):
+        if match and (match.score > 1 or _may_stand_alone(rounds, match)):
             best = match if not best or _is_better(records, match, best) else best
         is_settled = best and (best.is_complete or (best.score > 1 and not best.record.is_adopted))
         if is_settled or (best and at <= last - 2):
@@ -61,8 +61,9 @@ def _is_better(records: Records, earlier: Match, later: Match) -> bool:
     return earlier.score > later.score and not (ancestor and ancestor.chain == earlier.record.chain)
 
 
-def _may_stand_alone(rounds: Rounds, at: int) -> bool:
-    return at == len(rounds) - 2 and not rounds[at].is_wordless
+def _may_stand_alone(rounds: Rounds, match: Match) -> bool:
+    is_resumed = match.at == len(rounds) - 1 and match.record.standing.edits.has_paused
+    return (is_resumed or match.at == len(rounds) - 2) and not rounds[match.at].is_wordless
 
 
 def _match_at(records: Records, rounds: Rounds, name: str | None, at: int) -> Match | None:

@@ -25,7 +25,10 @@ class Reply:
             out.note(has_paused=stop in PAUSES)
         reply = [*current.reply, {"role": "assistant", "content": content}]
         self._round, whole = Round(current.question, reply), [*out.begun, *response.content]
-        self._shape, self._dropped = thinking.shape_of(whole), restoring.dropped_from(whole)
+        is_wordless = all(b["type"] != "tool_use" and not b.get("text") for b in content)
+        # Nothing would show that a host kept a reply which broke off before any words.
+        self._dropped = restoring.dropped_from(out.begun if is_wordless and not stop else whole)
+        self._shape = thinking.shape_of(whole)
         self._keys = marks_in(whole)
         if self._dropped and not out.is_thread:
             self._keys += restoring.proof_keys(out.asked, out.lineage, self._dropped)
@@ -33,7 +36,6 @@ class Reply:
         if not turn or (not current.reply and any(map(blocks.starts_turn, current.question))):
             turn = TurnText(self._round.asked)
         self.turn = turn.after(content)
-        is_wordless = all(b["type"] != "tool_use" and not b.get("text") for b in content)
         self.will_not_show = is_wordless or stop in DISCARDED
         """Whether the host's next request may hold no trace of it."""
 
