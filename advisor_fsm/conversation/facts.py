@@ -186,13 +186,13 @@ class Facts:
     def budget_apart(self) -> Budget:
         """The budget that a subagent would have on its own: its spend, and all that is left."""
         budget, ledger = self.settings.budget, self.ledger
-        spent = (ledger.advisor_cost or 0) + ledger.assumed_cost
+        spent = ledger.budgeted_cost
         with LOCK:
             for parent in self.parents:
                 limits, theirs = parent.budget or Budget(), parent.at_worst(apart_from=self.flight)
                 calls, cost = Budget(limits.max_calls).left(theirs), limits.cost_left(theirs)
                 if calls is not None:
-                    calls = max(calls, 0) + ledger.advisor_calls + ledger.unconfirmed_calls
+                    calls = max(calls, 0) + ledger.budgeted_calls
                 budget = tightest(budget, Budget(calls, None if cost is None else cost + spent))
         return budget
 

@@ -14,7 +14,7 @@ from ..spend.account import LOCK
 from ..spend.budget import Budget, check_types
 from ..spend.ledger import Ledger, Usage
 from ..wire.advisor import Advisor
-from ..wire.blocks import Request, field
+from ..wire.blocks import Request, continues_thread
 from ..wire.models import platform_of
 from . import building, threads
 from .attempt import Attempt
@@ -54,7 +54,7 @@ class Governor:
         `after` is an attempt at the same request that `fail` has cured.
         """
         own, retried = self.policy._replace(**policy), after.standing if after else None
-        if field(request, "thread", "type") == "continue":
+        if continues_thread(request):
             out, problems = threads.identify(request, own, self.records, retried), list[Problem]()
         else:
             out, problems = building.identify(request, own, self.records, retried)

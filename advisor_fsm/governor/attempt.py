@@ -108,10 +108,8 @@ class Attempt:
             self.standing = after
             is_news = out.lineage.is_retry or advice is not NOTHING or out.edits != before.edits
             may_be_retried = is_news and (lost or not kept or kept.will_not_show)
-            if may_be_retried:
-                out.lineage.leave_for_retry(after)
+            retry = out.lineage.leave_for_retry(after) if may_be_retried else None
             if kept:
-                retry = out.lineage.retry_key() if may_be_retried else None
                 kept.remember(after, retry, continues_thread=not (lost or was_ignored))
         announce(events, out.policy.listener)
 

@@ -68,9 +68,14 @@ class Lineage:
         """`record`, as the request shows it."""
         return self.rounds[self.record.depth - self.shift] if self.record else None
 
+    @property
+    def first_new(self) -> int:
+        """The index of the round after `record`."""
+        return self.record.depth - self.shift + 1 if self.record else 0
+
     def retry_key(self) -> Hashable:
         """What stays the same in a retry, even one that adds a message: its first new one."""
-        record, after = self.record, self.record.depth - self.shift + 1 if self.record else 0
+        record, after = self.record, self.first_new
         question = self.rounds[after].question[:1] if after < len(self.rounds) else ()
         parent = record and (record.id if self.standing.is_marked else record.chain)
         content = [signed(block) for block in all_blocks(question) if block["type"] != "text"]
@@ -95,9 +100,11 @@ class Lineage:
             self.standing, self.is_retry = standing, True
             self._keep_retries(key, [each for each in waiting if each is not standing])
 
-    def leave_for_retry(self, standing: Standing) -> None:
+    def leave_for_retry(self, standing: Standing) -> Hashable:
+        """Returns the key under which a retry will find it."""
         key = self.retry_key()
         self._keep_retries(key, [*(self.records.get(key) or ()), standing])
+        return key
 
     def _keep_retries(self, key: Hashable, waiting: list[Standing]) -> None:
         self.records.forget(key)
@@ -110,10 +117,9 @@ class Lineage:
 
         `advice` is how much the request shows, and `price` makes a ledger entry of some of it.
         """
-        first = self.record.depth - self.shift + 1 if self.record else 0
         # A final reply of text alone is the host's prefill, which is no part of the history yet.
         end = len(self.rounds) - (not self.rounds[-1].is_signed)
-        unknown = range(max(first, end - LOOK_BACK), end)
+        unknown = range(max(self.first_new, end - LOOK_BACK), end)
         standing, unseen = self.standing, advice - self.standing.branch.advisor_calls
         if self.record and not self.is_retry:
             unseen = max(unseen, sum(sum(map(is_advice, self.rounds[i].content)) for i in unknown))

@@ -87,7 +87,7 @@ class Outgoing:
 
     @property
     def is_thread(self) -> bool:
-        return bool(blocks.field(self.request, "thread", "type") == "continue")
+        return blocks.continues_thread(self.request)
 
     @property
     def can_drop_blocks(self) -> bool:

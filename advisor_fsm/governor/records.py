@@ -47,9 +47,7 @@ class Standing:
     @property
     def spent(self) -> tuple[bool, int, Decimal]:
         """For comparing two."""
-        ledger = self._ledger
-        calls = ledger.advisor_calls + ledger.unconfirmed_calls
-        return self.is_unknown, calls, (ledger.advisor_cost or 0) + ledger.assumed_cost
+        return self.is_unknown, self._ledger.budgeted_calls, self._ledger.budgeted_cost
 
 
 @frozen

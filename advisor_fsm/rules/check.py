@@ -56,7 +56,7 @@ def survey(request: Any, platform: str | None, *, strict: bool = True) -> _Surve
     platform = platform_of(params, platform)
     check_params(params, platform, found)
     messages, scan = params.get("messages"), None
-    partial = field(params, "thread", "type") == "continue"
+    partial = blocks.continues_thread(params)
     if not isinstance(messages, list | tuple) or not (messages or partial):
         found.add("shape", "messages", "a list of one or more messages")
     elif len(messages) > blocks.MAX_MESSAGES:

@@ -54,7 +54,7 @@ class Budget:
         calls = self.max_calls
         if calls is not None:
             for ledger in ledgers:
-                calls -= ledger.advisor_calls + ledger.unconfirmed_calls
+                calls -= ledger.budgeted_calls
         return min(calls or 0, 0) if self.cost_left(*ledgers) == 0 else calls
 
     def cost_left(self, *ledgers: Ledger) -> Decimal | None:
@@ -62,8 +62,7 @@ class Budget:
         if (left := self.max_cost) is None:
             return None
         for ledger in ledgers:
-            spent = ledger.advisor_cost
-            left -= left if spent is None else min(left, spent + ledger.assumed_cost)
+            left -= left if ledger.advisor_cost is None else min(left, ledger.budgeted_cost)
         return left
 
     def max_uses(self, advisor: Advisor) -> int | None:

@@ -132,6 +132,16 @@ class Ledger:
     def advisor_cost(self) -> Decimal | None:
         return _total(self.advisors.values())
 
+    @property
+    def budgeted_calls(self) -> int:
+        """What counts against `max_calls`."""
+        return self.advisor_calls + self.unconfirmed_calls
+
+    @property
+    def budgeted_cost(self) -> Decimal:
+        """What counts against `max_cost`, where `advisor_cost` is known."""
+        return (self.advisor_cost or _ZERO) + self.assumed_cost
+
     def summary(self) -> Usage:
         by_model = {}
         for model in self.executors | self.advisors:

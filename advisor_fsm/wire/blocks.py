@@ -212,5 +212,10 @@ def token_of(request: Params) -> Any:
     return request.get("fallback_credit_token") or field(request, "resumption", "token")
 
 
+def continues_thread(request: Params) -> bool:
+    """Whether the server holds the history, so that the request has only its new messages."""
+    return bool(field(request, "thread", "type") == "continue")
+
+
 def split_betas(header: str) -> list[str]:
     return [beta for part in header.split(",") if (beta := part.strip())]
