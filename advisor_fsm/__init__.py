@@ -5,6 +5,7 @@ import logging
 from . import prompts
 from .conversation import Conversation
 from .conversation.core import ToolCall
+from .conversation.shapes import EncodedRequest
 from .diagrams import diagram
 from .errors import (
     AdvisorError,
@@ -19,17 +20,20 @@ from .errors import (
     StepLimitError,
 )
 from .integrations.claude_code import advisor_from_claude_code
-from .machine.events import Consultation
+from .integrations.store import Store
+from .machine.events import Consultation, Event, Listener
 from .machine.tables import AdvisorState, State, Transition
 from .rules.catalog import Problem
 from .rules.check import check
-from .rules.repair import repair
+from .rules.repair import Change, Repair, repair
 from .rules.trim import trim
+from .sdk.charging import charged
+from .sdk.scope import Scope
 from .spend.budget import Budget
-from .spend.ledger import Usage
-from .spend.scope import Scope
+from .spend.ledger import ModelUsage, Usage
 from .wire.advisor import Advisor
 from .wire.models import Model, Rates, advisors_for, register_model
+from .wire.responses import Tokens
 
 __all__ = [
     "Advisor",
@@ -37,26 +41,35 @@ __all__ = [
     "AdvisorState",
     "Budget",
     "BudgetError",
+    "Change",
     "ConfigError",
     "Consultation",
     "Conversation",
+    "EncodedRequest",
+    "Event",
     "InvalidInput",
     "InvalidTransition",
+    "Listener",
     "Model",
+    "ModelUsage",
     "Problem",
     "ProtocolError",
     "Rates",
+    "Repair",
     "RepairError",
     "Scope",
     "SnapshotError",
     "StaleResponse",
     "State",
     "StepLimitError",
+    "Store",
+    "Tokens",
     "ToolCall",
     "Transition",
     "Usage",
     "advisor_from_claude_code",
     "advisors_for",
+    "charged",
     "check",
     "diagram",
     "prompts",

@@ -78,6 +78,12 @@ def test_every_public_member_explains_itself_and_its_arguments():
         "Problem",
         "Reading",
         "CounterExample",
+        "ModelUsage",
+        "Change",
+        "EncodedRequest",
+        "Tokens",
+        "Event",
+        "Listener",
     )  # Their fields speak for themselves.
     for name, value in public_members():
         assert value.__doc__, name

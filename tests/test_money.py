@@ -16,7 +16,19 @@ import anthropic
 import generated
 import httpx2
 import pytest
-from helpers import BINDING, HAIKU, PLAIN, STRONG, conversation, declared, kinds, send, tool, user
+from helpers import (
+    BINDING,
+    HAIKU,
+    PLAIN,
+    STRONG,
+    conversation,
+    declared,
+    kinds,
+    list_price,
+    send,
+    tool,
+    user,
+)
 from starlette.responses import StreamingResponse
 from test_identity import ADVISOR, always, guarded, turn
 
@@ -237,9 +249,12 @@ def test_a_saved_scope_keeps_its_name_its_budget_and_what_is_in_flight():
     stream.close()
 
 
-def test_a_client_that_would_charge_nothing_cannot_be_bound():
-    with pytest.raises(ConfigError, match="AdvisorMiddleware"):
-        Scope().bind(FakeAPI().client())
+def test_a_client_without_the_middleware_is_charged_too():
+    api, scope = FakeAPI(), Scope()
+    scope.bind(api.client()).messages.create(model=PLAIN, max_tokens=9, messages=[user("Go.")])
+    assert (scope.usage.cost, declared(api.requests[0])) == (list_price(api.responses), None)
+    with pytest.raises(ConfigError, match="client of the anthropic SDK"):
+        scope.bind(object())
 
 
 def served_by_starlette(chunks):

@@ -21,7 +21,7 @@ FLOORS = [
     "sdk integrations testing diagrams",
     "cli",
 ]
-EXTRAS = {"anthropic", "anyio", "httpx2", "hypothesis"}
+EXTRAS = {"anthropic", "anyio", "httpx2", "hypothesis", "sqlalchemy"}
 
 
 def loaded_by(code):
@@ -30,7 +30,7 @@ def loaded_by(code):
 
 
 def test_importing_loads_no_extra_and_no_price_table():
-    heavy = {"anthropic", "httpx2", "hypothesis", "pytest", "genai_prices"}
+    heavy = {"anthropic", "httpx2", "hypothesis", "pytest", "genai_prices", "sqlalchemy", "anyio"}
     assert loaded_by("import advisor_fsm, advisor_fsm.testing") & heavy == set()
 
 
@@ -41,12 +41,15 @@ def test_the_demo_needs_no_extra():
 
 def imports():
     """Each module's folder, with the top-level name of something that it imports."""
-    for path in PACKAGE.glob("*/*.py"):
+    for path in PACKAGE.glob("*/**/*.py"):
+        folders = path.relative_to(PACKAGE).parts[:-1]
         for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom) and getattr(node, "level", 0) != 1:
+            if isinstance(node, ast.Import | ast.ImportFrom) and not 0 < getattr(
+                node, "level", 0
+            ) <= len(folders):
                 module = getattr(node, "module", None)
                 for name in [module] if module else [alias.name for alias in node.names]:
-                    yield path.parent.name, name.split(".")[0]
+                    yield folders[0], name.split(".")[0]
 
 
 def test_the_folder_listing_is_the_architecture():
@@ -60,7 +63,11 @@ def test_imports_point_down():
 
 
 def test_only_the_top_floors_import_an_extra():
-    assert {folder for folder, name in imports() if name in EXTRAS} == {"sdk", "testing"}
+    assert {folder for folder, name in imports() if name in EXTRAS} == {
+        "sdk",
+        "integrations",
+        "testing",
+    }
 
 
 def test_the_judges_see_the_library_through_public_names_only():

@@ -115,7 +115,7 @@ def lose_dropped_advice(patch):
 
 
 def charge_no_conversation(patch):
-    patch.setattr(Account, "settle", lambda self, holder, _: self.reserved.pop(holder, None))
+    patch.setattr(Account, "settle", lambda self, *_: setattr(self, "reserved", Account().reserved))
 
 
 def send_without_repair(patch):

@@ -1,4 +1,4 @@
-"""tests/snapshots holds one file of format 1 per state. Every release must open them all."""
+"""tests/snapshots holds one file per state and format. Every release must open them all."""
 
 import json
 import pickle
@@ -38,11 +38,25 @@ def stored(name):
     return json.loads((FOLDER / f"{name}.json").read_bytes())
 
 
+class Including:
+    """Equal to the same data with more keys."""
+
+    def __init__(self, data):
+        self.data = data
+
+    def __eq__(self, other):
+        if isinstance(self.data, dict):
+            return all(other[key] == Including(value) for key, value in self.data.items())
+        return other == (list(map(Including, self.data)) if type(self.data) is list else self.data)
+
+
 @pytest.mark.parametrize("state", State)
 def test_a_stored_snapshot_opens_whole(state):
     saved = stored(state.lower())
     chat = Conversation.from_dict(saved)
-    assert (chat.state, chat.to_dict()) == (state, saved)
+    assert (chat.state, chat.to_dict() | {"format": 1}) == (state, Including(saved))
+    newer = stored(f"../format-2/{state.lower()}")
+    assert Conversation.from_dict(newer).to_dict() == newer
     assert holds(chat.messages, "Build a worker pool")
 
 
@@ -67,7 +81,11 @@ def test_a_migration_runs_on_older_data_only(monkeypatch):
         return data | {"requests": data["requests"] + 1}
 
     first = Conversation.from_dict(stored("idle")).to_dict()
-    monkeypatch.setitem(formats.MIGRATIONS, formats.Snapshot, [count_one_more])
+    monkeypatch.setitem(
+        formats.MIGRATIONS,
+        formats.Snapshot,
+        [*formats.MIGRATIONS[formats.Snapshot], count_one_more],
+    )
     second = Conversation.from_dict(first).to_dict()
     assert second == count_one_more(first) | {"format": first["format"] + 1}
     assert Conversation.from_dict(second).to_dict() == second
@@ -76,13 +94,16 @@ def test_a_migration_runs_on_older_data_only(monkeypatch):
 def test_a_stored_spend_is_kept():
     usage = Conversation.from_dict(stored("budget_exhausted")).usage
     assert (usage.advisor_calls, usage.advisor_cost > Decimal("0.07")) == (2, True)
+    assert (usage.unconfirmed_cost, usage.estimated_advisor_only_cost) == (0, None)
     assert Scope.from_dict(stored("scope")).usage.advisor_calls == 1
 
 
 def test_a_scope_of_each_format_opens_whole():
     first, second = stored("scope"), stored("../format-2/scope")
-    assert Scope.from_dict(first).to_dict() == second | {"name": None, "budget": None}
-    assert Scope.from_dict(second).to_dict() == second
+    third = stored("../format-3/scope")
+    assert third == Including(second | {"format": 3})
+    assert Scope.from_dict(first).to_dict() == third | {"name": None, "budget": None}
+    assert Scope.from_dict(second).to_dict() == Scope.from_dict(third).to_dict() == third
 
 
 def test_each_state_is_resumed_in_another_process():
@@ -120,7 +141,7 @@ def test_an_oversized_result_can_be_saved_and_then_taken_back():
     ("damage", "cause"),
     [
         (lambda saved: saved.clear(), "not a snapshot"),
-        (lambda saved: saved.update(format=2), "Upgrade"),
+        (lambda saved: saved.update(format=3), "Upgrade"),
         (lambda saved: saved.update(state="READY"), "cannot be in READY"),
         (lambda saved: saved.update(novel=1), "novel"),
         (lambda saved: saved["ledger"].pop("advisor_calls"), "advisor_calls"),

@@ -1,52 +1,67 @@
 """The commands `usage` and `models`."""
 
 from argparse import Namespace
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from attrs import asdict, astuple
+from attrs import asdict, astuple, evolve
 
 from ..conversation import snapshot
 from ..spend.ledger import Ledger
-from ..wire.blocks import field
+from ..wire.blocks import field, is_advisor_block
 from ..wire.models import MODELS, advisors_for, lookup
-from ..wire.responses import read_response
+from ..wire.responses import Response, read_response
 from .files import Document, Unreadable, read
 from .output import CLEAN, PROBLEMS, Trouble, complain, say, say_json, say_table
 
 
-def _add(ledger: Ledger, document: Document) -> None:
+def _spend_in(document: Document) -> Iterator[Ledger | Response]:
     kind, value = document.kind, document.value
     if kind == "messages":
         for each in value:
             if isinstance(each, list):
                 raise Unreadable("expected a response or a snapshot; found: a list of lists")
-            _add(ledger, Document(document.source, each))
+            yield from _spend_in(Document(document.source, each))
     elif kind == "snapshot":
-        ledger.add(snapshot.load(value).ledger)
+        yield snapshot.load(value).ledger
     elif kind == "response":
-        _add_response(ledger, value)
+        yield _response(value)
     elif kind == "batch result":
         if field(value, "result", "type") == "succeeded":
-            _add_response(ledger, value["result"].get("message"))
+            yield _response(value["result"].get("message"))
     elif kind != "error":
         raise Unreadable(f"expected a response or a snapshot; found: {kind}")
 
 
-def _add_response(ledger: Ledger, value: Any) -> None:
+def _response(value: Any) -> Response:
     if field(value, "usage") is None:
         raise Unreadable("the response has no usage")
-    ledger.record(read_response({"content": [], **value}, "unknown", streamed=True))
+    response = read_response({"content": [], **value}, "unknown", streamed=True)
+    return evolve(response, content=list(filter(is_advisor_block, response.content)))
+
+
+def _total(spend: list[Ledger | Response]) -> Ledger:
+    """Responses do not name an advisor that was not consulted, so the first one found is taken."""
+    entries = (entry for each in spend if isinstance(each, Response) for entry in each.entries)
+    advisor = next((model for kind, model, _ in entries if kind == "advisor_message"), None)
+    ledger = Ledger()
+    for each in spend:
+        if isinstance(each, Ledger):
+            ledger.add(each)
+        else:
+            ledger.record(each, advisor)
+    return ledger
 
 
 def usage(args: Namespace) -> int:
-    ledger, trouble = Ledger(), Trouble()
+    spend, trouble = list[Ledger | Response](), Trouble()
     for path in args.files:
         for document in read(path, trouble.report):
             with trouble.about(document.source):
-                _add(ledger, document)
+                spend += _spend_in(document)
     status = trouble.status
-    total = ledger.summary()
+    total = _total(spend).summary()
     if status and not total.by_model:
         return status
     if args.json:
@@ -62,6 +77,10 @@ def usage(args: Namespace) -> int:
     say(f"Advisor: {_money(total.advisor_cost)}{share} in {total.advisor_calls} consultation(s)")
     if total.unpriced_calls:
         say(f"Not included: {total.unpriced_calls} call(s) of unknown cost")
+    if total.estimated_cost != total.cost:
+        say(f"Estimated total, with stopped and lost requests: {_money(total.estimated_cost)}")
+    if total.advisor_cost and total.estimated_advisor_only_cost:
+        say(f"Estimated on the advisor's model alone: {_money(total.estimated_advisor_only_cost)}")
     say(f"Context of the last response: {total.context_tokens:,} tokens")
     return status
 

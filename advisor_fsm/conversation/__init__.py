@@ -8,8 +8,8 @@ from ..errors import ConfigError, InvalidInput, InvalidTransition
 from ..history import trimming
 from ..machine.events import Listener
 from ..machine.tables import State
-from ..spend.account import LOCK
-from ..spend.budget import Budget
+from ..spend.account import LOCK, Claim
+from ..spend.budget import Budget, check_budget, tightest
 from ..wire import stream
 from ..wire.advisor import Advisor
 from ..wire.blocks import MAX_MESSAGES, Request
@@ -33,7 +33,7 @@ class Conversation(Core):
         max_tokens: The limit on each of the executor's responses.
         tools: Tool definitions, as dicts or SDK objects.
         advisor: The model that the executor may consult.
-        budget: Limits on the consultations. By default there are none.
+        budget: Limits on the consultations and the cost. By default there are none.
         platform: Where requests go, such as "bedrock". By default it is read from the model id.
         listener: Called after each move, with each `Consultation` and `Transition`.
         **params: Any other parameter of `client.beta.messages.create`.
@@ -130,9 +130,9 @@ class Conversation(Core):
         Raises:
             InvalidTransition: No request is due, or the history has too many messages.
             ConfigError: An override would edit the history or break a rule.
+            BudgetError: `max_total_cost` is reached.
         """
-        request = self._send(overrides)
-        request["messages"] = list(self._facts.outgoing().messages)
+        request: Request = self._send(overrides, as_bytes=False)
         return request
 
     @move("next_request")
@@ -148,8 +148,10 @@ class Conversation(Core):
         Raises:
             InvalidTransition: No request is due, or the history has too many messages.
             ConfigError: An override would edit the history or break a rule.
+            BudgetError: `max_total_cost` is reached.
         """
-        return shapes.as_bytes(self._send(overrides), self._facts.outgoing().encoded())
+        encoded: shapes.EncodedRequest = self._send(overrides, as_bytes=True)
+        return encoded
 
     def next_batch_request(self, custom_id: str, **overrides: Any) -> Request:
         """`next_request`, as a batch of one.
@@ -164,6 +166,7 @@ class Conversation(Core):
         Raises:
             InvalidTransition: No request is due, or the history has too many messages.
             ConfigError: An override would edit the history or break a rule.
+            BudgetError: `max_total_cost` is reached.
         """
         return shapes.for_batch(self.next_request(**overrides), custom_id)
 
@@ -447,7 +450,18 @@ class Conversation(Core):
         weakref.finalize(child, child._facts.abandon)
         return child
 
-    def _send(self, overrides: Mapping[str, Any]) -> Request:
+    @move("next_request", announces=False)
+    def _next_request_under(self, claim: Claim | None, overrides: Request, as_bytes: bool) -> Any:
+        """For `charged`, which calls `_announce` once it has let go of a store's locks."""
+        return self._send(overrides, claim, as_bytes=as_bytes)
+
+    def _send(self, overrides: Request, claim: Claim | None = None, *, as_bytes: bool) -> Any:
+        request, history = self._build(overrides, claim), self._facts.outgoing()
+        if as_bytes:
+            return shapes.as_bytes(request, history.encoded())
+        return request | {"messages": list(history.messages)}
+
+    def _build(self, overrides: Mapping[str, Any], claim: Claim | None) -> Request:
         facts = self._facts
         may_be_too_long = len(facts.history.messages) + len(facts.held) > MAX_MESSAGES - 3
         if may_be_too_long and len(self.messages) > MAX_MESSAGES:
@@ -456,11 +470,18 @@ class Conversation(Core):
             building.check_overrides(facts, overrides := given(overrides))
         if "mcp_servers" in facts.settings.params:
             secrets.require_urls(facts.settings, ConfigError)
-        if not facts.is_shared:
+        if not (claim or facts.is_shared):
+            facts.account.refuse_if_spent(facts.settings.budget)
             return building.send(facts, overrides)
+        claim, settings = claim or Claim(), facts.settings
+        scopes = tuple(claim.accounts)
+        limits = tightest(facts.limits(settings), *(scope.budget for scope in scopes))
+        check_budget(limits, settings.advisor, settings.executor, {**settings.params, **overrides})
         with LOCK:
+            facts.refuse_if_spent(scopes)
+            facts.scopes, facts.is_shared = scopes, True
             request = building.send(facts, overrides)
-            facts.reserve()
+            facts.reserve(claim)
         return request
 
     def _check_token(self, token: int | None) -> None:

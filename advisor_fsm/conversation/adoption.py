@@ -7,10 +7,11 @@ from ..errors import InvalidInput
 from ..history import edits, trimming
 from ..history.cursor import Cursor
 from ..history.messages import frozen_message
-from ..machine.events import finished_in
+from ..machine.events import consultations_in, ended
 from ..machine.tables import State
 from ..rules.catalog import Problem
 from ..rules.check import check, errors_in
+from ..spend import estimates
 from ..spend.budget import Budget
 from ..wire import blocks
 from ..wire.blocks import Message, all_blocks, user_message, without
@@ -50,11 +51,11 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> Facts:
         facts.head = Head(settings, tuple(declared), params.get("system"))
     if any(problem.rule.startswith("bound-thinking") for problem in problems):
         facts.edit(edits.leave_out_thinking, "Left out the thinking bound to the old tools.")
-    facts.consultations = finished_in(all_blocks(messages))
+    facts.consultations = ended(consultations_in(all_blocks(messages), facts.advisor_model))
     if calls := facts.history.cursor.advice:
-        size = trimming.rough_size(messages) if budget.max_cost else 0
+        size = trimming.rough_size(messages) if budget.limits_cost else 0
         tool = settings.advisor.to_tool() if settings.advisor else None
-        facts.ledger.add_earlier(calls, tool, size)
+        facts.ledger.add(estimates.of_history(tool, calls, size))
     return facts.begin(_first_state(facts))
 
 

@@ -39,7 +39,8 @@ def send(facts: Facts, overrides: Mapping[str, Any]) -> Request:
         request["tool_choice"] = {"type": "tool", "name": ADVISOR}
     elif asked and "tool_choice" not in overrides:
         request.pop("tool_choice", None)  # It could stand in the way of the reminder.
-    facts.flight = flight = Flight(request["model"], facts.head.advisor, facts.history.cursor)
+    flight = Flight(request, facts.head.advisor, facts.history.cursor, facts.advisor_model)
+    facts.flight = flight
     flight.resumes_pause, flight.forced = is_paused and goes_on, forced
     facts.requests += 1
     return request

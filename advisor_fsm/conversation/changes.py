@@ -9,6 +9,7 @@ from ..errors import ConfigError, InvalidTransition
 from ..history import trimming
 from ..machine import tables
 from ..machine.tables import Outcome
+from ..spend.account import Claim
 from ..spend.budget import Budget, needs_fixed_uses
 from ..wire.advisor import Advisor
 from . import turns
@@ -106,7 +107,7 @@ def inherited(facts: Facts, advisor: Advisor | bool | None) -> dict[str, Any]:
         **{name: facts.settings.params.get(name) for name in _INHERITED},
         "platform": facts.settings.platform,
         "advisor": (facts.terms.advisor if advisor is True else advisor) or None,
-        "budget": facts.terms.budget,
+        "budget": facts.limits(facts.settings),
     }
 
 
@@ -119,4 +120,5 @@ def share_budget(parent: Facts, child: Facts, own: Budget | None) -> None:
     )
     child.is_shared = parent.is_shared = True
     child.begin(tables.IDLE)
-    parent.reserve()
+    if parent.flight and not parent.flight.claim:
+        parent.reserve(Claim())

@@ -1,7 +1,7 @@
 """What a conversation is, apart from its moves: its state, its views, and how a move is run."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from threading import RLock
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
@@ -10,11 +10,11 @@ from attrs import evolve, frozen
 
 from ..errors import AdvisorError, InvalidTransition, SnapshotError, StaleResponse
 from ..machine import tables
-from ..machine.events import Consultation, Listener, announce, log
+from ..machine.events import Consultation, Event, Listener, announce, log
 from ..machine.tables import AdvisorState, State, Transition
 from ..spend.account import LOCK
 from ..spend.budget import Budget
-from ..spend.ledger import Usage
+from ..spend.ledger import Ledger, Usage
 from ..wire.advisor import Advisor
 from ..wire.blocks import Message, Request
 from . import building, changes, rewinding, secrets, snapshot, turns
@@ -34,7 +34,9 @@ class ToolCall:
     input: Mapping[str, Any]
 
 
-def move(name: str) -> Callable[[Callable[Concatenate[C, P], R]], Callable[Concatenate[C, P], R]]:
+def move(
+    name: str, *, announces: bool = True
+) -> Callable[[Callable[Concatenate[C, P], R]], Callable[Concatenate[C, P], R]]:
     """Run a method as a move: refuse it where the table does, and tell the listener afterwards."""
     sources = frozenset(state for state in State if name in tables.ALLOWED[state])
 
@@ -50,9 +52,9 @@ def move(name: str) -> Callable[[Callable[Concatenate[C, P], R]], Callable[Conca
                 except AdvisorError as error:
                     error.state, error.allowed = self.state, self.allowed
                     raise
-                events, edges, facts.events, facts.edges = facts.events, facts.edges, [], []
-            if events or self.listener or log.isEnabledFor(logging.DEBUG):
-                announce([*events, *edges], self.listener)
+                news = self._take_news() if announces else ()
+            if news:
+                announce(news, self.listener)
             return result
 
         return run
@@ -66,6 +68,18 @@ class Core:
     def _start(self, facts: Facts, listener: Listener | None) -> Self:
         self._facts, self._lock, self.listener = facts, RLock(), listener
         return self
+
+    def _take_news(self) -> Sequence[Event | str]:
+        """What has not been announced, unless nobody would hear of it."""
+        facts = self._facts
+        events, edges, facts.events, facts.edges = facts.events, facts.edges, [], []
+        is_heard = events or self.listener or log.isEnabledFor(logging.DEBUG)
+        return [*events, *edges] if is_heard else ()
+
+    def _announce(self) -> None:
+        with self._lock:
+            news = self._take_news()
+        announce(news, self.listener)
 
     def _refusal(self, name: str, token: Any) -> AdvisorError:
         if token is not None:
@@ -157,8 +171,14 @@ class Core:
             return self._facts.ledger.summary()
 
     @property
+    def turn_usage(self) -> Usage:
+        """The part of `usage` since the user last had the move. Each turn's add up to `usage`."""
+        with LOCK:
+            return (self._facts.account.turn or Ledger()).summary()
+
+    @property
     def consultations(self) -> list[Consultation]:
-        """Each consultation that has ended, in advice or in an error."""
+        """Each consultation that has ended, in advice or in an error, with its cost."""
         return list(self._facts.consultations)
 
     @property
@@ -173,7 +193,7 @@ class Core:
 
     @property
     def budget(self) -> Budget:
-        """The limits on consultations. A subagent's are what its parents leave it."""
+        """The limits on spend. A subagent's are what its parents leave it."""
         return self._facts.budget_apart() if self._facts.parents else self._facts.settings.budget
 
     def to_dict(self) -> dict[str, Any]:

@@ -8,19 +8,21 @@ from attrs import Factory, define, evolve, field, frozen
 from .. import prompts
 from ..history import edits, voiding
 from ..history.messages import History, Note
-from ..history.trimming import rough_size
 from ..machine import offer, tables
 from ..machine.events import Consultation
-from ..machine.exchange import Exchange
+from ..machine.exchange import Exchange, request_size
 from ..machine.offer import Offer, Stage, Terms, Turn
 from ..machine.tables import AdvisorState, Outcome, State, Transition
-from ..spend.account import LOCK, Account, least
-from ..spend.budget import Budget, tightest
+from ..spend.account import LOCK, Account, Claim, least
+from ..spend.budget import Budget, share_of, tightest
+from ..spend.estimates import Estimate
 from ..spend.ledger import Ledger
 from ..wire.blocks import Block, Message, advisor_in, user_message
 from ..wire.frozen import FrozenDict, copy_fields, freeze
 from .head import Head
 from .settings import Settings
+
+_NO_LIMIT = Budget()
 
 
 @define(eq=False)
@@ -28,6 +30,8 @@ class Flight(Exchange):
     resumes_pause: bool = False
     forced: bool = False
     """Whether `tool_choice` forces a consultation, which a resend has to do as well."""
+    claim: Claim | None = None
+    """Only a request that draws on shared accounts has one."""
 
 
 @frozen
@@ -79,11 +83,13 @@ class Facts:
     responses: dict[str, Sequence[Block]] = Factory(dict)
 
     # The record.
-    account: Account = Factory(Account)
+    account: Account = Factory(lambda: Account(turn=Ledger()))
     parents: tuple[Account, ...] = ()
     """For a subagent, the accounts that it draws on besides its own."""
+    scopes: tuple[Account, ...] = ()
+    """Those around the last request. They can switch the advisor off, but only while they last."""
     is_shared: bool = False
-    """Whether it is a subagent or has one, so that other threads may use these accounts."""
+    """Whether it has had a parent, a subagent or a scope, so that others use its accounts."""
     consultations: list[Consultation] = Factory(list)
     transcript: list[Message] = Factory(list)
     path: list[Transition] = Factory(list)
@@ -103,6 +109,8 @@ class Facts:
         """Follow the conversation's table. Every move does this before it changes anything."""
         dest = tables.CONVERSATION.next(self.state, outcome)
         edge = tables.CONVERSATION.edges[move, self.state, dest]
+        if self.state in tables.USERS_MOVE and dest not in tables.USERS_MOVE:
+            self.account.turn = Ledger()
         self.state = dest
         self.path.append(edge)
         self.edges.append(edge)
@@ -128,6 +136,11 @@ class Facts:
         declared = self.head.advisor if self.head else None
         turn = Turn(stage, self.history.cursor, declared, self.bound, knows_tools=True)
         left = self._left(self.settings.budget, reserved=reserved)
+        if self.scopes:
+            with LOCK:
+                left = least(
+                    [left, *(each.left(_NO_LIMIT, reserved=reserved) for each in self.scopes)]
+                )
         return offer.decide(state, self.terms, turn, left)
 
     @property
@@ -138,7 +151,7 @@ class Facts:
     def is_spent(self, *more: Ledger, settings: Settings | None = None) -> bool:
         """Whether a new turn could not afford the advisor, after `more` and under `settings`."""
         settings = settings or self.settings
-        terms = Terms(settings.advisor, self._limits(settings), settings.executor, self.distrust)
+        terms = Terms(settings.advisor, self.limits(settings), settings.executor, self.distrust)
         left = self._left(settings.budget, *more, reserved=False)
         return settings.advisor is not None and not offer.is_affordable(terms, left)
 
@@ -150,7 +163,7 @@ class Facts:
             return Outcome.INPUT_HELD
         return Outcome.BUDGET_SPENT if self.is_spent(*more) else Outcome.TURN_OVER
 
-    def _limits(self, settings: Settings) -> Budget:
+    def limits(self, settings: Settings) -> Budget:
         if not self.parents:
             return settings.budget
         return tightest(settings.budget, *(parent.budget for parent in self.parents))
@@ -162,38 +175,37 @@ class Facts:
             accounts = (evolve(self.account, budget=budget), *self.parents)
             return least(each.left(budget, *more, reserved=reserved) for each in accounts)
 
-    def reserve(self) -> None:
-        """Let those who share the budget know what the request in flight may bring."""
-        if flight := self.flight:
-            for account in (self.account, *self.parents):
-                account.reserved[flight] = flight.reservation(self.context_tokens())
+    def refuse_if_spent(self, scopes: Sequence[Account]) -> None:
+        for account in (self.account, *self.parents, *scopes):
+            account.refuse_if_spent(_NO_LIMIT)
 
-    def context_tokens(self) -> int:
-        """About the size of the request in flight. Only `max_cost` needs it measured."""
-        known, messages = self.ledger.context_tokens, self.history.messages
-        if not (self.head and self._limits(self.settings).max_cost):
-            return known
-        start = len(messages) if known else 0
-        while start and messages[start - 1]["role"] != "assistant":
-            start -= 1
-        return (known or rough_size([self.head.request()])) + rough_size(messages[start:])
+    def reserve(self, claim: Claim) -> None:
+        """Let those who share a budget know what the request in flight may bring."""
+        assert self.flight
+        claim.accounts[:0] = self.account, *self.parents
+        claim.reserve(self.flight.reservation(self.request_size()))
+        self.flight.claim = claim
+
+    def request_size(self) -> int:
+        assert self.flight
+        return request_size(self.flight.request, self.history.messages, self.ledger.context_tokens)
 
     def abandon(self) -> None:
         """Count the request of a subagent that is gone as lost."""
-        if self.flight:
-            self.settle(self.flight.reservation(self.context_tokens()).as_spent())
+        if reservation := self._reservation:
+            self.settle(reservation.as_spent())
+
+    @property
+    def _reservation(self) -> Estimate | None:
+        return self.flight.claim.reservation if self.flight and self.flight.claim else None
 
     def budget_apart(self) -> Budget:
         """The budget that a subagent would have on its own: its spend, and all that is left."""
-        budget, ledger = self.settings.budget, self.ledger
-        spent = ledger.budgeted_cost
+        budget = self.settings.budget
         with LOCK:
             for parent in self.parents:
-                limits, theirs = parent.budget or Budget(), parent.at_worst(apart_from=self.flight)
-                calls, cost = Budget(limits.max_calls).left(theirs), limits.cost_left(theirs)
-                if calls is not None:
-                    calls = max(calls, 0) + ledger.budgeted_calls
-                budget = tightest(budget, Budget(calls, None if cost is None else cost + spent))
+                theirs = parent.at_worst(apart_from=self._reservation).ledger
+                budget = tightest(budget, share_of(parent.budget or _NO_LIMIT, theirs, self.ledger))
         return budget
 
     def apart(self) -> "Facts":
@@ -201,17 +213,23 @@ class Facts:
         with LOCK:
             twin = self.copy()
             twin.settings = evolve(self.settings, budget=self.budget_apart())
-            ledger = self.account.at_worst(apart_from=self.flight)
-        twin.account, twin.parents = Account(ledger, twin.settings.budget), ()
+            twin.account = self.account.at_worst(apart_from=self._reservation)
+        twin.account.budget, twin.parents, twin.scopes = twin.settings.budget, (), ()
         twin.is_shared = False
         return twin
 
     def settle(self, spent: Ledger) -> None:
         """End the flight, and charge it."""
+        assert self.flight
         with LOCK:
-            self.account.settle(self.flight, spent)
-            for parent in self.parents:
-                parent.settle(self.flight, evolve(spent, context_tokens=0))
+            if claim := self.flight.claim:
+                # A subagent's context is not its parent's.
+                contexts = [parent.ledger.context_tokens for parent in self.parents]
+                claim.settle(spent)
+                for parent, context in zip(self.parents, contexts, strict=True):
+                    parent.ledger.context_tokens = context
+            else:
+                self.account.settle(None, spent)
         self.flight = None
 
     @property
@@ -222,7 +240,17 @@ class Facts:
     def terms(self) -> Terms:
         settings = self.settings
         advisor = settings.advisor if settings.enabled else None
-        return Terms(advisor, self._limits(settings), settings.executor, self.distrust)
+        budget = self.limits(settings)
+        if self.scopes:
+            budget = tightest(budget, *(scope.budget for scope in self.scopes))
+        return Terms(advisor, budget, settings.executor, self.distrust)
+
+    @property
+    def advisor_model(self) -> str | None:
+        """The one that the last request declared, or else the one that the host wants."""
+        if self.head and self.head.advisor:
+            return str(self.head.advisor["model"])
+        return self.settings.advisor.model if self.settings.advisor else None
 
     @property
     def stage(self) -> Stage:
@@ -298,5 +326,5 @@ class Facts:
     def copy(self) -> "Facts":
         twin = copy_fields(self)
         if twin.flight:
-            twin.flight.cursor = twin.history.cursor
+            twin.flight.cursor, twin.flight.claim = twin.history.cursor, None
         return twin

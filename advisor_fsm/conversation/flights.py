@@ -8,7 +8,7 @@ from ..history import edits, voiding
 from ..history.cursor import Cursor
 from ..history.messages import frozen_message
 from ..machine import tables
-from ..machine.events import abandoned, finished_in
+from ..machine.events import abandoned
 from ..machine.exchange import Settlement, settle
 from ..machine.failure import diagnose
 from ..machine.tables import Outcome
@@ -58,7 +58,7 @@ def receive(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
     if _is_repeat(facts, response):
         raise ProtocolError(f"The response {response.id!r} has been received before.")
     open_calls = flight.cursor.calls_after_response(content)
-    settlement = settle(flight, response, facts.ledger.context_tokens)
+    settlement = settle(flight, response, facts.request_size)
     run = _as_sent_back(facts, content, runs_tools=stop == "tool_use")
     kept = content if run is None else blocks.all_blocks(run)
     if stop == "tool_use" and "tool_use" in [block["type"] for block in kept]:
@@ -97,7 +97,7 @@ def fail(facts: Facts, error: Any) -> bool:
     request = head.request() | {"messages": before}
     verdict = diagnose(error, request, distrust=facts.distrust, began=flight.stream.has_begun)
     response = _so_far(facts, flight)
-    settlement = settle(flight, response, facts.context_tokens(), lost=verdict.lost)
+    settlement = settle(flight, response, facts.request_size, lost=verdict.lost)
     cure, cured, ends_pause = verdict.cure, before, verdict.ends_pause
     if cure and not verdict.distrusts:
         # Held input may take the place of the request to continue, so `end_pause` adds that.
@@ -125,16 +125,17 @@ def interrupt(facts: Facts) -> None:
     flight, was_over = facts.flight, facts.stage == "over"
     if flight:
         response = _so_far(facts, flight)
-        settlement = settle(flight, response, facts.context_tokens(), lost=True)
+        settlement = settle(flight, response, facts.request_size, lost=True)
         facts.move("interrupt", facts.ending(settlement.spent))
         _land(facts, response, settlement)
         carried = flight.cursor.open_calls
-        facts.events += abandoned(each for each in flight.calls.advisor_ids if each in carried)
+        running = [each for each in flight.calls.advisor_ids if each in carried]
+        facts.events += abandoned(running, facts.advisor_model)
         if response and response.content:
             _keep_what_was_shown(facts, response.content)
     else:
         facts.move("interrupt", facts.ending())
-        facts.events += abandoned(facts.history.cursor.open_calls.advisor_ids)
+        facts.events += abandoned(facts.history.cursor.open_calls.advisor_ids, facts.advisor_model)
     if not was_over:
         facts.stop_reason = None
     if facts.history.cursor.owed:
@@ -172,7 +173,7 @@ def _land(facts: Facts, response: Response | None, settlement: Settlement) -> No
         content, stop = response.content, response.stop_reason
         entry = FrozenDict(role="assistant", content=content, id=response.id, stop_reason=stop)
         facts.transcript.append(entry)
-        facts.consultations += finished_in(content)
+        facts.consultations += settlement.ended
         if response.id and stop:
             facts.responses[response.id] = content
     if settlement.removal_was_ignored and not facts.distrust:

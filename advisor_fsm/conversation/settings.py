@@ -62,8 +62,7 @@ class Settings:
                 raise ConfigError(f"{problem.path}: {problem.message}")
             if warn:
                 warnings.warn(problem.message, stacklevel=4)
-        if self.advisor:
-            check_budget(self.budget, self.advisor, self.executor, self.params)
+        check_budget(self.budget, self.advisor, self.executor, self.params)
         return self
 
     def with_params(self, params: Mapping[str, Any]) -> "Settings":

@@ -22,7 +22,7 @@ _COUNTED = (
 
 @frozen
 class EncodedRequest:
-    """A body and headers for `POST /v1/messages`. Either may hold credentials."""
+    """A `body` and `headers` for `POST /v1/messages`. Either may hold credentials."""
 
     body: bytes = field(repr=lambda body: f"<{len(body):,} bytes>")
     headers: Mapping[str, str] = field(repr=lambda headers: f"<{', '.join(headers)}>")

@@ -17,6 +17,7 @@ from ..wire import formats
 from ..wire.advisor import Advisor
 from ..wire.blocks import Block, Message, without
 from ..wire.frozen import FrozenDict, given
+from ..wire.responses import Tokens
 from ..wire.shape import block_fault
 from ..wire.stream import OpenBlock, Stream
 from .adoption import history_faults
@@ -45,6 +46,7 @@ def save(facts: Facts) -> dict[str, Any]:
         state=facts.state.value,
         advisor_state=facts.advisor_state.value,
         turn=_turn(facts),
+        turn_ledger=facts.account.turn,
         failed=facts.has_just_failed,
         settings=_save_settings(facts.settings),
         head=head and formats.fields(formats.Head, head, settings=_save_settings(head.settings)),
@@ -86,8 +88,10 @@ def load(data: Mapping[str, Any]) -> Facts:
             path=[_EDGES[step] for step in stored["path"]],
             held_past_turn=stored["turn"] == "over" and bool(stored["held"]),
             cut=stored["cut"] and Cut(**stored["cut"]),
-            account=Account(Ledger.from_stored(stored["ledger"])),
-            consultations=[Consultation(**each) for each in stored["consultations"]],
+            account=Account(
+                Ledger.from_stored(stored["ledger"]), turn=Ledger.from_stored(stored["turn_ledger"])
+            ),
+            consultations=list(map(_load_consultation, stored["consultations"])),
             **{name: stored[name] for name in plain.split()},
         )
         _load_history(facts, stored["messages"], stored["notes"])
@@ -98,6 +102,10 @@ def load(data: Mapping[str, Any]) -> Facts:
         if facts.begin(facts.state).state == stored["state"]:
             facts.advisor_state = AdvisorState(stored["advisor_state"])
         return facts
+
+
+def _load_consultation(stored: Block) -> Consultation:
+    return evolve(Consultation(**stored), tokens=stored["tokens"] and Tokens(**stored["tokens"]))
 
 
 def _load_settings(stored: Block) -> Settings:
@@ -117,7 +125,7 @@ def _load_head(stored: Block) -> Head:
 def _load_flight(stored: Block, facts: Facts) -> Flight:
     if not (head := facts.head):
         raise ValueError("its turn has no request")
-    flight = Flight(head.settings.params["model"], head.advisor, facts.history.cursor)
+    flight = Flight(head.request(), head.advisor, facts.history.cursor, facts.advisor_model)
     if stream := stored["stream"]:
         still_open = {index: OpenBlock(**block) for index, block in stream["open"].items()}
         content = stream["content"]

@@ -5,12 +5,13 @@ in the same way each time, and the spend must carry over. `lineage.py` says how 
 to its conversation, and `building.py` what is then done to it.
 """
 
+from functools import cache
 from typing import Any
 
 from ..errors import ConfigError
-from ..history.trimming import rough_size
+from ..machine.events import log
 from ..rules.catalog import Problem
-from ..spend.account import LOCK
+from ..spend.account import LOCK, Claim, check_store, claim_on
 from ..spend.budget import Budget, check_types
 from ..spend.ledger import Ledger, Usage
 from ..wire.advisor import Advisor
@@ -18,9 +19,10 @@ from ..wire.blocks import Request, continues_thread
 from ..wire.models import platform_of
 from . import building, threads
 from .attempt import Attempt
-from .offering import hold_budget
+from .offering import hold_budget, reserve
 from .outgoing import Policy
 from .records import Records
+from .shelf import MemoryShelf, Shelver
 
 MEMORY, MEMORY_BYTES = 50_000, 64 * 1024 * 1024
 
@@ -34,14 +36,18 @@ class Governor:
         budget: Budget,
         memory: int = MEMORY,
         memory_bytes: int = MEMORY_BYTES,
+        store: Shelver | None = None,
         **policy: Any,
     ) -> None:
         check_types(advisor, budget)
+        check_store(store)
         if any(type(limit) is not int or limit < 1 for limit in (memory, memory_bytes)):
             raise ConfigError("memory and memory_bytes must be whole numbers of 1 or more.")
-        self.policy = Policy(advisor, budget, **policy)
+        self.policy = Policy(
+            advisor, budget, warn_once=cache(lambda text: log.warning(text)), **policy
+        )
         platform_of({}, self.policy.platform)
-        self.records, self._total = Records(memory, memory_bytes), Ledger()
+        self.store, self.memory, self._total = store, MemoryShelf(memory, memory_bytes), Ledger()
 
     @property
     def usage(self) -> Usage:
@@ -53,22 +59,42 @@ class Governor:
 
         `after` is an attempt at the same request that `fail` has cured.
         """
-        own, retried = self.policy._replace(**policy), after.standing if after else None
-        if continues_thread(request):
-            out, problems = threads.identify(request, own, self.records, retried), list[Problem]()
-        else:
-            out, problems = building.identify(request, own, self.records, retried)
+        own = self.policy._replace(**policy)
+        return self._start(request, after, own, claim_on(own.scopes, self.store))
+
+    async def astart(
+        self, request: Request, after: Attempt | None = None, **policy: Any
+    ) -> Attempt:
+        """`start`, without blocking the event loop on a store."""
+        own, started = self.policy._replace(**policy), list[Attempt]()
+        claim = claim_on(own.scopes, self.store)
         try:
-            if own.limits.max_cost:
-                is_known = out.lineage.standing.context_tokens
-                out.new_tokens = rough_size(
-                    out.lineage.rounds[-1].question if is_known else [request]
-                )
+            await claim.wait_for(lambda: started.append(self._start(request, after, own, claim)))
+        except BaseException:
+            for attempt in started:
+                attempt.cancel()
+                await attempt.asave()
+            raise
+        return started[0]
+
+    def _start(
+        self, request: Request, after: Attempt | None, policy: Policy, claim: Claim
+    ) -> Attempt:
+        records = Records(self.store._shelf(claim) if self.store else self.memory)
+        arguments = request, policy, claim, records, after.retry if after else None
+        if continues_thread(request):
+            out, problems = threads.identify(*arguments), list[Problem]()
+        else:
+            out, problems = building.identify(*arguments)
+        claim.accounts.insert(0, out.lineage.standing.account)
+        try:
             if not out.is_thread:
                 building.govern(out, problems)
             elif out.advisor and (out.edits.offer or not out.cursor.advisor_removed):
                 hold_budget(out, out.advisor)
+            reserve(out)
         except BaseException:
             Attempt(out, self._total).cancel()
+            claim.save()
             raise
         return Attempt(out, self._total)

@@ -7,28 +7,34 @@ from attrs import evolve
 
 from ..errors import ProtocolError
 from ..history.voiding import CONTINUE
-from ..machine.events import announce, log
+from ..machine.events import announce, log, tell
 from ..machine.exchange import Exchange, settle
 from ..machine.failure import Verdict, diagnose
 from ..spend.account import LOCK
 from ..spend.ledger import NOTHING, Ledger
 from ..wire import blocks
-from ..wire.blocks import Request, all_blocks, mark_of
+from ..wire.blocks import Request, advisor_in, all_blocks, field, mark_of
 from ..wire.responses import Response, read_response
 from ..wire.stream import is_ignored, read_event
 from . import thinking
+from .lineage import Retry
 from .outgoing import Outgoing, ReplayNeeded
 from .replies import Reply
 
 
 class Attempt:
-    """Send `request`, and report what came of it: `receive`, `feed`, `fail` or `cancel`."""
+    """Send `request`, and report what came of it: `receive`, `feed`, `fail` or `cancel`.
+
+    None of those waits for a store. Once it is over, `save` or `asave` writes to that.
+    """
 
     def __init__(self, out: Outgoing, total: Ledger) -> None:
         self.request, self.is_over, self._out, self._total = out.request, False, out, total
-        self.standing = out.lineage.standing
-        """Where the conversation stands, before the attempt and then after it."""
-        self._exchange = Exchange(str(out.request.get("model")), out.advisor, out.cursor)
+        self.retry: Retry | None = None
+        """Once it is over, what another attempt at the same request goes on from."""
+        tool = out.advisor or advisor_in(out.asked.get("tools"))
+        model = out.advisor_model or field(tool, "model")
+        self._exchange = Exchange(out.request, out.advisor, out.cursor, model)
 
     def receive(self, response: Any) -> None:
         """Take a whole response. What is wrong with one is for the host to report."""
@@ -55,7 +61,9 @@ class Attempt:
         out, stream = self._out, self._exchange.stream
         verdict = diagnose(error, self.request, distrust=out.edits.distrust, began=stream.has_begun)
         if not verdict.lost:
-            out.edits = self.standing.edits  # What this request added to them never took effect.
+            out.edits = (
+                out.lineage.standing.edits
+            )  # What this request added to them never took effect.
         is_cured = out.policy.repair and not out.is_thread and self._learn(verdict)
         self._settle(stream.so_far(self._exchange.model, whole=False), lost=verdict.lost)
         if out.policy.repair and out.is_thread and verdict.is_history_fault:
@@ -64,8 +72,16 @@ class Attempt:
 
     def cancel(self) -> None:
         """End an attempt that was never sent."""
-        self._out.edits = self.standing.edits
+        self._out.edits = self._out.lineage.standing.edits
         self._settle(None, lost=False)
+
+    def save(self, *, later: bool = False) -> None:
+        """Write the settlement to the store, now or with its next work. This never raises."""
+        self._out.claim.save(later=later)
+
+    async def asave(self) -> None:
+        if not self._out.claim.is_saved:
+            await self._out.claim.wait_for(self.save)
 
     def _learn(self, verdict: Verdict) -> bool:
         """Note the cure, since the host's later requests will need it as well."""
@@ -88,30 +104,39 @@ class Attempt:
         return True
 
     def _settle(self, response: Response | None, *, lost: bool) -> None:
-        out, before = self._out, self.standing
-        spent, events, was_ignored = settle(self._exchange, response, out.context_tokens, lost=lost)
+        out = self._out
+        before, shelf = out.lineage.standing, out.lineage.records.shelf
+        spent, events, ended, was_ignored = settle(self._exchange, response, out.size, lost=lost)
         out.note(distrust=out.edits.distrust or was_ignored)
         kept = Reply(out, response) if response and (response.content or not lost) else None
         learnt: dict[str, Any] = {"context_tokens": spent.context_tokens or before.context_tokens}
         if kept and not lost:
             learnt["turn"] = kept.turn
+        counts_all = out.policy.budget.max_total_cost is not None and spent != NOTHING
+        counted = spent if counts_all else spent.of_the_advisor()
+        branch = before.branch if counted is NOTHING else before.branch.plus(counted)
+        after = evolve(before, branch=branch, edits=out.edits, **learnt)
+        is_news = out.lineage.is_retry or counted is not NOTHING or out.edits != before.edits
+        may_be_retried = is_news and (lost or not kept or kept.will_not_show)
+
+        def remember() -> None:
+            with shelf.opened():
+                if may_be_retried:
+                    out.lineage.leave_for_retry((key, after))
+                if kept:
+                    retry = key if may_be_retried else None
+                    kept.remember(after, retry, continues_thread=not (lost or was_ignored))
+
         with LOCK:
             if self.is_over:
                 return
-            self.is_over = True
+            self.is_over, key = True, shelf.new_id()
+            self.retry = key, after
             self._total.add(spent)
-            for scope in out.policy.scopes:
-                scope.settle(out, spent)
-            before.account.settle(out, advice := spent.of_the_advisor())
-            branch = before.branch if advice is NOTHING else before.branch.plus(advice)
-            after = evolve(before, branch=branch, edits=out.edits, **learnt)
-            self.standing = after
-            is_news = out.lineage.is_retry or advice is not NOTHING or out.edits != before.edits
-            may_be_retried = is_news and (lost or not kept or kept.will_not_show)
-            retry = out.lineage.leave_for_retry(after) if may_be_retried else None
-            if kept:
-                kept.remember(after, retry, continues_thread=not (lost or was_ignored))
+            out.claim.settle(spent, remember if kept or may_be_retried else None)
         announce(events, out.policy.listener)
+        if out.policy.on_usage and (response or lost):
+            tell(out.policy.on_usage, spent.summary(), list(ended))
 
 
 def _marks(request: Request) -> set[str]:

@@ -6,14 +6,15 @@ from ..history.cursor import Cursor
 from ..machine import tables
 from ..machine.offer import Action, Offer, Terms
 from ..rules.catalog import Problem
-from ..spend.account import LOCK
+from ..spend import estimates
+from ..spend.account import Claim
 from ..spend.ledger import Ledger
 from ..wire import blocks, models
 from ..wire.blocks import Request, advisor_in, is_advisor_block, is_advisor_tool
-from .lineage import Lineage, trace
+from .lineage import Lineage, Retry, trace
 from .offering import hold_budget
 from .outgoing import Outgoing, Policy
-from .records import Records, Standing
+from .records import Records
 from .recurring import with_insertions
 from .restoring import restored
 from .rounds import Rounds
@@ -23,7 +24,7 @@ _SIGNS_OF_A_CUT = ("orphan-result", "orphan-server-result")
 
 
 def identify(
-    asked: Request, policy: Policy, records: Records, retried: Standing | None
+    asked: Request, policy: Policy, claim: Claim, records: Records, retry: Retry | None
 ) -> tuple[Outgoing, list[Problem]]:
     """Check a request and find its conversation. The result is still unedited."""
     request = _with_advisor(asked, policy)
@@ -34,21 +35,20 @@ def identify(
     is_incomplete = cursor.has_compaction or any(p.rule in _SIGNS_OF_A_CUT for p in problems)
 
     def price(calls: int) -> Ledger:
-        earlier = Ledger()
-        size = trimming.rough_size(request["messages"]) if policy.limits.max_cost else 0
-        earlier.add_earlier(calls, tool, size)
-        return earlier
+        size = trimming.rough_size(request["messages"]) if policy.limits.limits_cost else 0
+        return estimates.of_history(tool, calls, size)
 
-    with LOCK:
-        records.host_drops |= (
-            policy.host_drops and bool(tool) and not advisor_in(asked.get("tools"))
-        )
+    with records.shelf.opened():
+        if policy.host_drops and tool and not advisor_in(asked.get("tools")):
+            records.shelf.host.drops = True
         lineage = trace(records, rounds, policy.name)
-        lineage.caller = policy.scopes, str(blocks.field(asked, "metadata", "user_id"))
-        lineage.take_up_retry(retried)
+        lineage.caller = str(
+            [*(scope.key for scope in policy.scopes), blocks.field(asked, "metadata", "user_id")]
+        )
+        lineage.take_up_retry(retry)
         lineage.adopt(cursor.advice, price, is_incomplete=is_incomplete)
     edits, begun = lineage.standing.edits, rounds[-1].content
-    return Outgoing(policy, lineage, asked, request, cursor, edits, begun), problems
+    return Outgoing(policy, claim, lineage, asked, request, cursor, edits, begun), problems
 
 
 def govern(out: Outgoing, problems: list[Problem]) -> None:
@@ -92,7 +92,8 @@ def _with_dropped_blocks(out: Outgoing) -> Rounds:
     """Put back the advisor's blocks that the host dropped, and return the history with them."""
     lineage = out.lineage
     if advisor_in(out.request.get("tools")) and _may_lack_blocks(out, lineage):
-        messages = restored(out.asked, lineage)
+        with lineage.records.shelf.reading():
+            messages = restored(out.asked, lineage)
         if messages != out.request["messages"]:
             out.request, whole = {**out.request, "messages": messages}, Rounds(messages)
             out.begun = whole[-1].content

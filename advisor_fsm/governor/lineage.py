@@ -11,7 +11,7 @@ A request carries no conversation id, and a wrong guess leaks advice or resets a
 Content needs more proof than spend does: see `restoring.py`.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from attrs import define, evolve
@@ -21,13 +21,17 @@ from ..spend.account import Account
 from ..spend.ledger import Ledger
 from ..wire.blocks import Block, all_blocks, is_advice, is_advisor_block
 from .matching import LOOK_BACK, Match, find
-from .records import ENTRY_BYTES, Record, Records, Standing, past_after
+from .records import Record, Records, Standing, past_after
 from .rounds import Round, Rounds, canonical, digest, marks_in, wording_of
+from .shelf import ENTRY_BYTES, Key
+
+Retry = tuple[Key, Standing]
+"""Where a conversation stands after an attempt, and the key under which that waits for the next."""
 
 
 @define
 class Lineage:
-    """One request's place among the records. The caller holds `LOCK`."""
+    """One request's place among the records. The caller has opened their shelf."""
 
     records: Records
     rounds: Rounds
@@ -40,7 +44,7 @@ class Lineage:
     start: int = 0
     """The index of the first round that is known to be of this conversation."""
     is_retry: bool = False
-    caller: Hashable = None
+    caller: str = ""
     """Whatever else tells a retry from a stranger's request."""
 
     @classmethod
@@ -48,14 +52,14 @@ class Lineage:
         cls, records: Records, rounds: Rounds, name: str | None, match: Match | None
     ) -> "Lineage":
         if match is None:
-            return cls(records, rounds, name, _named(records, name, Standing(), is_new=True))
+            return cls(records, rounds, name, _with_account(records, name, Standing(), is_new=True))
         record, standing = match.record, match.record.standing
         records.use(record.id)
         if match.is_certain:
             standing = standing if standing.is_marked else evolve(standing, is_marked=True)
         elif not (standing.is_marked and match.is_complete):
             standing = standing.forked()
-        standing = _named(records, name, standing, is_new=False)
+        standing = _with_account(records, name, standing, is_new=False)
         return cls(records, rounds, name, standing, record, record.depth - match.at, match.start)
 
     @property
@@ -73,44 +77,31 @@ class Lineage:
         """The index of the round after `record`."""
         return self.record.depth - self.shift + 1 if self.record else 0
 
-    def retry_key(self) -> Hashable:
+    def _retry_group(self) -> bytes:
         """What stays the same in a retry, even one that adds a message: its first new one."""
         record, after = self.record, self.first_new
         question = self.rounds[after].question[:1] if after < len(self.rounds) else ()
-        parent = record and (record.id if self.standing.is_marked else record.chain)
+        parent = (str(record.id) if self.standing.is_marked else record.chain) if record else None
         content = [signed(block) for block in all_blocks(question) if block["type"] != "text"]
-        return (
-            "retry",
-            self.name,
-            self.caller,
-            parent,
-            digest(wording_of(question), canonical(content)),
-        )
+        asked = wording_of(question), canonical(content)
+        return digest("retry", self.name, self.caller, parent, *asked)
 
-    def take_up_retry(self, own: Standing | None = None) -> None:
+    def take_up_retry(self, own: Retry | None = None) -> None:
         """Go on from an earlier attempt at this request, if there was one: `own`, or the newest."""
-        if (record := self.record) and record.retry:
+        shelf = self.records.shelf
+        if self.record and self.record.retry:
             # The host has kept what there was of a broken reply, so no retry of that will come.
-            waiting = self.records.get(record.retry) or []
-            self._keep_retries(record.retry, [s for s in waiting if s is not record.standing])
-        if not (own or self.records.has_retries):
-            return
-        waiting = self.records.get(key := self.retry_key()) or []
-        if standing := own or next(reversed(waiting), None):
-            self.standing, self.is_retry = standing, True
-            self._keep_retries(key, [each for each in waiting if each is not standing])
+            shelf.forget(self.record.retry)
+        waiting = shelf.group(self._retry_group()) if shelf.host.has_retries and not own else {}
+        if retry := own or next(reversed(waiting.items()), None):
+            key, self.standing = retry
+            self.is_retry = True
+            shelf.forget(key)
 
-    def leave_for_retry(self, standing: Standing) -> Hashable:
-        """Returns the key under which a retry will find it."""
-        key = self.retry_key()
-        self._keep_retries(key, [*(self.records.get(key) or ()), standing])
-        return key
-
-    def _keep_retries(self, key: Hashable, waiting: list[Standing]) -> None:
-        self.records.forget(key)
-        if waiting:
-            self.records.has_retries = True
-            self.records.put(key, waiting, ENTRY_BYTES * len(waiting))
+    def leave_for_retry(self, retry: Retry) -> None:
+        (key, standing), shelf = retry, self.records.shelf
+        shelf.host.has_retries = True
+        shelf.put(key, standing, standing.account, ENTRY_BYTES, (self._retry_group(),))
 
     def adopt(self, advice: int, price: Callable[[int], Ledger], *, is_incomplete: bool) -> None:
         """Count the advice that no record holds, and make records of the last unknown rounds.
@@ -124,10 +115,14 @@ class Lineage:
         if self.record and not self.is_retry:
             unseen = max(unseen, sum(sum(map(is_advice, self.rounds[i].content)) for i in unknown))
         if unseen > 0:
-            standing.account.ledger.add(earlier := price(unseen))
+            earlier = price(unseen)
+            with self.records.shelf.changing(standing.account):
+                standing.account.ledger.add(earlier)
             standing = evolve(standing, branch=standing.branch.plus(earlier))
-        host_edits = self.records.host_drops or self.records.shortest_window < float("inf")
-        if not self.record and (is_incomplete or (unknown and host_edits)):
+        host = self.records.shelf.host
+        if not self.record and (
+            is_incomplete or (unknown and (host.drops or host.shortest_window))
+        ):
             standing = evolve(standing, is_unknown=True)
         for index in unknown:
             shown = self.rounds[index]
@@ -148,17 +143,17 @@ class Lineage:
 
     def _next_record(self, index: int, shown: Round, standing: Standing, **parts: Any) -> Record:
         records, last, depth = self.records, self.record, self.shift + index
-        parent, past, asked = None, b"" if not depth else digest(str(records.last_id)), shown.asked
+        record_id = records.shelf.new_id()
+        parent, past, asked = None, b"" if not depth else digest(str(record_id)), shown.asked
         if last and last.depth == depth:  # A resumed reply takes the place of its beginning.
             parent, past, asked = last.parent, last.past, last.asked
         elif last:
             parent, past = last.id, past_after(last.chain, self.rounds[last.depth - self.shift])
-        if last and (twins := records.alike(last.name, last.said).get(last.likeness)):
-            twins.waiting = max(0, twins.waiting - 1)
+        if last:
+            records.continued(last)
         before = records.get(parent)
         recent = digest(before.said, asked, shown.said) if before else b""
-        records.last_id += 1
-        place = records.last_id, parent, depth, self.name, past
+        place = record_id, parent, depth, self.name, past
         return Record(*place, asked, shown.said, standing, recent=recent, **parts)
 
 
@@ -167,20 +162,27 @@ def trace(records: Records, rounds: Rounds, name: str | None) -> Lineage:
     match = find(records, rounds, name)
     lineage = Lineage.of(records, rounds, name, match)
     if match and match.score > 1 and not match.is_tied:
+        host = records.shelf.host
         if lineage.shift > 0:
-            records.shortest_window = min(records.shortest_window, len(rounds))
+            host.shortest_window = min(host.shortest_window or len(rounds), len(rounds))
         if match.record.dropped:
             is_kept = any(map(is_advisor_block, rounds[match.at].content))
-            records.host_keeps |= is_kept
-            records.host_drops |= not is_kept
+            host.keeps |= is_kept
+            host.drops |= not is_kept
     return lineage
 
 
-def _named(records: Records, name: str | None, standing: Standing, *, is_new: bool) -> Standing:
-    """The standing with the name's own account. A new name starts from its history's spend."""
+def _with_account(
+    records: Records, name: str | None, standing: Standing, *, is_new: bool
+) -> Standing:
+    """A name has an account of its own. A new name starts from its history's spend."""
     if name is None:
+        records.shelf.account(None, standing.account)
         return standing
-    if not (account := records.use(("name", name))):
-        records.put(("name", name), account := Account(standing.branch.copy()))
+    account = records.shelf.account(name_key(name), Account(standing.branch.copy()))
     branch = account.ledger.copy() if is_new else standing.branch
     return evolve(standing, account=account, branch=branch)
+
+
+def name_key(name: str) -> bytes:
+    return digest("name", name)

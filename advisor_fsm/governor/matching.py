@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .records import Record, Records, past_after
+from .records import Record, Records, likeness, past_after
 from .rounds import Rounds, alias_of, digest
 
 LOOK_BACK = 16
@@ -42,7 +42,7 @@ def find(records: Records, rounds: Rounds, name: str | None) -> Match | None:
     for at in range(last, max(last - LOOK_BACK, -1), -1):
         match = _match_at(records, rounds, name, at)
         if not match or match.score < 2:
-            alias = records.by_key.get(alias_of(rounds[at], name))
+            alias = records.by_key(alias_of(rounds[at], name))
             match = Match(alias, at, score=2, start=at) if alias else match
         # A reply alone is enough only at the end, where a summary may be all that precedes it.
         if match and (match.score > 1 or _may_stand_alone(rounds, match)):
@@ -70,24 +70,28 @@ def _match_at(records: Records, rounds: Rounds, name: str | None, at: int) -> Ma
     shown = rounds[at]
     if owner := records.owner(shown):
         return Match.certain(owner, at)
-    if shown.is_signed and not any(mark in records.by_key for mark in shown.marks):
+    if shown.is_signed and not any(map(records.knows, shown.marks)):
         return None
     alike = records.alike(name, shown.said)
     if len(alike) > 1 and at:
         alike = records.alike(name, digest(rounds[at - 1].said, shown.asked, shown.said)) or alike
-    candidates = list(alike.values())
-    if len(alike) > 1 and not records.shortest_window <= len(rounds) <= LOOK_BACK:
+    host = records.shelf.host
+    may_be_trimmed = host.shortest_window and host.shortest_window <= len(rounds) <= LOOK_BACK
+    if len(alike) > 1 and not may_be_trimmed:
         # In a crowd, a whole history that waits to be continued is found without a search.
         chain = _chain(rounds, at)
-        exact = [alike[key] for key in ((chain, False), (chain, True)) if key in alike]
-        candidates = exact if any(twins.waiting for twins in exact) else candidates
-    depth = LOOK_BACK if len(candidates) > 1 else 1 if shown.marks else _ENOUGH
-    found = [_compare(records, rounds, twins.record, at, depth) for twins in candidates]
+        keys = [likeness(name, chain, has_marks=has_marks) for has_marks in (False, True)]
+        exact = list(filter(None, map(records.twins, keys)))
+        alike = exact if any(twins.waiting for twins in exact) else alike
+    records.shelf.expect(ids := [twins.record_id for twins in alike])
+    depth = LOOK_BACK if len(ids) > 1 else 1 if shown.marks else _ENOUGH
+    candidates = filter(None, map(records.get, ids))
+    found = [_compare(records, rounds, record, at, depth) for record in candidates]
     matches = [match for match in found if match]
     if len(matches) < 2:
         return next(iter(matches), None)
     # A host that keeps the advisor's blocks shows a reply without them only if it had none.
-    is_faithful = records.host_keeps and not records.host_drops
+    is_faithful = host.keeps and not host.drops
     ranks = {match: (match.score, is_faithful and not match.record.dropped) for match in matches}
     # Where nothing tells two apart, the one that spent more is the safe guess.
     best = max(matches, key=lambda each: (ranks[each], each.record.standing.spent, each.record.id))
@@ -110,9 +114,9 @@ def _compare(records: Records, rounds: Rounds, record: Record, at: int, depth: i
     while ancestor and at - depth < (index := ancestor.depth - shift) and index >= 0:
         shown = rounds[index]
         if shown.marks and (owner := records.owner(shown)):
-            if owner is not ancestor and owner.standing.account is not record.standing.account:
+            if owner.id != ancestor.id and owner.standing.account is not record.standing.account:
                 return None
-            return Match(record, at, _CERTAIN + score, 0 if owner is ancestor else index + 1)
+            return Match(record, at, _CERTAIN + score, 0 if owner.id == ancestor.id else index + 1)
         if shown.said != ancestor.said:
             start = index + 1
             break

@@ -1,5 +1,7 @@
 """Carrying out `offer.decide` on a request that someone else built."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 
 from ..errors import BudgetError
@@ -8,10 +10,11 @@ from ..history.edits import removal_of
 from ..history.voiding import without_void_choice
 from ..machine import offer, tables
 from ..machine.events import log
-from ..machine.exchange import reservation_for
+from ..machine.exchange import calls_allowed
 from ..machine.offer import Action, Offer, Stage, Terms, Turn
 from ..rules import steps
-from ..spend.account import LOCK, least
+from ..spend import estimates
+from ..spend.account import LOCK, Account, least
 from ..spend.budget import check_budget
 from ..wire import blocks
 from ..wire.advisor import Advisor
@@ -26,7 +29,7 @@ _advisor = lru_cache(Advisor)
 _REMOVAL = {"role": "system", "content": removal_of(ADVISOR)}
 _ADDITION = {"role": "system", "content": [blocks.tool_change("tool_addition", ADVISOR)]}
 _UNKNOWN_SPEND = (
-    "A history that this process does not know may have lost consultations, so it gets no new one. "
+    "An unknown history may have lost consultations, so it gets no new one. "
     "Name each conversation with the header `advisor-conversation`, or use a Scope."
 )
 
@@ -35,6 +38,7 @@ def hold_budget(out: Outgoing, tool: Block) -> None:
     budget, executor = out.policy.limits, traits_of(out.request)
     advisor = _advisor(tool["model"], tool.get("max_uses"))
     check_budget(budget, advisor, executor, out.request)
+    out.advisor_model = advisor.model
     terms = Terms(advisor, budget, executor, out.edits.distrust)
     is_new = out.edits.offer is None
     last = out.edits.offer or Offer(tables.ON, Action.OFFER, budget.max_uses(advisor))
@@ -73,28 +77,54 @@ def _decide(out: Outgoing, terms: Terms, last: Offer, tool: Block) -> Offer:
     declared = {"max_uses": last.max_uses or out.edits.max_uses} if is_declared else None
     stage: Stage = "paused" if is_paused else "open"
     turn = Turn(stage, cursor, declared, terms.executor.binds, out.edits.offer is not None)
-    with LOCK:
+    with _numbers(out) as size:
         decided = offer.decide(last.state, terms, turn, _left(out))
         if decided.action is Action.KEEP:
             decided = last._replace(state=decided.state)
         has_lapsed = decided.action is Action.REMOVE and not cursor.advisor_removed
         if has_lapsed or (decided.action, decided.max_uses) != (last.action, last.max_uses):
             _allow_a_change(out)
-        reservation = reservation_for(decided.max_uses, cursor, tool, out.context_tokens)
-        for account in out.accounts:
-            account.reserved[out] = reservation
+        if decided.action is not Action.END_TURN:
+            _reserve(out, tool, calls_allowed(decided.max_uses, cursor), size)
     return decided
 
 
+def reserve(out: Outgoing) -> None:
+    """For a request whose advisor the governor has no say in, if it has one."""
+    if out.claim.reservation is None and not out.policy.is_free:
+        check_budget(out.policy.limits, None, traits_of(out.request), out.request)
+        with _numbers(out) as size:
+            _reserve(out, out.advisor, calls_allowed(None, out.cursor), size)
+
+
+@contextmanager
+def _numbers(out: Outgoing) -> Iterator[int]:
+    """Make the accounts current, and keep others out. Gives the request's size, if that counts."""
+    accounts = out.claim.accounts
+    is_priced = out.policy.limits.limits_cost or any(account.store for account in accounts)
+    size = out.size() if is_priced else out.lineage.standing.context_tokens
+    with out.claim.current(), LOCK:
+        yield size
+
+
+def _reserve(out: Outgoing, tool: Block | None, calls: int, size: int) -> None:
+    policy, standing = out.policy, out.lineage.standing
+    if not policy.is_free:
+        for account in (
+            Account(standing.branch) if policy.scopes else standing.account,
+            *policy.scopes,
+        ):
+            account.refuse_if_spent(policy.budget)
+        out.claim.reserve(estimates.of_request(out.request, tool, calls, size))
+
+
 def _left(out: Outgoing) -> int | None:
-    policy, standing, records = out.policy, out.lineage.standing, out.lineage.records
+    policy, standing = out.policy, out.lineage.standing
     if policy.scopes:
         lefts = [scope.left(policy.budget, reserved=True) for scope in policy.scopes]
         return least([*lefts, policy.budget.left(standing.branch)])
     if standing.is_unknown and policy.budget.is_limited and not out.lineage.name:
-        if not records.has_warned:
-            records.has_warned = True
-            log.warning(_UNKNOWN_SPEND)
+        policy.warn_once(_UNKNOWN_SPEND)
         return 0
     return standing.account.left(policy.budget, reserved=True)
 

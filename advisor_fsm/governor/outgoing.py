@@ -1,5 +1,6 @@
 """A request on its way through the governor, and how it is edited."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from attrs import define
@@ -8,11 +9,12 @@ from ..errors import ConfigError, RepairError
 from ..history.cursor import Cursor
 from ..history.edits import Messages
 from ..history.voiding import CONTINUE, finish_request
-from ..machine.events import Listener, log
+from ..machine.events import Listener, UsageListener, log
+from ..machine.exchange import request_size
 from ..rules import repair
 from ..rules.catalog import Problem
 from ..rules.check import survey
-from ..spend.account import Account
+from ..spend.account import Account, Claim
 from ..spend.budget import Budget, tightest
 from ..wire import blocks
 from ..wire.advisor import Advisor
@@ -34,10 +36,14 @@ class Policy(NamedTuple):
     repair: bool = True
     platform: str | None = None
     listener: Listener | None = None
+    warn_once: Callable[[str], object] = log.warning
+    on_usage: UsageListener | None = None
     name: str | None = None
     scopes: tuple[Account, ...] = ()
     host_drops: bool = False
     """Whether the host is known to drop the blocks of an advisor that it did not declare."""
+    is_free: bool = False
+    """Whether the request only counts tokens, and so neither reserves nor spends."""
 
     @property
     def limits(self) -> Budget:
@@ -63,6 +69,7 @@ class Policy(NamedTuple):
 @define(eq=False, repr=False)
 class Outgoing:
     policy: Policy
+    claim: Claim
     lineage: Lineage
     asked: Request
     """The request as the host sent it."""
@@ -73,17 +80,14 @@ class Outgoing:
     """The reply that the request resumes, with any blocks that the host dropped."""
     advisor: Block | None = None
     """The advisor's definition, as the server will go by it."""
-    new_tokens: int = 0
-    """About what the request adds to the last known context. Only `max_cost` needs it measured."""
+    advisor_model: str | None = None
+    """Its model, even where the request goes without it."""
 
-    @property
-    def context_tokens(self) -> int:
-        """About the size of the request, which a consultation would read."""
-        return self.lineage.standing.context_tokens + self.new_tokens
-
-    @property
-    def accounts(self) -> tuple[Account, ...]:
-        return self.lineage.standing.account, *self.policy.scopes
+    def size(self) -> int:
+        lineage, record = self.lineage, self.lineage.record
+        is_known = record and not record.is_adopted and lineage.first_new >= len(lineage.rounds) - 1
+        known = lineage.standing.context_tokens if is_known else 0
+        return request_size(self.request, lineage.rounds.messages, known)
 
     @property
     def is_thread(self) -> bool:

@@ -1,9 +1,8 @@
-"""What the governor remembers: one immutable record per response, within a limit in bytes."""
+"""What the governor remembers: one immutable record per response, and the ways to find it."""
 
-from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Iterable
 from decimal import Decimal
-from typing import Any
+from typing import NamedTuple
 
 from attrs import Factory, define, evolve, frozen
 
@@ -12,13 +11,12 @@ from ..spend.ledger import Ledger
 from ..wire.blocks import Block
 from .recurring import Recurring
 from .rounds import Round, TurnText, digest
+from .shelf import ENTRY_BYTES, Shelf
 
-ENTRY_BYTES, _KEY_BYTES = 3200, 130
-"""What an entry and each of its keys hold at most, measured with `tracemalloc`."""
-
-
-Likeness = tuple[bytes, bool]
-"""A record's `chain`, and whether it has marks."""
+_KEY_BYTES = 200
+"""What each key of a record holds at most, measured with `tracemalloc`."""
+_AMBIGUOUS = 0
+"""In place of a record's id, for a mark that came in two responses and so proves nothing."""
 
 
 @frozen
@@ -27,7 +25,7 @@ class Standing:
 
     account: Account = Factory(Account)
     branch: Ledger = Factory(Ledger)
-    """The consultations on the way here, without those of other branches. It never changes."""
+    """What the budget counts on the way here, without other branches. It never changes."""
     edits: Recurring = Recurring()  # noqa: RUF009 (it is immutable)
     is_marked: bool = False
     """Whether its history has shown an id or a signature, so that its branches share `account`."""
@@ -45,9 +43,10 @@ class Standing:
         return self.account.ledger if self.is_marked else self.branch
 
     @property
-    def spent(self) -> tuple[bool, int, Decimal]:
+    def spent(self) -> tuple[bool, int, Decimal, Decimal]:
         """For comparing two."""
-        return self.is_unknown, self._ledger.budgeted_calls, self._ledger.budgeted_cost
+        ledger, total = self._ledger, self.branch.budgeted_total
+        return self.is_unknown, ledger.budgeted_calls, ledger.budgeted_cost, total
 
 
 @frozen
@@ -82,7 +81,7 @@ class Record:
     """What finds it if the host keeps the text of its turn in another form."""
     recent: bytes = b""
     """A digest of its round and the reply before."""
-    retry: Hashable = None
+    retry: int | None = None
     """For a reply that broke off, where a retry would find its spend."""
     chain: bytes = Factory(lambda self: digest(self.past, self.asked, self.said), takes_self=True)
     """A digest of its whole ancestry, itself included."""
@@ -93,8 +92,13 @@ class Record:
         return self.shape is None
 
     @property
-    def likeness(self) -> Likeness:
-        return self.chain, bool(self.keys)
+    def likeness(self) -> bytes:
+        return likeness(self.name, self.chain, has_marks=bool(self.keys))
+
+
+def likeness(name: str | None, chain: bytes, *, has_marks: bool) -> bytes:
+    """The key of the `Twins` with this ancestry."""
+    return digest("twins", name, chain, str(has_marks))
 
 
 def past_after(chain: bytes, shown: Round) -> bytes:
@@ -102,96 +106,75 @@ def past_after(chain: bytes, shown: Round) -> bytes:
     return digest(chain, *shown.marks[-1:])
 
 
-@define
-class Twins:
+class Twins(NamedTuple):
     """Records whose whole ancestry reads the same. The one that spent most stands for all."""
 
-    record: Record
-    waiting: int = 0
+    record_id: int
+    waiting: int
     """How many of them no later response continues."""
 
 
 @define(repr=False)
 class Records:
-    """The caller holds `LOCK` for every change. What was used longest ago is forgotten first."""
+    """The caller has opened the shelf."""
 
-    max_entries: int
-    max_bytes: int
-    host_drops: bool = False
-    """Whether a request has come without advisor blocks that its history once had."""
-    host_keeps: bool = False
-    """Whether one has come with them."""
-    shortest_window: float = float("inf")
-    """The fewest rounds in a request that was seen to be trimmed."""
-    has_retries: bool = False
-    """Whether any request has been left for a retry. Until then, none need look for one."""
-    has_warned: bool = False
-    last_id: int = 0
-    size: int = 0
-    by_key: dict[bytes, Record | None] = Factory(dict)
-    """None for a mark that came in two responses, and so proves nothing."""
-    by_wording: dict[tuple[str | None, bytes], dict[Likeness, Twins]] = Factory(dict)
-    _entries: OrderedDict[Hashable, tuple[Any, int]] = Factory(OrderedDict)
+    shelf: Shelf
 
-    def __len__(self) -> int:
-        return len(self._entries)
+    def get(self, record_id: int | None) -> Record | None:
+        return self.shelf.get(record_id) if record_id else None
 
-    def get(self, key: Hashable) -> Any:
-        return self._entries.get(key, (None,))[0]
+    def use(self, record_id: int | None) -> Record | None:
+        return self.shelf.use(record_id) if record_id else None
 
-    def use(self, key: Hashable) -> Any:
-        """`get`, which also puts off forgetting it."""
-        if key in self._entries:
-            self._entries.move_to_end(key)
-        return self.get(key)
+    def knows(self, key: bytes) -> bool:
+        return self.shelf.get(key) is not None
 
-    def put(self, key: Hashable, value: Any, size: int = ENTRY_BYTES) -> None:
-        self.forget(key)
-        self._entries[key] = value, size
-        self.size += size
-        while self._entries and (len(self) > self.max_entries or self.size > self.max_bytes):
-            self.forget(next(iter(self._entries)))
-
-    def forget(self, key: Hashable) -> None:
-        value, size = self._entries.pop(key, (None, 0))
-        self.size -= size
-        if not isinstance(value, Record):
-            return
-        for own in (*value.keys, *value.aliases):
-            if self.by_key.get(own, value) in (value, None):
-                self.by_key.pop(own, None)
-        for wording in _wordings(value):
-            alike = self.by_wording.get(wording, {})
-            if (twins := alike.get(value.likeness)) and twins.record is value:
-                del alike[value.likeness]
-            if not alike:
-                self.by_wording.pop(wording, None)
-
-    def keep(self, record: Record, new_marks: Iterable[bytes] = (), extra_bytes: int = 0) -> None:
-        repeated = [mark for mark in new_marks if mark in self.by_key]
-        keys = [key for key in record.keys if self.by_key.get(key, record) is not None]
-        self.by_key |= dict.fromkeys(keys, record) | dict.fromkeys(repeated)
-        for alias in record.aliases:
-            if record.standing.spent >= (self.by_key.get(alias) or record).standing.spent:
-                self.by_key[alias] = record
-        twins = Twins(record)
-        for wording in _wordings(record):
-            twins = self.by_wording.setdefault(wording, {}).setdefault(record.likeness, twins)
-        twins.waiting += 1
-        if record.standing.spent >= twins.record.standing.spent:
-            twins.record = record
-        self.use(twins.record.id)
-        key_bytes = _KEY_BYTES * (len(record.keys) + len(record.aliases))
-        self.put(record.id, record, ENTRY_BYTES + key_bytes + extra_bytes)
-
-    def alike(self, name: str | None, wording: bytes) -> dict[Likeness, Twins]:
-        """The records under this name whose `said` or `recent` is this."""
-        return self.by_wording.get((name, wording), {})
+    def by_key(self, key: bytes) -> Record | None:
+        return self.get(self.shelf.get(key))
 
     def owner(self, shown: Round) -> Record | None:
         """The record that a round's marks prove it to be."""
-        return next(filter(None, map(self.by_key.get, reversed(shown.marks))), None)
+        return next(filter(None, map(self.by_key, reversed(shown.marks))), None)
+
+    def twins(self, likeness: bytes) -> Twins | None:
+        found: Twins | None = self.shelf.get(likeness)
+        return found
+
+    def alike(self, name: str | None, wording: bytes) -> Collection[Twins]:
+        """The records under this name whose `said` or `recent` is this."""
+        return self.shelf.group(_group(name, wording)).values()
+
+    def keep(self, record: Record, new_marks: Iterable[bytes] = (), extra_bytes: int = 0) -> None:
+        shelf, keys = self.shelf, (*record.keys, *record.aliases)
+        shelf.expect((*keys, record.likeness))
+        ambiguous = {*filter(self.knows, new_marks)}
+        ambiguous.update(key for key in record.keys if shelf.get(key) == _AMBIGUOUS)
+        twins = self.twins(record.likeness) or Twins(record.id, 0)
+        dearest = _dearer(record, self.use(twins.record_id))
+        size = ENTRY_BYTES + _KEY_BYTES * len(keys) + extra_bytes
+        shelf.put(record.id, record, record.standing.account, size)
+        for key in record.keys:
+            shelf.attach(key, _AMBIGUOUS if key in ambiguous else record.id, record.id)
+        for alias in record.aliases:
+            if _dearer(record, self.by_key(alias)) is record:
+                shelf.attach(alias, record.id, record.id)
+        self._keep_twins(dearest, twins.waiting + 1)
+
+    def continued(self, record: Record) -> None:
+        twins = self.twins(record.likeness)
+        if twins and twins.waiting and (dearest := self.get(twins.record_id)):
+            self._keep_twins(dearest, twins.waiting - 1)
+
+    def _keep_twins(self, dearest: Record, waiting: int) -> None:
+        groups = tuple(
+            _group(dearest.name, each) for each in (dearest.said, dearest.recent) if each
+        )
+        self.shelf.attach(dearest.likeness, Twins(dearest.id, waiting), dearest.id, groups)
 
 
-def _wordings(record: Record) -> list[tuple[str | None, bytes]]:
-    return [(record.name, wording) for wording in (record.said, record.recent) if wording]
+def _dearer(newer: Record, older: Record | None) -> Record:
+    return older if older and older.standing.spent > newer.standing.spent else newer
+
+
+def _group(name: str | None, wording: bytes) -> bytes:
+    return digest("alike", name, wording) if name else wording

@@ -1,18 +1,18 @@
 """Making a record of a response."""
 
 import json
-from collections.abc import Hashable
 
 from ..wire import blocks
 from ..wire.responses import CUT_OFF, DISCARDED, PAUSES, Response
 from . import restoring, thinking, threads
 from .outgoing import Outgoing
-from .records import ENTRY_BYTES, Standing
+from .records import Standing
 from .rounds import Round, TurnText, marks_in
+from .shelf import ENTRY_BYTES
 
 
 class Reply:
-    """Reading the content takes time, so it is done here, and only `remember` needs `LOCK`."""
+    """Reading the content takes time, so it is done here, and only `remember` needs the shelf."""
 
     def __init__(self, out: Outgoing, response: Response) -> None:
         self._out, self._response, content = out, response, list(response.content)
@@ -39,7 +39,7 @@ class Reply:
         self.will_not_show = is_wordless or stop in DISCARDED
         """Whether the host's next request may hold no trace of it."""
 
-    def remember(self, standing: Standing, retry: Hashable, *, continues_thread: bool) -> None:
+    def remember(self, standing: Standing, retry: int | None, *, continues_thread: bool) -> None:
         out, response, lineage, turn = self._out, self._response, self._out.lineage, self.turn
         size = _bytes_of(self._dropped.blocks) if self._dropped else 0
         if standing.edits is not lineage.standing.edits:
@@ -58,11 +58,12 @@ class Reply:
             retry=retry,
         )
         if continues_thread and response.id and out.request.get("thread"):
-            lineage.records.forget(threads.thread_key(out.request))
+            shelf = lineage.records.shelf
+            shelf.forget(threads.key_continued_by(out.request))
             if lineage.record or not out.is_thread:
                 thread = threads.Thread.after(out, record, list(response.content))
                 size = 2 * ENTRY_BYTES + _bytes_of(thread.reply)
-                lineage.records.put(("thread", response.id), thread, size)
+                shelf.put(threads.thread_key(response.id), thread, standing.account, size)
 
 
 def _bytes_of(data: object) -> int:

@@ -13,7 +13,6 @@ from hashlib import blake2b
 from itertools import islice
 
 from ..history.voiding import signed
-from ..spend.account import LOCK
 from ..wire import blocks
 from ..wire.blocks import Block, Message, Request, is_advisor_block, is_blank
 from .lineage import Lineage
@@ -39,24 +38,31 @@ def proof_keys(request: Request, lineage: Lineage, dropped: Dropped) -> list[byt
 
 def restored(request: Request, lineage: Lineage) -> list[Message]:
     """The request's messages, with each dropped block back where there is proof of its place."""
-    records, named = lineage.records, _named_ancestors(lineage)
+    records = lineage.records
+    records.shelf.expect(_keys_in(lineage.rounds), lineage.standing.account)
+    named = _named_ancestors(lineage)
     histories, hashed = _histories(request, lineage.rounds), 0
     messages: list[Message] = []
     for index, shown in enumerate(lineage.rounds):
         words = digest(words_of(shown.content))
         source = records.owner(shown) or named.get(index)
-        is_wanted = shown.reply and not lineage.name and digest("words", words) in records.by_key
+        is_wanted = shown.reply and not lineage.name and records.knows(digest("words", words))
         if not source and is_wanted and not shown.is_signed:
             before = next(islice(histories, index - hashed, None))
-            source, hashed = records.by_key.get(digest(before, words)), index + 1
+            source, hashed = records.by_key(digest(before, words)), index + 1
         messages += shown.question
         if source and source.dropped and source.dropped.words == words:
             messages += _with_blocks(shown, source.dropped)
-            with LOCK:
-                records.use(source.id)
+            records.use(source.id)
         else:
             messages += shown.reply
     return messages
+
+
+def _keys_in(rounds: Rounds) -> Iterator[bytes]:
+    for shown in rounds:
+        yield from shown.marks
+        yield digest("words", digest(words_of(shown.content)))
 
 
 def _named_ancestors(lineage: Lineage) -> dict[int, Record]:
@@ -64,8 +70,7 @@ def _named_ancestors(lineage: Lineage) -> dict[int, Record]:
     found, record = {}, lineage.record if lineage.name else None
     while record and record.name == lineage.name and record.depth - lineage.shift >= lineage.start:
         found[record.depth - lineage.shift] = record
-        with LOCK:
-            record = lineage.records.use(record.parent)
+        record = lineage.records.use(record.parent)
     return found
 
 

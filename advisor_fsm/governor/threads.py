@@ -4,20 +4,20 @@ The server keeps the history, the tools and some parameters as the thread's firs
 So a later one is sent with those, or else the host is asked to start a new thread.
 """
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from ..history.cursor import Cursor
 from ..rules.catalog import Problem
 from ..rules.check import errors_in
-from ..spend.account import LOCK
+from ..spend.account import Claim
 from ..wire import blocks
 from ..wire.blocks import Block, Message, Request, field, user_message
 from ..wire.frozen import given
-from .lineage import Lineage
+from .lineage import Lineage, Retry
 from .matching import Match
 from .outgoing import Outgoing, Policy, ReplayNeeded
-from .records import Record, Records, Standing
-from .rounds import Rounds
+from .records import Record, Records
+from .rounds import Rounds, digest
 
 _EDITED = ("tool_choice", "thinking")
 
@@ -43,14 +43,19 @@ class Thread:
         return cls(record, reply, cursor, out.advisor, betas, edited)
 
 
-def thread_key(request: Request) -> tuple[str, str]:
-    return "thread", str(field(request, "thread", "previous_message_id"))
+def thread_key(response_id: object) -> bytes:
+    return digest("thread", str(response_id))
+
+
+def key_continued_by(request: Request) -> bytes:
+    return thread_key(field(request, "thread", "previous_message_id"))
 
 
 def identify(
-    asked: Request, policy: Policy, records: Records, retried: Standing | None
+    asked: Request, policy: Policy, claim: Claim, records: Records, retry: Retry | None
 ) -> Outgoing:
-    thread: Thread | None = records.get(thread_key(asked))
+    with records.shelf.reading():
+        thread: Thread | None = records.shelf.get(key_continued_by(asked))
     if thread is None and policy.limits.is_limited:
         raise ReplayNeeded("the budget cannot be held on a thread whose history is unknown")
     problems = errors_in(asked, policy.platform)
@@ -60,24 +65,26 @@ def identify(
         policy.refuse_unless_repairing(problems)
         raise ReplayNeeded(f"the history needs a repair ({problems[0]})")
     if thread is None:
-        lineage = Lineage(
-            records, Rounds(asked["messages"]), policy.name, Standing(is_unknown=True)
-        )
+        with records.shelf.opened():
+            lineage = Lineage.of(records, Rounds(asked["messages"]), policy.name, None)
+        lineage.standing = evolve(lineage.standing, is_unknown=True)
         betas = [blocks.ADVISOR_BETA] if policy.advisor else []
         request = asked | {"betas": list(dict.fromkeys([*asked["betas"], *betas]))}
-        return Outgoing(policy, lineage, asked, request, Cursor(), lineage.standing.edits, [])
+        return Outgoing(
+            policy, claim, lineage, asked, request, Cursor(), lineage.standing.edits, []
+        )
     rounds = Rounds([thread.reply, *asked["messages"]])
-    with LOCK:
+    with records.shelf.opened():
         lineage = Lineage.of(
             records, rounds, policy.name or thread.record.name, Match.certain(thread.record, 0)
         )
-        lineage.take_up_retry(retried)
+        lineage.take_up_retry(retry)
     same = {name: sent for name, (own, sent) in thread.edited.items() if asked.get(name) == own}
     betas = list(dict.fromkeys([*asked["betas"], *thread.betas]))
     request = blocks.without(asked, *same) | given(same) | {"betas": betas}
     cursor, edits = thread.cursor.copy().see(*asked["messages"]), lineage.standing.edits
     return Outgoing(
-        policy, lineage, asked, request, cursor, edits, rounds[-1].content, thread.advisor
+        policy, claim, lineage, asked, request, cursor, edits, rounds[-1].content, thread.advisor
     )
 
 

@@ -14,7 +14,7 @@ Counter = Callable[[Message], int]
 
 def rough_tokens(message: Message) -> int:
     """About three bytes of JSON to a token, which errs on the high side for prose."""
-    return len(json.dumps(message)) // 3
+    return len(json.dumps(message, default=str)) // 3
 
 
 def rough_size(messages: Messages) -> int:

@@ -2,11 +2,15 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from decimal import Decimal
 from typing import Literal
 
 from attrs import frozen
 
-from ..wire.blocks import ADVISOR_RESULT, Block, field, is_advice, is_advisor_block, is_advisor_call
+from ..spend.ledger import Usage
+from ..spend.prices import ZERO
+from ..wire.blocks import Block, field, is_advice, is_advisor_block, is_advisor_call
+from ..wire.responses import Tokens
 from .tables import Transition
 
 log = logging.getLogger("advisor_fsm")
@@ -32,6 +36,9 @@ class Consultation:
         advice: The advice, unless it is encrypted.
         encrypted: Whether only the server can read the advice.
         error_code: The API's code, if it failed.
+        model: The advisor's model.
+        tokens, cost: What it used, and that in US dollars. They are None until the response's usage
+            has come, which is after a stream's events and never if it breaks off.
     """
 
     id: str
@@ -39,6 +46,9 @@ class Consultation:
     advice: str | None = None
     encrypted: bool = False
     error_code: str | None = None
+    model: str | None = None
+    tokens: Tokens | None = None
+    cost: Decimal | None = None
 
     @property
     def cut(self) -> bool:
@@ -53,32 +63,39 @@ class Consultation:
 
 Event = Transition | Consultation
 Listener = Callable[[Event], object]
+UsageListener = Callable[[Usage, list[Consultation]], object]
 
 
-def _ending(block: Block) -> Consultation:
+def _ending(block: Block, model: str | None) -> Consultation:
     call_id, content = block["tool_use_id"], block.get("content")
     if not is_advice(block):
-        return Consultation(call_id, "failed", error_code=str(field(content, "error_code")))
+        code = str(field(content, "error_code"))
+        return Consultation(
+            call_id, "failed", error_code=code, model=model, tokens=Tokens(), cost=ZERO
+        )
     text = field(content, "text")
     return Consultation(
         call_id,
         "cut" if field(content, "stop_reason") == "max_tokens" else "advised",
         advice=text if isinstance(text, str) else None,
         encrypted=field(content, "type") == "advisor_redacted_result",
+        model=model,
     )
 
 
-def consultations_in(blocks: Iterable[Block]) -> list[Consultation]:
-    ours = filter(is_advisor_block, blocks)
-    return [Consultation(b["id"], "started") if is_advisor_call(b) else _ending(b) for b in ours]
+def consultations_in(blocks: Iterable[Block], model: str | None) -> list[Consultation]:
+    return [
+        Consultation(b["id"], "started", model=model) if is_advisor_call(b) else _ending(b, model)
+        for b in filter(is_advisor_block, blocks)
+    ]
 
 
-def finished_in(blocks: Iterable[Block]) -> list[Consultation]:
-    return [_ending(block) for block in blocks if block["type"] == ADVISOR_RESULT]
+def ended(consultations: Iterable[Consultation]) -> list[Consultation]:
+    return [each for each in consultations if each.status != "started"]
 
 
-def abandoned(call_ids: Iterable[str]) -> list[Consultation]:
-    return [Consultation(call_id, "abandoned") for call_id in call_ids]
+def abandoned(call_ids: Iterable[str], model: str | None) -> list[Consultation]:
+    return [Consultation(call_id, "abandoned", model=model) for call_id in call_ids]
 
 
 def announce(events: Iterable[Event | str], listener: Listener | None) -> None:
@@ -96,8 +113,12 @@ def announce(events: Iterable[Event | str], listener: Listener | None) -> None:
             level = logging.DEBUG if event.status in ("started", "advised") else logging.INFO
             log.log(level, "Consultation %r: %s", event.id, event.status)
         if listener:
-            try:
-                listener(event)
-            except Exception:
-                # The move has happened, so it must not look refused to its caller.
-                log.exception("The listener raised an exception.")
+            tell(listener, event)
+
+
+def tell(listener: Callable[..., object], *news: object) -> None:
+    try:
+        listener(*news)
+    except Exception:
+        # The move has happened, so it must not look refused to its caller.
+        log.exception("The listener raised an exception.")

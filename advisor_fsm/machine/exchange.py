@@ -1,36 +1,50 @@
 """One request and what comes back of it, and what that spent."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from attrs import Factory, define
+import attrs
+from attrs import Factory, define, evolve
 
 from ..history.calls import OpenCalls
 from ..history.cursor import Cursor
-from ..spend.account import Reservation
+from ..history.edits import Messages
+from ..history.trimming import rough_size
+from ..spend import estimates
+from ..spend.estimates import Estimate
 from ..spend.ledger import Ledger
-from ..wire.blocks import Block, field, is_advisor_block, is_advisor_call
+from ..spend.prices import billed
+from ..wire.blocks import Block, Request, field, is_advisor_block, is_advisor_call, reply_start
 from ..wire.frozen import copy_fields
-from ..wire.responses import PAUSES, Response
+from ..wire.responses import PAUSES, Response, Tokens
 from ..wire.stream import Stream
-from .events import Consultation, abandoned, consultations_in
+from .events import Consultation, abandoned, consultations_in, ended
 
 
 @define(eq=False)
 class Exchange:
     """A request in flight, and its stream so far."""
 
-    model: str
+    request: Request = attrs.field(repr=False)
+    """Only its parameters are read. They may hold credentials."""
     advisor: Block | None
     """The advisor's entry in the request's `tools`."""
     cursor: Cursor
     """At the end of the request's history."""
+    advisor_model: str | None
+    """The conversation's advisor, even where this request goes without it."""
     calls: OpenCalls = Factory(lambda self: self.cursor.open_calls.copy(), takes_self=True)
     stream: Stream = Factory(Stream)
     copy = copy_fields
 
-    def reservation(self, context_tokens: int) -> Reservation:
+    @property
+    def model(self) -> str:
+        return str(self.request.get("model"))
+
+    def reservation(self, size: int) -> Estimate:
         max_uses = None if self.cursor.advisor_removed else field(self.advisor, "max_uses")
-        return reservation_for(max_uses, self.cursor, self.advisor, context_tokens)
+        calls = calls_allowed(max_uses, self.cursor)
+        return estimates.of_request(self.request, self.advisor, calls, size)
 
     def calls_after(self, event: Block) -> OpenCalls:
         """The calls that would be open after a stream event. Raises if it is out of order."""
@@ -45,53 +59,117 @@ class Exchange:
         withdrawn = self.stream.withdrawn_by(event)
         self.stream.add(event)
         if withdrawn and self.calls.pop(withdrawn.get("id", ""), None):
-            return abandoned([withdrawn["id"]] if is_advisor_call(withdrawn) else [])
+            return abandoned(
+                [withdrawn["id"]] if is_advisor_call(withdrawn) else [], self.advisor_model
+            )
         for block in content[shown:]:
             self.calls.see(block)
-        return consultations_in(content[shown:])
+        return consultations_in(content[shown:], self.advisor_model)
 
 
-def reservation_for(
-    max_uses: int | None, cursor: Cursor, advisor: Block | None, context_tokens: int
-) -> Reservation:
+def calls_allowed(max_uses: int | None, cursor: Cursor) -> int:
     """The consultations that a request allows. With no `max_uses`, those that it carries."""
-    calls = max_uses - cursor.used if max_uses else len(cursor.open_calls.advisor_ids)
-    return Reservation(max(calls, 0), advisor, context_tokens)
+    return max(max_uses - cursor.used, 0) if max_uses else len(cursor.open_calls.advisor_ids)
+
+
+def request_size(request: Request, messages: Messages, known: int) -> int:
+    """A high estimate of a request's tokens. `known` is the context of the last reply, or 0."""
+    end = len(messages) if known else 0
+    while end and messages[end - 1]["role"] != "assistant":
+        end -= 1
+    # The head may have changed since, so it is counted again.
+    head = {name: request.get(name) for name in ("system", "tools")}
+    return known + rough_size([head, *messages[reply_start(messages, end) :]])
 
 
 class Settlement(NamedTuple):
     spent: Ledger
-    events: list[Consultation]
+    events: Sequence[Consultation] = ()
     """Those that the stream has not shown already."""
-    removal_was_ignored: bool
+    ended: Sequence[Consultation] = ()
+    """Each consultation whose result came, with its cost."""
+    removal_was_ignored: bool = False
 
 
 def settle(
-    exchange: Exchange, response: Response | None, context_tokens: int, *, lost: bool = False
+    exchange: Exchange, response: Response | None, size: Callable[[], int], *, lost: bool = False
 ) -> Settlement:
     """What an exchange spent.
 
     `response` is all that arrived, and has a stop reason only if it is whole. `lost` means that the
-    server may have done more than that. `context_tokens` is about the size of the request.
+    server may have done more than that. `size` gives the `request_size`, which is seldom needed.
     """
     if lost and not (response or exchange.stream.has_begun):
         # Unknown means spent.
-        return Settlement(exchange.reservation(context_tokens).as_spent(), [], False)
-    spent, content = Ledger(), response.content if response else ()
+        return Settlement(exchange.reservation(size()).as_spent())
+    spent, content, model = Ledger(), response.content if response else (), exchange.advisor_model
     if response:
-        spent.record(response, exchange.advisor, context_tokens)
-    if not (lost or exchange.calls or any(map(is_advisor_block, content))):
-        return Settlement(spent, [], False)
+        spent.record(response, model)
+    is_reported = not response or (bool(response.entries) and not spent.unpriced_calls)
+    if is_reported and not (lost or exchange.calls or any(map(is_advisor_block, content))):
+        return Settlement(_or_reserved(spent, exchange, size))
     unseen = content[len(exchange.stream.content) :]
     still_open = exchange.calls.after(unseen).advisor_ids
-    if lost:
-        spent.unconfirmed_calls = len(still_open)
-        spent.add_unpriced(len(still_open), exchange.advisor, context_tokens)
+    if lost or not is_reported:
+        _add_unreported(spent, exchange, response, size, len(still_open) if lost else 0, lost=lost)
     if not response or not response.stop_reason:
         # The calls that the request carried will be sent again.
         still_open = [each for each in still_open if each not in exchange.cursor.open_calls]
     elif response.stop_reason in (*PAUSES, "tool_use"):
         still_open = []
     is_removed = bool(exchange.advisor) and exchange.cursor.advisor_removed
-    events = [*consultations_in(unseen), *abandoned(still_open)]
-    return Settlement(spent, events, is_removed and any(map(is_advisor_call, content)))
+    shown = _priced(consultations_in(content, model), response) if response else []
+    seen = len(shown) - sum(map(is_advisor_block, unseen))
+    return Settlement(
+        _or_reserved(spent, exchange, size),
+        [*shown[seen:], *abandoned(still_open, model)],
+        ended(shown),
+        is_removed and any(map(is_advisor_call, content)),
+    )
+
+
+def _add_unreported(
+    spent: Ledger,
+    exchange: Exchange,
+    response: Response | None,
+    size: Callable[[], int],
+    open_calls: int,
+    *,
+    lost: bool,
+) -> None:
+    """Estimate what a response shows and its usage lacks, and the calls that it left running."""
+    request, advice = exchange.request, spent.unpriced_calls
+    entries, content = (response.entries, response.content) if response else ([], ())
+    context = spent.context_tokens or size()
+    calls = estimates.of_calls(request, exchange.advisor, advice + open_calls, context)
+    spent.add(calls._replace(calls=open_calls).as_spent())
+    # A stream reports its first reading at its start, and all else with its stop reason.
+    if entries and (not lost or field(exchange.stream.message, "stop_reason")):
+        return
+    written = sum(_written(block) for block in [*content, *exchange.stream.pieces()])
+    unreported = max(0, written - sum(tokens.output for *_, tokens in entries))
+    readings = [Tokens(output=unreported), *[Tokens(context)] * (advice + (not entries))]
+    spent.add(estimates.of_executor(request, readings).as_spent())
+
+
+def _written(block: Block) -> int:
+    """About the tokens that the executor wrote for a block."""
+    return rough_size([block[name] for name in ("text", "thinking", "input") if block.get(name)])
+
+
+def _or_reserved(spent: Ledger, exchange: Exchange, size: Callable[[], int]) -> Ledger:
+    """A response from a model with no price counts as the most that its request could cost."""
+    if spent.cost is None:
+        spent.budgeted_total += exchange.reservation(size()).total_cost
+    return spent
+
+
+def _priced(consultations: list[Consultation], response: Response) -> list[Consultation]:
+    """Each piece of advice has an entry in the usage. Earlier ones are of a discarded output."""
+    entries = [entry for entry in response.entries if entry[0] == "advisor_message"]
+    advised = [at for at, each in enumerate(consultations) if each.status in ("advised", "cut")]
+    if len(entries) >= len(advised):
+        for at, (_, model, tokens) in zip(advised[::-1], entries[::-1], strict=False):
+            cost = billed(model, tokens, response.usage, advising=True)
+            consultations[at] = evolve(consultations[at], model=model, tokens=tokens, cost=cost)
+    return consultations

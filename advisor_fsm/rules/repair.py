@@ -33,6 +33,8 @@ class Change:
 
 @frozen
 class Repair:
+    """What `repair` returns: the mended `request`, and its `changes`."""
+
     request: Any = field(repr=False)  # It may hold credentials.
     changes: list[Change]
 

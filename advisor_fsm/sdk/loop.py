@@ -17,12 +17,11 @@ from ..conversation.core import ToolCall
 from ..errors import ConfigError, InvalidInput, InvalidTransition, StepLimitError
 from ..machine.events import log
 from ..machine.tables import State
-from ..wire.blocks import Request, field
+from ..wire.blocks import field
 from ..wire.frozen import as_data, thaw
 from .retrying import Sender
 
 Tools = Mapping[str, Callable[..., Any]]
-Step = Request | ToolCall
 _RUNNING: set[Conversation] = set()
 _RESULT_BLOCKS = ("text", "image", "document", "search_result", "tool_reference")
 
@@ -41,7 +40,7 @@ def run(
 
     Args:
         chat: The conversation. Ctrl-C interrupts its turn.
-        client: An SDK client.
+        client: An SDK client. The scopes around the call, and any that it is bound to, are charged.
         tools: A function for each tool's name, called with the input as keywords. Its exception
             becomes an error result.
         stream: Whether to stream the responses.
@@ -54,20 +53,21 @@ def run(
     Raises:
         StepLimitError: A limit was reached. The conversation can be run again.
         ConfigError: A tool is async, or the client sends requests that a budget could not count.
+        BudgetError: A `max_total_cost` is reached, or a scope's store failed. Nothing was sent.
         anthropic.APIError: A request failed and was not cured. It can be sent again.
     """
     if any(map(inspect.iscoroutinefunction, (tools or {}).values())):
         raise ConfigError("An async tool needs arun.")
-    sender = Sender(chat, client)
+    sender, stream = Sender(chat, client), stream or bool(on_event)
     with _running(chat):
-        for step in _steps(chat, stream or bool(on_event), max_steps, max_pauses):
-            if isinstance(step, ToolCall):
+        for step in _steps(chat, max_steps, max_pauses):
+            if step:
                 with _error_as_result(chat, step):
                     _answer(chat, step, _bound(tools, step)())
                 continue
-            with sender.failure_reported():
-                response: Any = sender.messages.create(**step)
-                if not step["stream"]:
+            with sender.charge() as request, sender.failure_reported():
+                response: Any = sender.messages.create(**request | {"stream": stream})
+                if not stream:
                     chat.receive(response)
                     continue
                 with response:
@@ -98,33 +98,35 @@ async def arun(
         `chat.text`.
 
     Raises:
-        StepLimitError, anthropic.APIError: As for `run`.
+        StepLimitError, BudgetError, anthropic.APIError: As for `run`.
     """
-    sender = Sender(chat, client)
+    sender, stream = Sender(chat, client), stream or bool(on_event)
     with _running(chat):
-        for step in _steps(chat, stream or bool(on_event), max_steps, max_pauses):
-            if isinstance(step, ToolCall):
+        for step in _steps(chat, max_steps, max_pauses):
+            if step:
                 with _error_as_result(chat, step):
                     call = _bound(tools, step)
                     is_async = inspect.iscoroutinefunction(call)
                     result = call() if is_async else await to_thread.run_sync(call)
                     _answer(chat, step, await result if inspect.isawaitable(result) else result)
                 continue
-            with sender.failure_reported():
-                response: Any = await sender.messages.create(**step)
-                if not step["stream"]:
-                    chat.receive(response)
-                    continue
-                async with response:
-                    async for event in response:
-                        if inspect.isawaitable(shown := _feed(chat, event, on_event)):
-                            await shown
+            async with sender.charge() as request:
+                with sender.failure_reported():
+                    response: Any = await sender.messages.create(**request | {"stream": stream})
+                    if not stream:
+                        chat.receive(response)
+                        continue
+                    async with response:
+                        async for event in response:
+                            if inspect.isawaitable(shown := _feed(chat, event, on_event)):
+                                await shown
             if wait := sender.wait:
                 await anyio.sleep(wait)
     return chat.text
 
 
-def _steps(chat: Conversation, stream: bool, max_steps: int, max_pauses: int) -> Iterator[Step]:
+def _steps(chat: Conversation, max_steps: int, max_pauses: int) -> Iterator[ToolCall | None]:
+    """Each call to run, and None for each request to send."""
     steps = pauses = 0
     while True:
         yield from chat.pending_tool_calls
@@ -134,7 +136,7 @@ def _steps(chat: Conversation, stream: bool, max_steps: int, max_pauses: int) ->
         if steps > max_steps or pauses > max_pauses:
             limit = f"max_steps={max_steps}" if steps > max_steps else f"max_pauses={max_pauses}"
             raise StepLimitError(f"The turn is not over after {limit}. Run again, or interrupt().")
-        yield chat.next_request() | {"stream": stream}
+        yield None
 
 
 def _feed(chat: Conversation, event: Any, on_event: Callable[[Any], object] | None) -> object:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
-from typing import Any, Self
+from typing import Any, TypeVar
 
 import anthropic
 import httpx2
@@ -15,18 +15,23 @@ from ..errors import BudgetError, ConfigError
 from ..governor import MEMORY, MEMORY_BYTES, Governor
 from ..governor.attempt import Attempt
 from ..governor.outgoing import ReplayNeeded
-from ..machine.events import Listener, log
+from ..governor.shelf import Shelver
+from ..machine.events import Listener, UsageListener, log
 from ..rules.refusal import Refusal
-from ..spend.budget import Budget, tightest
+from ..spend.account import Account
+from ..spend.around import scopes_around
+from ..spend.budget import Budget
 from ..spend.ledger import Usage
-from ..spend.scope import Scope, accounts_around
 from ..wire.advisor import Advisor
 from ..wire.blocks import Request, split_betas, without
 from . import clients
+from .charging import refuse_a_second_charge
 from .watching import watch
 
 _BETAS, _NAME, _USE = "anthropic-beta", "advisor-conversation", "advisor-use"
 _MESSAGES, _COUNT_TOKENS = "/v1/messages", "/v1/messages/count_tokens"
+_BATCHES = "/v1/messages/batches"
+Client = TypeVar("Client")
 
 
 class AdvisorMiddleware(anthropic.Middleware):
@@ -40,8 +45,10 @@ class AdvisorMiddleware(anthropic.Middleware):
         budget: Limits for each conversation, and for each `Scope` that has none of its own.
         repair: Whether to mend a request that the API would refuse.
         listener: Called with each `Consultation`.
+        on_usage: Called as each request ends, with its `Usage` and its priced consultations.
+        store: A `Store` for what it remembers, which then outlasts a restart and is shared.
         platform: Where requests go. By default it is read from the client and the model id.
-        memory, memory_bytes: The most responses to remember, and the most bytes for that.
+        memory, memory_bytes: Without a store, the most responses to remember, and the most bytes.
 
     Raises:
         ConfigError: An argument is of the wrong kind. A request raises it for a pair of models that
@@ -56,13 +63,22 @@ class AdvisorMiddleware(anthropic.Middleware):
         *,
         repair: bool = True,
         listener: Listener | None = None,
+        on_usage: UsageListener | None = None,
+        store: Shelver | None = None,
         platform: str | None = None,
         memory: int = MEMORY,
         memory_bytes: int = MEMORY_BYTES,
     ) -> None:
-        policy = {"repair": repair, "platform": platform, "listener": listener}
-        self._governor = Governor(advisor, budget or Budget(), memory, memory_bytes, **policy)
-        self._scopes: tuple[Scope, ...] = ()
+        policy = {
+            "repair": repair,
+            "platform": platform,
+            "listener": listener,
+            "on_usage": on_usage,
+        }
+        self._governor = Governor(
+            advisor, budget or Budget(), memory, memory_bytes, store, **policy
+        )
+        self._scopes: tuple[Account, ...] = ()
 
     @property
     def usage(self) -> Usage:
@@ -74,13 +90,19 @@ class AdvisorMiddleware(anthropic.Middleware):
         if (body := self._body(request)) is None:
             return call_next(_rebuilt(request, None))
         attempt = None
-        for _ in range(2):
-            with self._attempt(request, body, call_next, attempt) as attempt:
-                response = call_next(_rebuilt(request, attempt.request))
-                if response.status_code == 400:
-                    response.http_response.read()
-                if not _is_cured(attempt, response):
-                    break
+        with _replay_as_the_api_asks(request):
+            for _ in range(2):
+                policy = self._policy(request, body, call_next)
+                attempt = self._governor.start(body, attempt, **policy)
+                try:
+                    with _failure_reported(attempt, is_free=policy["is_free"]):
+                        response = call_next(_rebuilt(request, attempt.request))
+                        if response.status_code == 400:
+                            response.http_response.read()
+                        if not _is_cured(attempt, response):
+                            break
+                finally:
+                    attempt.save()
         return response
 
     async def handle_async(
@@ -90,26 +112,27 @@ class AdvisorMiddleware(anthropic.Middleware):
         if (body := self._body(request)) is None:
             return await call_next(_rebuilt(request, None))
         attempt = None
-        for _ in range(2):
-            with self._attempt(request, body, call_next, attempt) as attempt:
-                response = await call_next(_rebuilt(request, attempt.request))
-                if response.status_code == 400:
-                    await response.http_response.aread()
-                if not _is_cured(attempt, response):
-                    break
+        with _replay_as_the_api_asks(request):
+            for _ in range(2):
+                policy = self._policy(request, body, call_next)
+                attempt = await self._governor.astart(body, attempt, **policy)
+                try:
+                    with _failure_reported(attempt, is_free=policy["is_free"]):
+                        response = await call_next(_rebuilt(request, attempt.request))
+                        if response.status_code == 400:
+                            await response.http_response.aread()
+                        if not _is_cured(attempt, response):
+                            break
+                finally:
+                    await attempt.asave()
         return response
-
-    def _inside(self, scope: Scope) -> Self:
-        """For `Scope.bind`: the same middleware, which also charges this scope."""
-        bound = copy(self)
-        bound._scopes = (*self._scopes, scope)
-        return bound
 
     def _body(self, request: APIRequest) -> Request | None:
         """The body of a request that carries a history, with its betas. None for any other."""
-        if request.method.lower() != "post" or not _path(request).endswith(
-            (_MESSAGES, _COUNT_TOKENS)
-        ):
+        path = _path(request) if request.method.lower() == "post" else ""
+        if path.endswith(_BATCHES) and self._limits().max_total_cost is not None:
+            raise BudgetError("max_total_cost cannot be held on a batch, whose cost comes later.")
+        if not path.endswith((_MESSAGES, _COUNT_TOKENS)):
             return None
         body = request.json
         if body is None and isinstance(request.options.content, bytes):
@@ -117,12 +140,14 @@ class AdvisorMiddleware(anthropic.Middleware):
                 body = json.loads(request.options.content)
         if isinstance(body, dict):
             return {**body, "betas": split_betas(_headers(request).get(_BETAS, ""))}
-        budgets = (scope.budget for scope in accounts_around(self._scopes))
-        if tightest(self._governor.policy.budget, *budgets).is_limited:
+        if self._limits().is_limited:
             raise BudgetError("The budget cannot be held on a body that cannot be read.")
         return None
 
-    def _policy(self, request: APIRequest, call_next: Any) -> dict[str, Any]:
+    def _limits(self) -> Budget:
+        return self._governor.policy._replace(scopes=scopes_around(self._scopes)).limits
+
+    def _policy(self, request: APIRequest, body: Request, call_next: Any) -> dict[str, Any]:
         """What the request's headers, its client and its scopes add to the governor's policy."""
         policy, client = self._governor.policy, clients.client_behind(call_next)
         headers = _headers(request)
@@ -132,30 +157,70 @@ class AdvisorMiddleware(anthropic.Middleware):
                 f"The header {_USE} must be on or off, and {_NAME} must not be empty."
             )
         clients.check_order(client, self)
+        scopes, is_free = scopes_around(self._scopes), _path(request).endswith(_COUNT_TOKENS)
+        if not is_free:
+            refuse_a_second_charge(body, scopes)
         return {
             "advisor": policy.advisor if use == "on" else None,
             "platform": policy.platform or clients.platform_of(client),
             "name": name,
-            "scopes": accounts_around(self._scopes),
+            "scopes": scopes,
+            "is_free": is_free,
             "host_drops": "pydantic-ai" in headers.get("user-agent", ""),
         }
 
-    @contextmanager
-    def _attempt(
-        self, request: APIRequest, body: Request, call_next: Any, after: Attempt | None
-    ) -> Iterator[Attempt]:
-        try:
-            attempt = self._governor.start(body, after, **self._policy(request, call_next))
-            if _path(request).endswith(_COUNT_TOKENS):
-                attempt.cancel()
-            try:
-                yield attempt
-            except BaseException as error:
-                attempt.fail(error)
-                raise
-        except ReplayNeeded as reason:
-            log.info("Asking for the thread to be replayed: %s.", reason)
-            raise _thread_not_found(request, str(reason)) from None
+
+_FOR_BOUND_CLIENTS = AdvisorMiddleware()
+"""One for all, so that it knows a conversation again however often its client is bound."""
+
+
+def bound(client: Client, scope: Account) -> Client:
+    """`Scope.bind`: the client with the same middleware, which also charges this scope."""
+    sdk: Any = client
+    if not isinstance(chain := getattr(sdk, "middleware", None), list | tuple):
+        raise ConfigError(f"bind needs a client of the anthropic SDK, not {type(client).__name__}.")
+    chain = list(chain)
+    if not any(isinstance(each, AdvisorMiddleware) for each in chain):
+        chain.append(_FOR_BOUND_CLIENTS)
+    for at, each in enumerate(chain):
+        if isinstance(each, AdvisorMiddleware):
+            chain[at] = copy(each)
+            chain[at]._scopes = (*each._scopes, scope)
+    copied: Client = sdk.with_options(middleware=chain)
+    return copied
+
+
+def unbound(client: Client) -> tuple[Client, tuple[Account, ...]]:
+    """For `run`: the client, and the scopes around it that no middleware of the host's charges."""
+    sdk: Any = client
+    chain = list(getattr(sdk, "middleware", ()))
+    ours = next((each for each in chain if isinstance(each, AdvisorMiddleware)), None)
+    if ours is None:
+        return client, scopes_around()
+    if ours._governor is not _FOR_BOUND_CLIENTS._governor:
+        return client, ()
+    chain.remove(ours)
+    return sdk.with_options(middleware=chain), scopes_around(ours._scopes)
+
+
+@contextmanager
+def _failure_reported(attempt: Attempt, *, is_free: bool) -> Iterator[None]:
+    if is_free:
+        attempt.cancel()
+    try:
+        yield
+    except BaseException as error:
+        attempt.fail(error)
+        raise
+
+
+@contextmanager
+def _replay_as_the_api_asks(request: APIRequest) -> Iterator[None]:
+    try:
+        yield
+    except ReplayNeeded as reason:
+        log.info("Asking for the thread to be replayed: %s.", reason)
+        raise _thread_not_found(request, str(reason)) from None
 
 
 def _path(request: APIRequest) -> str:

@@ -11,26 +11,32 @@ from anthropic import APIRequest
 from ..conversation import Conversation
 from ..errors import ConfigError, ProtocolError
 from ..machine.failure import may_have_run
-from ..machine.tables import AdvisorState
+from ..spend.budget import tightest
+from .charging import Charge
 from .clients import SENDS_ITS_OWN
+from .middleware import unbound
 
 
 class Sender:
-    """Chooses the client for each request of one run, and reports its failure."""
+    """Chooses the client and the scopes for each request of one run, and reports its failure."""
 
     def __init__(self, chat: Conversation, client: Any) -> None:
-        self._chat, self._client = chat, client
+        self._chat, (self._client, self._scopes) = chat, unbound(client)
         # Otherwise it is a test's stand-in, which has no retries to take over.
         self._is_sdk = isinstance(getattr(client, "max_retries", None), int)
         self._guarded: Any = None
         self._lost: list[Exception] = []
-        if chat.advisor and chat.budget.is_limited:
+        limits = tightest(chat.budget, *(scope.budget for scope in self._scopes))
+        if limits.max_total_cost is not None or (chat.advisor and limits.is_limited):
             self._refuse_unseen_requests()
+
+    def charge(self) -> Charge:
+        return Charge(self._chat, self._scopes, {}, False)
 
     @property
     def messages(self) -> Any:
         client = self._client
-        if self._chat.advisor_state is AdvisorState.OFF or not self._can_guard:
+        if not self._can_guard:
             return client.beta.messages
         if self._guarded is None:
             self._guarded = client.with_options(middleware=[_Guard(client), *client.middleware])
@@ -72,6 +78,9 @@ class Sender:
         except Exception as error:
             if not chat.request_token or not chat.fail(error):
                 raise
+        except BaseException:
+            chat.interrupt()  # Before the charge ends, so that it keeps what was shown.
+            raise
 
 
 class _Lost(Exception):

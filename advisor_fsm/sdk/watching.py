@@ -59,27 +59,35 @@ class _Tee(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         try:
             for chunk in self._source.iter_bytes():
                 self.take(chunk)
+                self._attempt.save()
                 yield chunk
         finally:
             self.end()
+            self._attempt.save()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         try:
             async for chunk in self._source.aiter_bytes():
                 self.take(chunk)
+                await self._attempt.asave()
                 yield chunk
         finally:
             self.end()
+            await self._attempt.asave()
 
     def close(self) -> None:
         self.end()
+        self._attempt.save()
         self._source.close()
 
     async def aclose(self) -> None:
         self.end()
+        await self._attempt.asave()
         await self._source.aclose()
 
-    __del__ = end
+    def __del__(self) -> None:
+        self.end()
+        self._attempt.save(later=True)  # The collector runs anywhere, so it must not wait.
 
 
 def _parsed(data: bytes) -> Any:

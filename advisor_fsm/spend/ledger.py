@@ -6,20 +6,22 @@ from decimal import Decimal
 from attrs import Factory, define, evolve, frozen
 
 from ..wire.blocks import ADVISOR_RESULT, Block, field, is_advice
-from ..wire.models import lookup
 from ..wire.responses import Response, Tokens
-from .prices import BATCH_FACTOR, US_FACTOR, WEB_SEARCH, price
+from .prices import WEB_SEARCH, ZERO, billed
 
-_ZERO = Decimal(0)
+Cost = Decimal | None
+"""In US dollars. None if a price is not known."""
 
 
 @frozen
 class ModelUsage:
+    """One model's tokens, and their cost."""
+
     input_tokens: int
     output_tokens: int
     cache_read_tokens: int
     cache_write_tokens: int
-    cost: Decimal | None
+    cost: Cost
 
 
 @frozen
@@ -27,15 +29,21 @@ class Usage:
     """What the API has reported so far. A cost is in US dollars, or None if a price is unknown."""
 
     by_model: Mapping[str, ModelUsage]
-    cost: Decimal | None
-    advisor_cost: Decimal | None
+    cost: Cost
+    advisor_cost: Cost
     advisor_calls: int
     """Consultations that gave advice."""
     unconfirmed_calls: int
     """Calls that may have been billed, in requests that were lost or broke off."""
     unpriced_calls: int
-    """Calls of either kind whose tokens were never reported, so that no cost includes them."""
+    """Calls of either kind whose tokens were never reported, so that `cost` lacks them."""
     context_tokens: int
+    estimated_cost: Cost
+    """`cost`, and an estimate for what stopped and lost requests never reported."""
+    unconfirmed_cost: Cost
+    """What `max_total_cost` counts besides `cost`: the most that is assumed for the unreported."""
+    estimated_advisor_only_cost: Cost
+    """The executor's reported work at the advisor's prices, with no consultations."""
 
 
 @define
@@ -46,14 +54,14 @@ class _Row:
     output: int = 0
     cache_read: int = 0
     cache_write: int = 0
-    cost: Decimal | None = _ZERO
+    cost: Cost = ZERO
 
-    def add(self, tokens: "Tokens | _Row", cost: Decimal | None) -> None:
+    def add(self, tokens: "Tokens | _Row", cost: Cost) -> None:
         self.input += tokens.input
         self.output += tokens.output
         self.cache_read += tokens.cache_read
         self.cache_write += tokens.cache_write
-        self.cost = None if cost is None or self.cost is None else self.cost + cost
+        self.cost = _sum(self.cost, cost)
 
 
 @define
@@ -65,8 +73,13 @@ class Ledger:
     advisor_calls: int = 0
     unconfirmed_calls: int = 0
     unpriced_calls: int = 0
-    assumed_cost: Decimal = _ZERO
+    assumed_cost: Decimal = ZERO
     """The most that the unpriced calls can have cost, for `max_cost` to go by."""
+    budgeted_total: Decimal = ZERO
+    """What counts against `max_total_cost`: all known costs, and the most for the others."""
+    unreported_cost: Decimal = ZERO
+    """What the tokens that were never reported have probably cost."""
+    advisor_only_cost: Cost = ZERO
     context_tokens: int = 0
 
     @classmethod
@@ -75,48 +88,45 @@ class Ledger:
             stored[role] = {model: _Row(**row) for model, row in stored[role].items()}
         return cls(**stored)
 
-    def record(
-        self, response: Response, tool: Block | None = None, context_tokens: int = 0
-    ) -> None:
-        """Add one response. The other two are its request's, to price unreported advice by."""
+    def record(self, response: Response, advisor: str | None = None) -> None:
+        """Add what one response reports. `advisor` is the model to compare the cost with."""
         entries, usage, content = response.entries, response.usage, response.content
         refused = response.stop_reason == "refusal"
-        priced = 0
+        priced, is_reread = 0, False
         served_by = entries[-1][1] if entries and entries[-1][0] == "fallback_message" else None
         for kind, model, tokens in entries:
-            advising = kind == "advisor_message"
-            priced += advising
+            if kind == "advisor_message":
+                priced, is_reread = priced + 1, True
+                cost = billed(model, tokens, usage, advising=True)
+                self._charge(self.advisors, model, tokens, cost, ZERO)
+                continue
             if kind in ("message", "fallback_message"):
                 self.context_tokens = tokens.prompt
                 if not tokens.output and (refused or served_by not in (None, model)):
                     continue
-            rows = self.advisors if advising else self.executors
-            row = rows.get(model) or rows.setdefault(model, _Row())
-            row.add(tokens, _billed(model, tokens, usage, advising))
+            # On its own, the advisor would not read the context again after a consultation.
+            work, is_reread = Tokens(output=tokens.output) if is_reread else tokens, False
+            cost = billed(model, tokens, usage)
+            alone = billed(advisor, work, usage) if advisor else cost
+            self._charge(self.executors, model, tokens, cost, alone)
         searches = field(usage, "server_tool_use", "web_search_requests")
         if searches and type(searches) is int:
             payer = next((m for k, m, _ in entries[::-1] if k != "advisor_message"), "unknown")
-            self.executors.setdefault(payer, _Row()).add(Tokens(), searches * WEB_SEARCH)
+            fee = searches * WEB_SEARCH
+            self._charge(self.executors, payer, Tokens(), fee, fee)
         results = [block for block in content if block["type"] == ADVISOR_RESULT]
         if results or priced:
             # A discarded output may lack the results of consultations that its usage shows.
             advice = sum(map(is_advice, results)) + max(0, priced - len(results))
             self.advisor_calls += advice
-            self.add_unpriced(advice - priced, tool, context_tokens)
+            self.unpriced_calls += max(0, advice - priced)
 
-    def add_earlier(self, calls: int, tool: Block | None, context_tokens: int) -> None:
-        """Count consultations that were found in a history."""
-        self.advisor_calls += calls
-        self.add_unpriced(calls, tool, context_tokens)
-
-    def add_unpriced(self, calls: int, tool: Block | None, context_tokens: int = 0) -> None:
-        if calls <= 0:
-            return
-        self.unpriced_calls += calls
-        if tool:
-            output = tool.get("max_tokens") or lookup(tool["model"]).max_output
-            most = price(tool["model"], Tokens(max(context_tokens, self.context_tokens), output))
-            self.assumed_cost += calls * (most or _ZERO)
+    def _charge(
+        self, rows: dict[str, _Row], model: str, tokens: Tokens, cost: Cost, alone: Cost
+    ) -> None:
+        (rows.get(model) or rows.setdefault(model, _Row())).add(tokens, cost)
+        self.budgeted_total += cost or ZERO
+        self.advisor_only_cost = _sum(self.advisor_only_cost, alone)
 
     def add(self, other: "Ledger") -> None:
         for own, theirs in ((self.executors, other.executors), (self.advisors, other.advisors)):
@@ -126,10 +136,17 @@ class Ledger:
         self.unconfirmed_calls += other.unconfirmed_calls
         self.unpriced_calls += other.unpriced_calls
         self.assumed_cost += other.assumed_cost
+        self.budgeted_total += other.budgeted_total
+        self.unreported_cost += other.unreported_cost
+        self.advisor_only_cost = _sum(self.advisor_only_cost, other.advisor_only_cost)
         self.context_tokens = other.context_tokens or self.context_tokens
 
     @property
-    def advisor_cost(self) -> Decimal | None:
+    def cost(self) -> Cost:
+        return _total([*self.executors.values(), *self.advisors.values()])
+
+    @property
+    def advisor_cost(self) -> Cost:
         return _total(self.advisors.values())
 
     @property
@@ -140,7 +157,7 @@ class Ledger:
     @property
     def budgeted_cost(self) -> Decimal:
         """What counts against `max_cost`, where `advisor_cost` is known."""
-        return (self.advisor_cost or _ZERO) + self.assumed_cost
+        return (self.advisor_cost or ZERO) + self.assumed_cost
 
     def summary(self) -> Usage:
         by_model = {}
@@ -149,9 +166,19 @@ class Ledger:
             counts = [(row.input, row.output, row.cache_read, row.cache_write) for row in rows]
             fresh, output, read, written = map(sum, zip(*counts, strict=True))
             by_model[model] = ModelUsage(fresh, output, read, written, _total(rows))
-        cost = _total([*self.executors.values(), *self.advisors.values()])
-        calls = self.advisor_calls, self.unconfirmed_calls, self.unpriced_calls
-        return Usage(by_model, cost, self.advisor_cost, *calls, self.context_tokens)
+        cost = self.cost
+        return Usage(
+            by_model,
+            cost,
+            self.advisor_cost,
+            self.advisor_calls,
+            self.unconfirmed_calls,
+            self.unpriced_calls,
+            self.context_tokens,
+            estimated_cost=_sum(cost, self.unreported_cost),
+            unconfirmed_cost=None if cost is None else self.budgeted_total - cost,
+            estimated_advisor_only_cost=self.advisor_only_cost,
+        )
 
     def plus(self, other: "Ledger") -> "Ledger":
         total = self.copy()
@@ -159,7 +186,7 @@ class Ledger:
         return total
 
     def of_the_advisor(self) -> "Ledger":
-        """All that a budget goes by, which for most responses is `NOTHING`."""
+        """All that `max_calls` and `max_cost` go by, which for most responses is `NOTHING`."""
         is_some = self.advisors or self.advisor_calls or self.unconfirmed_calls
         return evolve(self, executors={}, context_tokens=0) if is_some else NOTHING
 
@@ -172,14 +199,10 @@ class Ledger:
 NOTHING = Ledger()
 
 
-def _billed(model: str, tokens: Tokens, usage: Block, advising: bool) -> Decimal | None:
-    # Whether the batch discount reaches the advisor is not established, so it is not assumed.
-    cost = price(model, tokens, fast=not advising and usage.get("speed") == "fast")
-    if cost and not advising and usage.get("service_tier") == "batch":
-        cost *= BATCH_FACTOR
-    return cost * US_FACTOR if cost and usage.get("inference_geo") == "us" else cost
+def _sum(one: Cost, other: Cost) -> Cost:
+    return None if one is None or other is None else one + other
 
 
-def _total(rows: Iterable[_Row]) -> Decimal | None:
+def _total(rows: Iterable[_Row]) -> Cost:
     costs = [row.cost for row in rows]
-    return None if None in costs else sum(filter(None, costs), _ZERO)
+    return None if None in costs else sum(filter(None, costs), ZERO)

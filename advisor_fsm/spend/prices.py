@@ -6,14 +6,23 @@ from functools import lru_cache
 from time import time
 from typing import Any
 
+from ..wire.blocks import Block
 from ..wire.models import Rates, lookup
 from ..wire.responses import Tokens
 
-WEB_SEARCH = Decimal("0.01")
-BATCH_FACTOR = Decimal("0.5")
-US_FACTOR = Decimal("1.1")
+ZERO, WEB_SEARCH = Decimal(0), Decimal("0.01")
+_BATCH_FACTOR, _US_FACTOR = Decimal("0.5"), Decimal("1.1")
 _MILLION, _DAY = Decimal(1_000_000), 86_400
 _UNITS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
+
+
+def billed(model: str, tokens: Tokens, terms: Block, *, advising: bool = False) -> Decimal | None:
+    """`price`, on the `terms` of a response's usage, or of a request, which has the same keys."""
+    # Whether the batch discount reaches the advisor is not established, so it is not assumed.
+    cost = price(model, tokens, fast=not advising and terms.get("speed") == "fast")
+    if cost and not advising and terms.get("service_tier") == "batch":
+        cost *= _BATCH_FACTOR
+    return cost * _US_FACTOR if cost and terms.get("inference_geo") == "us" else cost
 
 
 def price(name: str, tokens: Tokens, *, fast: bool = False) -> Decimal | None:

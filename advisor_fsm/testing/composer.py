@@ -132,7 +132,12 @@ class Composer(ServerView):
         if detail not in ("", "cut"):
             return {"type": "advisor_tool_result_error", "error_code": detail}
         self._bill_executor("message")
-        self._bill("advisor_message", self.context + 1400, 1600, tool["model"])
+        self._bill(
+            "advisor_message",
+            self.context + 1400,
+            min(1600, tool.get("max_tokens") or 1600),
+            tool["model"],
+        )
         stop = {"stop_reason": "max_tokens" if detail else "end_turn"}
         if Model.named(tool["model"]).encrypts_advice:
             blob = f"fake.{self.account}.{self.serial()}"

@@ -37,6 +37,9 @@ class Ledger(TypedDict):
     unconfirmed_calls: int
     unpriced_calls: int
     assumed_cost: Decimal
+    budgeted_total: Decimal
+    unreported_cost: Decimal
+    advisor_only_cost: Decimal | None
     context_tokens: int
 
 
@@ -44,6 +47,7 @@ class Budget(TypedDict):
     max_calls: int | None
     max_cost: Decimal | None
     keep_history: bool
+    max_total_cost: Decimal | None
 
 
 class Settings(TypedDict):
@@ -88,12 +92,23 @@ class Cut(TypedDict):
     summary: str | None
 
 
+class Tokens(TypedDict):
+    input: int
+    output: int
+    cache_read: int
+    cache_write: int
+    cache_write_1h: int
+
+
 class Consultation(TypedDict):
     id: str
     status: Literal["started", "advised", "cut", "failed", "abandoned"]
     advice: str | None
     encrypted: bool
     error_code: str | None
+    model: str | None
+    tokens: Tokens | None
+    cost: Decimal | None
 
 
 class Snapshot(TypedDict):
@@ -116,6 +131,7 @@ class Snapshot(TypedDict):
     bound: bool
     distrust: bool
     ledger: Ledger
+    turn_ledger: Ledger
     consultations: list[Consultation]
     transcript: list[Block]
     messages: list[Any]
@@ -126,7 +142,8 @@ class Snapshot(TypedDict):
 class Scope(TypedDict):
     name: str | None
     budget: Budget | None
-    ledger: Ledger
+    ledger: Ledger | None
+    """None if a store holds it."""
 
 
 def _scope_with_a_budget(data: Block) -> Block:
@@ -134,9 +151,42 @@ def _scope_with_a_budget(data: Block) -> Block:
     return {"name": None, "budget": None, **without(data, "advice_ids")}
 
 
+def _ledger_with_totals(ledger: Block) -> Block:
+    """What the advisor alone would have cost is not known of spend that was not compared."""
+    rows = [*ledger["executors"].values(), *ledger["advisors"].values()]
+    total = sum(Decimal(row["cost"] or 0) for row in rows) + Decimal(ledger["assumed_cost"])
+    alone = None if rows else "0"
+    return ledger | {
+        "budgeted_total": str(total),
+        "unreported_cost": "0",
+        "advisor_only_cost": alone,
+    }
+
+
+def _budget_with_a_total(holder: Block) -> Block:
+    return holder | {"budget": holder["budget"] and {"max_total_cost": None, **holder["budget"]}}
+
+
+def _scope_with_totals(data: Block) -> Block:
+    return _budget_with_a_total(data) | {"ledger": _ledger_with_totals(data["ledger"])}
+
+
+def _snapshot_with_totals(data: Block) -> Block:
+    head, unpriced = data["head"], dict.fromkeys(("model", "tokens", "cost"))
+    counts = dict.fromkeys(("advisor_calls", "unconfirmed_calls", "unpriced_calls"), 0)
+    empty = {"executors": {}, "advisors": {}, "assumed_cost": "0", "context_tokens": 0, **counts}
+    return data | {
+        "settings": _budget_with_a_total(data["settings"]),
+        "head": head and head | {"settings": _budget_with_a_total(head["settings"])},
+        "ledger": _ledger_with_totals(data["ledger"]),
+        "turn_ledger": _ledger_with_totals(empty),
+        "consultations": [unpriced | each for each in data["consultations"]],
+    }
+
+
 MIGRATIONS: dict[Any, list[Callable[[Block], Block]]] = {
-    Snapshot: [],
-    Scope: [_scope_with_a_budget],
+    Snapshot: [_snapshot_with_totals],
+    Scope: [_scope_with_a_budget, _scope_with_totals],
 }
 """For each schema, the first turns format 1 into format 2, and so on."""
 
@@ -173,7 +223,14 @@ def reading(schema: Any, data: Any) -> Iterator[Block]:
     except BaseValidationError as error:
         cause = transform_error(error, "snapshot")[0]
         raise SnapshotError(f"The snapshot is corrupt: {cause}") from None
-    except (AdvisorError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except (
+        AdvisorError,
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+    ) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
         raise SnapshotError(f"The snapshot is corrupt: {cause}") from None
 

@@ -19,6 +19,8 @@ PAUSES = ("pause_turn", "compaction")
 
 
 class Tokens(NamedTuple):
+    """Counts of tokens. `input` is without those of `cache_read` and `cache_write`."""
+
     input: int = 0
     output: int = 0
     cache_read: int = 0
@@ -28,6 +30,7 @@ class Tokens(NamedTuple):
 
     @property
     def prompt(self) -> int:
+        """All that the model read."""
         return self.input + self.cache_read + self.cache_write
 
 

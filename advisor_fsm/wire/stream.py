@@ -176,6 +176,11 @@ class Stream:
                 content.append(block)
         return {**(self.message or {}), "content": content}
 
+    def pieces(self) -> list[Block]:
+        """As text, what has come of the unfinished blocks that `response` leaves out."""
+        left_out = (self.open[at] for at in self.open if self.content[at]["type"] != "text")
+        return [{"text": "".join(block.pieces)} for block in left_out]
+
     def so_far(self, model: str, *, whole: bool) -> Response | None:
         """`response`, read for its cost. It never raises, so nothing can block `fail`."""
         if not self.has_begun:

@@ -1,0 +1,111 @@
+"""A database that several workers share. The modules beside this one need the extra `store`.
+
+The engine never reads a row. A transaction locks the rows of some accounts and copies their numbers
+into ordinary `Account`s, the engine decides on those, and they are written back.
+"""
+
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+from ...errors import ConfigError
+from ...governor.lineage import name_key
+from ...governor.shelf import Shelf
+from ...spend.account import Account, Claim, scope_key
+
+
+class Store:
+    """Keeps scopes, and what the middleware remembers, in SQLite or PostgreSQL.
+
+    It connects and creates its tables on first use. Whatever needs it raises `BudgetError` if it
+    fails, except after a response: that is written once the store is back.
+
+    Args:
+        url: `sqlite:///budgets.db` for one machine, or `postgresql://user:password@host/database`.
+        timeout: The seconds to wait for a connection, and for a lock.
+
+    Raises:
+        ConfigError: The URL is malformed or of another database, or the extra is not installed.
+    """
+
+    def __init__(self, url: Any, *, timeout: float = 10) -> None:
+        try:
+            from .database import Database
+        except ModuleNotFoundError as error:
+            raise ConfigError(f"A Store needs {error.name}. Install the extra `store`.") from None
+        self._database = Database(url, timeout)
+
+    def delete_conversation(self, name: str) -> bool:
+        """Delete a conversation's records, with any advice in them, and its spend.
+
+        Args:
+            name: What its requests had in the header `advisor-conversation`.
+
+        Returns:
+            Whether the store knew it. What it spent in a scope stays there.
+        """
+        from .shelf import conversation_key
+
+        return self._database.delete(conversation_key(name_key(name)))
+
+    def delete_scope(self, name: str) -> bool:
+        """Delete a scope's spend, so that its budget starts again.
+
+        Args:
+            name: The scope's name.
+
+        Returns:
+            Whether the store knew it.
+        """
+        return self._database.delete(scope_key(name))
+
+    def expire(self, older_than: timedelta) -> int:
+        """Delete the conversations that have been idle, as `delete_conversation` does.
+
+        Args:
+            older_than: The time since a conversation's last request. Scopes never expire.
+
+        Returns:
+            How many were deleted.
+        """
+        from .shelf import conversation_key
+
+        if not isinstance(older_than, timedelta) or older_than < timedelta():
+            raise ConfigError("older_than must be a timedelta, such as timedelta(days=30).")
+        return self._database.delete_idle(conversation_key(b""), older_than.total_seconds())
+
+    def close(self) -> None:
+        """Try to write what is still waiting, and close the connections. It can be used again."""
+        self._database.close()
+
+    def _claim(self, accounts: Iterable[Account]) -> Claim:
+        from .claim import StoredClaim
+
+        return StoredClaim(accounts, self._database)
+
+    def _shelf(self, claim: Any) -> Shelf:
+        from .shelf import StoredShelf
+
+        return StoredShelf(claim.transaction, self)
+
+    def _read(self, key: str) -> Account:
+        from .transaction import Transaction
+
+        with Transaction(self._database).opened() as transaction:
+            return transaction.read(key) or Account()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Store) and self._database.identity == other._database.identity
+
+    def __hash__(self) -> int:
+        return hash(self._database.identity)
+
+    def __repr__(self) -> str:
+        return f"<Store {self._database.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._database.secrets:
+            raise ConfigError(
+                "A pickle would hold this store's password. Make one in each process."
+            )
+        return Store, (self._database.url.render_as_string(),)

@@ -1,0 +1,125 @@
+"""A budget for whatever requests are made inside it. Only `bind` needs the SDK."""
+
+import sys
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Self, TypeVar
+from uuid import uuid4
+
+from ..errors import ConfigError, SnapshotError
+from ..spend import around
+from ..spend.account import LOCK, Account, Keeper, check_store, claim_on, scope_key
+from ..spend.budget import Budget
+from ..spend.ledger import Ledger, Usage
+from ..wire import formats
+
+Client = TypeVar("Client")
+
+
+class Scope:
+    """One budget for the requests made inside it, whichever conversations they belong to.
+
+    Make the requests with `scope.bind(client)`, or inside `with scope:`. Tasks inherit the second
+    kind, but a plain thread must enter it itself. A request must fit every scope around it.
+
+    Args:
+        name: A label. In a store, all scopes of one name share their spend.
+        budget: Its limits. By default they are the middleware's. A store does not keep them.
+        store: A `Store`, to share it between processes. By default it lives in this one.
+
+    Raises:
+        ConfigError: An argument is of the wrong kind, or a store is given without a name.
+        BudgetError: A `with scope:` has lost its context.
+    """
+
+    def __init__(
+        self, name: str | None = None, *, budget: Budget | None = None, store: Keeper | None = None
+    ) -> None:
+        if not isinstance(name, str | None) or not isinstance(budget, Budget | None):
+            raise ConfigError("Make a scope as Scope('a name', budget=Budget(...)).")
+        check_store(store)
+        key, label = scope_key(name) if store else uuid4().hex, f"the scope {name!r}"
+        self.name = name
+        self._account = Account(
+            budget=budget, label=label if name else "a scope", key=key, store=store
+        )
+
+    @property
+    def budget(self) -> Budget | None:
+        """Its own limits, if it has any."""
+        return self._account.budget
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens, consultations and cost of the requests made inside it.
+
+        With a store this waits for a query, and raises `BudgetError` if that fails. A store cannot
+        tell a slow worker from a dead one, so what is reserved shows as unconfirmed.
+        """
+        if store := self._account.store:
+            return store._read(self._account.key).at_worst().ledger.summary()
+        with LOCK:
+            return self._account.ledger.summary()
+
+    def bind(self, client: Client) -> Client:
+        """Make a client whose requests are inside this scope, in any thread, task or generator.
+
+        Args:
+            client: An SDK client, which may be bound to other scopes. If it has no
+                `AdvisorMiddleware`, it gets one with no advisor and no budget.
+
+        Returns:
+            A copy of the client.
+
+        Raises:
+            ConfigError: This is not a client of the SDK.
+        """
+        from .middleware import bound
+
+        return bound(client, self._account)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the name, the budget and the spend, as JSON data that every later release opens.
+
+        What requests in flight may still bring is saved as unconfirmed. Spend that is in a store
+        stays there.
+        """
+        with LOCK:
+            ledger = None if self._account.store else self._account.at_worst().ledger
+        return formats.write(formats.Scope, self, ledger=ledger)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any], *, store: Keeper | None = None) -> Self:
+        """Open a saved scope.
+
+        Args:
+            data: What `to_dict` returned.
+            store: Its store. A scope that had none moves there, unless its name is there already.
+
+        Returns:
+            The scope.
+
+        Raises:
+            SnapshotError: The data is corrupt or newer, or needs its store.
+        """
+        with formats.reading(formats.Scope, data) as stored:
+            budget = stored["budget"] and Budget(**stored["budget"])
+            ledger = stored["ledger"] and Ledger.from_stored(stored["ledger"])
+        if not (ledger or store):
+            raise SnapshotError("This scope's spend is in a store. Pass that as store=.")
+        scope = cls(stored["name"], budget=budget, store=store)
+        if ledger:
+            scope._account.ledger = ledger
+            with claim_on([scope._account]).current():
+                pass  # A store takes the ledger of an account that it does not know.
+        return scope
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self).from_dict, store=self._account.store), (self.to_dict(),)
+
+    def __enter__(self) -> Self:
+        around.enter(self._account, sys._getframe(1))
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        around.leave(self._account, sys._getframe(1), has_failed=bool(error_type))
