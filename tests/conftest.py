@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from advisor_fsm import Store
+from advisor_fsm.governor import Governor
+
 SHARED = Path(__file__).parents[2] / "shared"
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -32,3 +35,16 @@ def exchanges():
 @pytest.fixture(scope="session")
 def cases():
     return {path.stem: json.loads(path.read_bytes()) for path in shared("cases").glob("*.json")}
+
+
+@pytest.fixture(params=["in memory", "in a store"])
+def either_shelf(request, monkeypatch):
+    """Each governor must behave the same if it keeps nothing in the process."""
+    if request.param == "in a store":
+        start = Governor.__init__
+
+        def start_with_a_store(self, *args, **kwargs):
+            start(self, *args, **kwargs)
+            self.store = Store("sqlite://")
+
+        monkeypatch.setattr(Governor, "__init__", start_with_a_store)

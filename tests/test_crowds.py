@@ -9,6 +9,7 @@ from collections import Counter
 from itertools import count
 from typing import ClassVar
 
+import pytest
 from attrs import Factory, define
 from helpers import BINDING, PLAIN, STRONG, SYSTEM
 from hypothesis import settings
@@ -24,6 +25,8 @@ from advisor_fsm import Advisor, Budget
 from advisor_fsm.governor import Governor
 from advisor_fsm.testing import FakeAPI, Reading, Reply
 from advisor_fsm.testing.server_view import ServerView, count_advice, every_block
+
+pytestmark = pytest.mark.usefixtures("either_shelf")
 
 LIMIT = 2
 HABITS = ("drops", "merges", "trims", "summarises", "has a clock")

@@ -41,6 +41,8 @@ from advisor_fsm.sdk import AdvisorMiddleware, Scope
 from advisor_fsm.testing import FakeAPI, Reading, Reply, attack
 from advisor_fsm.testing.events import events_of
 
+pytestmark = pytest.mark.usefixtures("either_shelf")
+
 ADVISOR = Advisor(STRONG, max_uses=1)
 ADAPTIVE = {"thinking": {"type": "adaptive"}}
 BROKEN = [user("Secret question."), assistant(advice(), "Secret answer.")]
@@ -299,6 +301,7 @@ def test_a_stream_closed_mid_consultation_counts():
     assert middleware.usage.unconfirmed_calls == 1
 
 
+@pytest.mark.parametrize("either_shelf", ["in memory"], indirect=True)
 def test_memory_is_bounded_and_a_forgotten_conversation_keeps_its_count():
     api = greedy()
     client, middleware = governed(api, memory=10)

@@ -36,6 +36,8 @@ from advisor_fsm import Advisor, Budget, BudgetError, ConfigError, Conversation,
 from advisor_fsm.sdk import AdvisorMiddleware, arun, run
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reply
 
+pytestmark = pytest.mark.usefixtures("either_shelf")
+
 HTTP = httpx2.Request("POST", "https://example.com")
 
 

@@ -72,9 +72,9 @@ class Governor:
             await claim.wait_for(lambda: started.append(self._start(request, after, own, claim)))
         except BaseException:
             for attempt in started:
-                attempt.cancel()
-                await attempt.asave()
+                await claim.wait_for(attempt.cancel)
             raise
+        started[0].is_async = True
         return started[0]
 
     def _start(
@@ -95,6 +95,5 @@ class Governor:
             reserve(out)
         except BaseException:
             Attempt(out, self._total).cancel()
-            claim.save()
             raise
         return Attempt(out, self._total)

@@ -25,11 +25,12 @@ from .replies import Reply
 class Attempt:
     """Send `request`, and report what came of it: `receive`, `feed`, `fail` or `cancel`.
 
-    None of those waits for a store. Once it is over, `save` or `asave` writes to that.
+    They write to any store as it ends, unless `astart` made it: then call `asave` after each.
     """
 
     def __init__(self, out: Outgoing, total: Ledger) -> None:
         self.request, self.is_over, self._out, self._total = out.request, False, out, total
+        self.is_async = False
         self.retry: Retry | None = None
         """Once it is over, what another attempt at the same request goes on from."""
         tool = out.advisor or advisor_in(out.asked.get("tools"))
@@ -75,13 +76,13 @@ class Attempt:
         self._out.edits = self._out.lineage.standing.edits
         self._settle(None, lost=False)
 
-    def save(self, *, later: bool = False) -> None:
-        """Write the settlement to the store, now or with its next work. This never raises."""
-        self._out.claim.save(later=later)
-
     async def asave(self) -> None:
-        if not self._out.claim.is_saved:
-            await self._out.claim.wait_for(self.save)
+        """Write the settlement to the store, if there is one to write. This never raises."""
+        await self._out.claim.asave()
+
+    def save_later(self) -> None:
+        """For where nothing can be awaited. The store writes it with its next work."""
+        self._out.claim.save(later=True)
 
     def _learn(self, verdict: Verdict) -> bool:
         """Note the cure, since the host's later requests will need it as well."""
@@ -134,6 +135,8 @@ class Attempt:
             self.retry = key, after
             self._total.add(spent)
             out.claim.settle(spent, remember if kept or may_be_retried else None)
+        if not self.is_async:
+            out.claim.save()
         announce(events, out.policy.listener)
         if out.policy.on_usage and (response or lost):
             tell(out.policy.on_usage, spent.summary(), list(ended))

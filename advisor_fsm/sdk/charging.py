@@ -73,8 +73,7 @@ class Charge:
 
     async def __aexit__(self, _kind: object, error: BaseException | None, *_: object) -> None:
         self._end(error)
-        if not self._claim.is_saved:
-            await self._claim.wait_for(self._claim.save)
+        await self._claim.asave()
 
     def _reserve(self) -> None:
         claim = self._claim if self._scopes else None

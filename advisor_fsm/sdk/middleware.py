@@ -94,15 +94,12 @@ class AdvisorMiddleware(anthropic.Middleware):
             for _ in range(2):
                 policy = self._policy(request, body, call_next)
                 attempt = self._governor.start(body, attempt, **policy)
-                try:
-                    with _failure_reported(attempt, is_free=policy["is_free"]):
-                        response = call_next(_rebuilt(request, attempt.request))
-                        if response.status_code == 400:
-                            response.http_response.read()
-                        if not _is_cured(attempt, response):
-                            break
-                finally:
-                    attempt.save()
+                with _failure_reported(attempt, is_free=policy["is_free"]):
+                    response = call_next(_rebuilt(request, attempt.request))
+                    if response.status_code == 400:
+                        response.http_response.read()
+                    if not _is_cured(attempt, response):
+                        break
         return response
 
     async def handle_async(

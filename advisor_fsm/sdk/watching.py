@@ -59,11 +59,9 @@ class _Tee(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         try:
             for chunk in self._source.iter_bytes():
                 self.take(chunk)
-                self._attempt.save()
                 yield chunk
         finally:
             self.end()
-            self._attempt.save()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         try:
@@ -77,7 +75,6 @@ class _Tee(httpx2.SyncByteStream, httpx2.AsyncByteStream):
 
     def close(self) -> None:
         self.end()
-        self._attempt.save()
         self._source.close()
 
     async def aclose(self) -> None:
@@ -87,7 +84,7 @@ class _Tee(httpx2.SyncByteStream, httpx2.AsyncByteStream):
 
     def __del__(self) -> None:
         self.end()
-        self._attempt.save(later=True)  # The collector runs anywhere, so it must not wait.
+        self._attempt.save_later()
 
 
 def _parsed(data: bytes) -> Any:

@@ -98,12 +98,11 @@ class Claim:
         if then:
             then()
 
-    @property
-    def is_saved(self) -> bool:
-        return True
-
     def save(self, *, later: bool = False) -> None:
         """Write the settlement to the store, now or with its next work. This never raises."""
+
+    async def asave(self) -> None:
+        """`save`, without blocking the event loop."""
 
     async def wait_for(self, work: Callable[[], object]) -> None:
         """Do work that may use the store, without blocking the event loop."""

@@ -58,13 +58,13 @@ class StoredClaim(Claim):
             if then and (self.accounts[0].key in keys or not self.reservation):
                 then()
 
-    @property
-    def is_saved(self) -> bool:
-        return not self._unsaved
-
     def save(self, *, later: bool = False) -> None:
         with suppress(IndexError):
             self.transaction.database.eventually(self._unsaved.pop(), later=later)
+
+    async def asave(self) -> None:
+        if self._unsaved:
+            await self.wait_for(self.save)
 
     async def wait_for(self, work: Callable[[], object]) -> None:
         """A cancellation waits for the work too, so that its caller can undo it."""
