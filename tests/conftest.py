@@ -2,6 +2,7 @@ import json
 import os
 from pathlib import Path
 
+import postgres
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -16,13 +17,15 @@ settings.register_profile("long", max_examples=2000, derandomize=False, **_COMMO
 settings.load_profile("quick")
 
 
+def lacking(reason, unless_required_by):
+    (pytest.fail if os.environ.get(unless_required_by) else pytest.skip)(reason)
+
+
 def shared(name):
     path = SHARED / name
     if not path.exists():
         reason = f"../shared/{name} is absent; it is not part of the repository"
-        if os.environ.get("ADVISOR_FSM_REQUIRE_SHARED"):
-            pytest.fail(reason)
-        pytest.skip(reason)
+        lacking(reason, "ADVISOR_FSM_REQUIRE_SHARED")
     return path
 
 
@@ -48,3 +51,19 @@ def either_shelf(request, monkeypatch):
             self.store = Store("sqlite://")
 
         monkeypatch.setattr(Governor, "__init__", start_with_a_store)
+
+
+@pytest.fixture(scope="session")
+def server():
+    if not postgres.programs():
+        lacking("No PostgreSQL server is installed", "ADVISOR_FSM_REQUIRE_POSTGRESQL")
+    with postgres.running() as running:
+        yield running
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def url(request, tmp_path):
+    """Of an empty database."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path / 'store.db'}"
+    return request.getfixturevalue("server").new_database()

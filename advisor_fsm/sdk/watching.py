@@ -83,8 +83,9 @@ class _Tee(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         await self._source.aclose()
 
     def __del__(self) -> None:
-        self.end()
-        self._attempt.save_later()
+        if not self._attempt.is_over:
+            self.end()
+            self._attempt.save_later()
 
 
 def _parsed(data: bytes) -> Any:

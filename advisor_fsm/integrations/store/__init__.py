@@ -46,6 +46,8 @@ class Store:
         """
         from .shelf import conversation_key
 
+        if not isinstance(name, str):
+            raise ConfigError("A conversation's name must be a string.")
         return self._database.delete(conversation_key(name_key(name)))
 
     def delete_scope(self, name: str) -> bool:

@@ -137,7 +137,7 @@ def _parsed(text: Any) -> URL:
     if url.drivername == "sqlite" and not (url.host or url.username):
         is_file = url.database and url.database != ":memory:"
         return url.set(database=os.path.abspath(str(url.database)) if is_file else ":memory:")
-    if url.drivername == "sqlite" or str(text).partition("?")[0].count("@") > 1:
+    if url.drivername == "sqlite" or "@" in f"{url.host}{url.database}":
         raise ConfigError(_BAD_URL)
     return url
 
