@@ -153,6 +153,7 @@ class Lineage:
             records.continued(last)
         before = records.get(parent)
         recent = digest(before.said, asked, shown.said) if before else b""
+        parts["last_advised"] = before and (before.id if before.dropped else before.last_advised)
         place = record_id, parent, depth, self.name, past
         return Record(*place, asked, shown.said, standing, recent=recent, **parts)
 

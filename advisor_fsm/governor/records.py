@@ -81,6 +81,8 @@ class Record:
     """What finds it if the host keeps the text of its turn in another form."""
     recent: bytes = b""
     """A digest of its round and the reply before."""
+    last_advised: int | None = None
+    """Its nearest ancestor that has `dropped`."""
     retry: int | None = None
     """For a reply that broke off, where a retry would find its spend."""
     chain: bytes = Factory(lambda self: digest(self.past, self.asked, self.said), takes_self=True)
@@ -144,6 +146,10 @@ class Records:
         """The records under this name whose `said` or `recent` is this."""
         return self.shelf.group(_group(name, wording)).values()
 
+    def expect_advice(self, name: str | None) -> None:
+        """Let a store read at once the records under this name that have `dropped`."""
+        self.shelf.group(_group(name, b"advised"))
+
     def keep(self, record: Record, new_marks: Iterable[bytes] = (), extra_bytes: int = 0) -> None:
         shelf, keys = self.shelf, (*record.keys, *record.aliases)
         shelf.expect((*keys, record.likeness))
@@ -152,7 +158,8 @@ class Records:
         twins = self.twins(record.likeness) or Twins(record.id, 0)
         dearest = _dearer(record, self.use(twins.record_id))
         size = ENTRY_BYTES + _KEY_BYTES * len(keys) + extra_bytes
-        shelf.put(record.id, record, record.standing.account, size)
+        groups = (_group(record.name, b"advised"),) if record.name and record.dropped else ()
+        shelf.put(record.id, record, record.standing.account, size, groups)
         for key in record.keys:
             shelf.attach(key, _AMBIGUOUS if key in ambiguous else record.id, record.id)
         for alias in record.aliases:

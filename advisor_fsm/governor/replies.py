@@ -30,8 +30,9 @@ class Reply:
         self._dropped = restoring.dropped_from(out.begun if is_wordless and not stop else whole)
         self._shape = thinking.shape_of(whole)
         self._keys = marks_in(whole)
-        if self._dropped and not out.is_thread:
-            self._keys += restoring.proof_keys(out.asked, out.lineage, self._dropped)
+        if self._dropped:
+            asked = None if out.is_thread else out.asked
+            self._keys += restoring.keys_to(self._dropped, self._keys, asked, out.lineage)
         turn = out.lineage.standing.turn
         if not turn or (not current.reply and any(map(blocks.starts_turn, current.question))):
             turn = TurnText(self._round.asked)

@@ -28,26 +28,32 @@ def dropped_from(content: Sequence[Block]) -> Dropped | None:
     return Dropped(ours, others, digest(words_of(content))) if ours else None
 
 
-def proof_keys(request: Request, lineage: Lineage, dropped: Dropped) -> list[bytes]:
-    """What leads to the blocks of a reply that may come back with neither a mark nor a name."""
-    if lineage.name or "tool_use" in dropped.others:
-        return []
+def keys_to(
+    dropped: Dropped, marks: list[bytes], request: Request | None, lineage: Lineage
+) -> list[bytes]:
+    """The keys that `restored` looks for, so that it need read no record without advice.
+
+    `request` is None where it does not hold the whole history.
+    """
+    keys = [digest("advised", mark) for mark in marks]
+    if not request or lineage.name or "tool_use" in dropped.others:
+        return keys
+    # It may come back with neither a mark nor a name.
     *_, before = _histories(request, lineage.rounds)
-    return [digest("words", dropped.words), digest(before, dropped.words)]
+    return [*keys, digest("advised", dropped.words), digest(before, dropped.words)]
 
 
 def restored(request: Request, lineage: Lineage) -> list[Message]:
     """The request's messages, with each dropped block back where there is proof of its place."""
-    records = lineage.records
-    records.shelf.expect(_keys_in(lineage.rounds), lineage.standing.account)
-    named = _named_ancestors(lineage)
-    histories, hashed = _histories(request, lineage.rounds), 0
+    records, rounds, named = lineage.records, lineage.rounds, _named_ancestors(lineage)
+    wordings = [digest(words_of(shown.content)) for shown in rounds]
+    advised = _may_be_advised(lineage, wordings)
+    histories, hashed = _histories(request, rounds), 0
     messages: list[Message] = []
-    for index, shown in enumerate(lineage.rounds):
-        words = digest(words_of(shown.content))
-        source = records.owner(shown) or named.get(index)
-        is_wanted = shown.reply and not lineage.name and records.knows(digest("words", words))
-        if not source and is_wanted and not shown.is_signed:
+    for index, (shown, words) in enumerate(zip(rounds, wordings, strict=True)):
+        source = (records.owner(shown) if index in advised else None) or named.get(index)
+        is_wanted = index in advised and shown.reply and not (lineage.name or shown.is_signed)
+        if not source and is_wanted:
             before = next(islice(histories, index - hashed, None))
             source, hashed = records.by_key(digest(before, words)), index + 1
         messages += shown.question
@@ -59,18 +65,28 @@ def restored(request: Request, lineage: Lineage) -> list[Message]:
     return messages
 
 
-def _keys_in(rounds: Rounds) -> Iterator[bytes]:
-    for shown in rounds:
-        yield from shown.marks
-        yield digest("words", digest(words_of(shown.content)))
+def _may_be_advised(lineage: Lineage, wordings: list[bytes]) -> set[int]:
+    """The indexes of the rounds that have a mark, or the words, of a reply with advice."""
+    shelf, rounds = lineage.records.shelf, lineage.rounds
+    keys = [
+        (index, digest("advised", sign))
+        for index, shown in enumerate(rounds)
+        for sign in [*shown.marks, *([] if lineage.name else [wordings[index]])]
+    ]
+    shelf.expect(key for _, key in keys)
+    found = {index: record_id for index, key in keys if (record_id := shelf.get(key)) is not None}
+    shelf.expect([*found.values(), *(mark for index in found for mark in rounds[index].marks)])
+    return set(found)
 
 
 def _named_ancestors(lineage: Lineage) -> dict[int, Record]:
-    """The records under the request's name, by the index of their round."""
+    """The records with advice under the request's name, by the index of their round."""
     found, record = {}, lineage.record if lineage.name else None
+    if record:
+        lineage.records.expect_advice(lineage.name)
     while record and record.name == lineage.name and record.depth - lineage.shift >= lineage.start:
         found[record.depth - lineage.shift] = record
-        record = lineage.records.use(record.parent)
+        record = lineage.records.use(record.last_advised)
     return found
 
 

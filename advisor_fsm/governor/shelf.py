@@ -52,8 +52,8 @@ class Shelf(Protocol):
     def changing(self, account: Account) -> AbstractContextManager[object]:
         """An account is changed inside this."""
 
-    def expect(self, keys: Iterable[Key], account: Account | None = None) -> None:
-        """A hint that these will be asked for, and much of what belongs to `account`."""
+    def expect(self, keys: Iterable[Key]) -> None:
+        """A hint that these will be asked for."""
 
     def get(self, key: Key) -> Any: ...
 
@@ -115,7 +115,7 @@ class MemoryShelf:
     def changing(self, account: Account) -> AbstractContextManager[object]:
         return LOCK
 
-    def expect(self, keys: Iterable[Key], account: Account | None = None) -> None:
+    def expect(self, keys: Iterable[Key]) -> None:
         pass
 
     def get(self, key: Key) -> Any:

@@ -10,11 +10,12 @@ from ..wire.blocks import Message, blocks_of, starts_turn
 from .edits import Messages, answered_in
 
 Counter = Callable[[Message], int]
+_as_json = json.JSONEncoder(default=str).encode
 
 
 def rough_tokens(message: Message) -> int:
     """About three bytes of JSON to a token, which errs on the high side for prose."""
-    return len(json.dumps(message, default=str)) // 3
+    return len(_as_json(message)) // 3
 
 
 def rough_size(messages: Messages) -> int:

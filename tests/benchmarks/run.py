@@ -1,11 +1,13 @@
-"""The benchmark: `python tests/benchmarks/run.py [targets] [sizes] [hostile] [footprint]`."""
+"""The benchmark. Name any of targets, sizes, stores, hostile and footprint to run only those."""
 
 import gc
 import json
 import subprocess
 import sys
 import tracemalloc
+from contextlib import closing
 from copy import copy
+from itertools import product
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -14,11 +16,13 @@ from time import perf_counter
 import toolrepair
 from anthropic._utils import prepare_request_data
 from anthropic.types.beta import BetaMessage
+from sqlalchemy import create_engine, text
 from workloads import (
     ADVISOR,
     MODEL,
     SHAPES,
     calls,
+    consultation,
     mock_client,
     prose,
     race,
@@ -27,10 +31,14 @@ from workloads import (
     round_of,
 )
 
-from advisor_fsm import Budget, Conversation, check, repair, trim
+from advisor_fsm import Budget, Conversation, Scope, Store, charged, check, repair, trim
+from advisor_fsm.governor import Governor
 from advisor_fsm.sdk import AdvisorMiddleware
 from advisor_fsm.testing import FakeAPI
 from advisor_fsm.testing.events import events_of
+
+sys.path.append(str(Path(__file__).parents[1]))
+import postgres
 
 SIZES = (10, 100, 1_000, 10_000)
 BUDGET = Budget(max_calls=100_000)
@@ -193,6 +201,86 @@ def sizes():
             row(work, *(shown(column[work]) for column in columns))
 
 
+def bare_transactions(url):
+    """Two that each update one row, on the store's driver and in its journal mode."""
+    engine = create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
+    with engine.begin() as connection:
+        connection.execute(text("CREATE TABLE bare (id INTEGER PRIMARY KEY, n INTEGER)"))
+        connection.execute(text("INSERT INTO bare VALUES (1, 0)"))
+    update = text("UPDATE bare SET n = n + 1 WHERE id = 1")
+
+    def both():
+        for _ in range(2):
+            with engine.begin() as connection:
+                connection.execute(update)
+
+    return both
+
+
+def on_one_store(name, url, store):
+    budget = Budget(max_calls=10**9, max_total_cost=10**9)
+    scopes = [Scope(each, budget=budget, store=store) for each in ("customer", "team", "job")]
+    base = Conversation.from_request(request_of("small rounds", 10))
+    with charged(base, *scopes):
+        base.receive(response_of([{"type": "text", "text": "Well."}], "end_turn"))
+    base.add_user("Go on.")
+    answer = json.loads(ANSWER)
+
+    def request(scopes=scopes[:1], is_settled=True):
+        charge = charged(chat := copy(base), *scopes)
+        charge.__enter__()
+        if is_settled:
+            chat.receive(answer)
+            charge.__exit__(None, None)
+
+    def report(work, ours):
+        with_it, without, bare = race(ours, lambda: request(()), both, seconds=2, most=1000)
+        ours = with_it - without
+        row(name, work, shown(ours), shown(bare), f"{ours / bare:.1f}x")
+
+    both = bare_transactions(url)
+    report("reserve and settle", request)
+    report("in three scopes", lambda: request(scopes))
+    for number in range(10_000):
+        request(is_settled=number % 10 > 0)
+    report("after 10,000 requests, 1,000 never settled", request)
+
+
+def middleware_on(store, size, drops):
+    """What a store adds to a turn of a conversation that it has seen from the start."""
+    times = []
+    for kept in (store, None):
+        governor, history, turns = Governor(ADVISOR, BUDGET, store=kept), [], []
+        for number in range(size // 2 + 20):
+            history.append({"role": "user", "content": prose(20)})
+            advice = consultation() * (number % 10 == 0)
+            said = [{"type": "text", "text": prose(100)}]
+            start = perf_counter()
+            attempt = governor.start(
+                {"model": MODEL, "max_tokens": 99, "messages": history, "betas": []},
+                name=f"{size} {drops}",
+            )
+            attempt.receive(response_of([*advice, *said], "end_turn"))
+            turns.append(perf_counter() - start)
+            history.append({"role": "assistant", "content": said if drops else [*advice, *said]})
+        times.append(median(turns[-20:]))
+    return times[0] - times[1]
+
+
+def stores():
+    with TemporaryDirectory() as folder, postgres.running() as server:
+        urls = {"SQLite": f"sqlite:///{folder}/store.db", "PostgreSQL": server.new_database()}
+        table("Database", "Work", "Ours", "Two bare transactions", "Ratio")
+        for name, url in urls.items():
+            with closing(Store(url)) as store:
+                on_one_store(name, url, store)
+        table("Added to a request by the middleware's store", "10 messages", "100", "1,000")
+        for (name, url), drops in product(urls.items(), (False, True)):
+            with closing(Store(url)) as store:
+                times = [middleware_on(store, size, drops) for size in SIZES[:3]]
+            row(f"{name}, a host that {'drops' if drops else 'keeps'} advice", *map(shown, times))
+
+
 def hostile():
     def message(role, *content):
         return {"role": role, "content": list(content)}
@@ -287,6 +375,6 @@ def footprint():
 
 
 if __name__ == "__main__":
-    for part in (targets, sizes, hostile, footprint):
+    for part in (targets, sizes, stores, hostile, footprint):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()

@@ -48,20 +48,16 @@ def round_of(width, result_size, *lead):
     ]
 
 
-def advised(number):
-    thinking = {"type": "thinking", "thinking": prose(300), "signature": prose(200)}
-    if number % 10:
-        return round_of(1, 700, thinking)
-    id = f"srvtoolu_{number}"
+def consultation():
+    id = f"srvtoolu_{next(_serial)}"
     advice = {"type": "advisor_redacted_result", "encrypted_content": prose(900)}
     call = {"type": "server_tool_use", "id": id, "name": "advisor", "input": {}}
-    return round_of(
-        1,
-        700,
-        thinking,
-        call,
-        {"type": "advisor_tool_result", "tool_use_id": id, "content": advice},
-    )
+    return [call, {"type": "advisor_tool_result", "tool_use_id": id, "content": advice}]
+
+
+def advised(number):
+    thinking = {"type": "thinking", "thinking": prose(300), "signature": prose(200)}
+    return round_of(1, 700, thinking, *([] if number % 10 else consultation()))
 
 
 SHAPES = {

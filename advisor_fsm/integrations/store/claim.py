@@ -20,7 +20,7 @@ from .database import Database
 from .tables import claims
 from .transaction import Transaction
 
-_OPEN = claims.insert()
+_OPEN = claims.insert().inline()
 _CLOSE = claims.delete().where(claims.c.id == bindparam("claim")).returning(claims.c.account)
 
 
@@ -50,7 +50,7 @@ class StoredClaim(Claim):
 
     def _write(self, spent: Ledger, then: Callable[[], object] | None) -> None:
         with self.transaction.opened() as transaction:
-            keys = [row.account for row in transaction.rows(_CLOSE, {"claim": self._id})]
+            keys = [key for (key,) in transaction.run(_CLOSE, {"claim": self._id}).fetchall()]
             transaction.lock(accounts := [Account(key=key) for key in keys])
             for account in accounts:
                 account.settle(self.reservation, spent)

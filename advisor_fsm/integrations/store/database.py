@@ -49,6 +49,7 @@ class Database:
         self.identity = id(self) if is_sqlite and url.database == ":memory:" else url
         self.insert: Any = sqlite.insert if is_sqlite else postgresql.insert
         self._engine = (_sqlite if is_sqlite else _postgresql)(url, timeout)
+        self._compiled: dict[Any, str] = {}
         self._is_prepared, self._process = False, os.getpid()
         self._backlog, self._catching_up = deque[Callable[[], object]](), threading.Lock()
 
@@ -64,9 +65,15 @@ class Database:
                 self._prepare()
             with self._engine.begin() as connection:
                 yield connection
-        except (SQLAlchemyError, sqlite3.Error) as error:
+        except (SQLAlchemyError, self._engine.dialect.loaded_dbapi.Error) as error:
             # The driver's own words have neither the statement nor its values.
             raise self.failure(getattr(error, "orig", None) or error) from None
+
+    def sql(self, statement: Any) -> str:
+        """The statement for the driver itself, which runs it in a fraction of Core's time."""
+        if statement not in self._compiled:
+            self._compiled[statement] = str(statement.compile(self._engine))
+        return self._compiled[statement]
 
     def failure(self, cause: object) -> BudgetError:
         words = str(cause).partition("\n")[0]
@@ -146,6 +153,7 @@ def _sqlite(url: URL, timeout: float) -> Engine:
     # It has one writer at a time, so threads do better to queue for one connection.
     engine = create_engine(
         url,
+        paramstyle="named",
         poolclass=QueuePool,
         pool_size=1,
         max_overflow=0,

@@ -26,7 +26,6 @@ _ROWS = select(entries, accounts.c.ledger, accounts.c.reserved).select_from(
     entries.outerjoin(accounts)
 )
 _BY_KEY = _ROWS.where(entries.c.key.in_(bindparam("keys", expanding=True)))
-_BY_ACCOUNT = _ROWS.where(entries.c.account == bindparam("account"), entries.c.kind == "Record")
 _BY_GROUP = (
     _ROWS.join(members, members.c.entry == entries.c.key)
     .where(members.c.name == bindparam("name"))
@@ -92,16 +91,14 @@ class StoredShelf:
         self._transaction.lock([account])
         yield
 
-    def expect(self, keys: Iterable[Key], account: Account | None = None) -> None:
-        if account:
-            self._read(_BY_ACCOUNT, account=account.key)
+    def expect(self, keys: Iterable[Key]) -> None:
         missing = [name for name in map(_name, keys) if name not in self._rows]
         self._rows |= dict.fromkeys(missing)
         for start in range(0, len(missing), _MOST_KEYS):
             self._read(_BY_KEY, keys=missing[start : start + _MOST_KEYS])
 
     def _read(self, statement: Any, **values: Any) -> list[str]:
-        rows = {row.key: row for row in self._transaction.rows(statement, values)}
+        rows = {row.key: row for row in self._transaction.query(statement, values)}
         self._rows |= rows
         return list(rows)
 
@@ -117,7 +114,9 @@ class StoredShelf:
         if (kind := _KINDS[row.kind]) not in _HOLD_AN_ACCOUNT:
             return codec.loads(row.value, kind)
         if row.account not in self._accounts:
-            self._accounts[row.account] = filled(Account(key=row.account, store=self._store), row)
+            self._accounts[row.account] = filled(
+                Account(key=row.account, store=self._store), row.ledger, row.reserved
+            )
         return codec.loads(row.value, kind, self._accounts[row.account])
 
     def group(self, name: bytes) -> dict[Key, Any]:

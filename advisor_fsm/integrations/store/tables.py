@@ -32,6 +32,7 @@ claims = Table(
     _metadata,
     Column("id", Text, primary_key=True),
     Column("account", ForeignKey(accounts.c.key, ondelete="CASCADE"), primary_key=True, index=True),
+    sqlite_with_rowid=False,
 )
 entries = Table(
     "advisor_fsm_entries",

@@ -15,17 +15,26 @@ from . import codec
 from .database import Database
 from .tables import accounts
 
-_READ = select(accounts).where(accounts.c.key == bindparam("key"))
-_WRITE = accounts.update().where(accounts.c.key == bindparam("own_key"))
+_NUMBERS = accounts.c.ledger, accounts.c.reserved
+_READ = select(*_NUMBERS).where(accounts.c.key == bindparam("key"))
+_WRITE = (
+    accounts.update()
+    .where(accounts.c.key == bindparam("own_key"))
+    .values(ledger=bindparam("ledger"), reserved=bindparam("reserved"))
+)
 
 
 @cache
-def upsert(insert: Any, table: Table, *changed: str, returning: bool = False) -> Any:
+def upsert(insert: Any, table: Table, *changed: str) -> Any:
     """Inserts rows. Where one is there already, it is locked and only these columns change."""
-    statement = insert(table)
+    statement = insert(table).inline()
     values = {name: statement.excluded[name] for name in changed}
-    statement = statement.on_conflict_do_update(index_elements=table.primary_key, set_=values)
-    return statement.returning(table) if returning else statement
+    return statement.on_conflict_do_update(index_elements=table.primary_key, set_=values)
+
+
+@cache
+def _lock(insert: Any) -> Any:
+    return upsert(insert, accounts, "used").returning(*_NUMBERS)
 
 
 class Transaction:
@@ -55,35 +64,46 @@ class Transaction:
         finally:
             self._connection, self._locked, self.at_commit = None, {}, []
 
-    def rows(self, statement: Any, values: Any = None) -> Sequence[Any]:
+    def query(self, statement: Any, values: dict[str, Any]) -> Sequence[Any]:
+        """Through Core, for a statement whose text depends on its values."""
         assert self._connection
         return self._connection.execute(statement, values).all()
 
-    def write(self, statement: Any, rows: list[dict[str, Any]]) -> None:
+    def run(self, statement: Any, values: dict[str, Any]) -> Any:
+        """Returns the driver's cursor."""
+        return self._driver.execute(self.database.sql(statement), values)
+
+    @property
+    def _driver(self) -> Any:
         assert self._connection
-        if rows:
-            self._connection.execute(statement, rows)
+        return self._connection.connection.driver_connection
+
+    def write(self, statement: Any, rows: list[dict[str, Any]]) -> None:
+        if len(rows) > 1:  # In one round trip, which costs more than a single statement's.
+            self._driver.cursor().executemany(self.database.sql(statement), rows)
+        elif rows:
+            self.run(statement, rows[0])
 
     def read(self, key: str) -> Account | None:
         """An account as it stands, without a lock."""
-        rows = self.rows(_READ, {"key": key})
-        return filled(Account(key=key), rows[0]) if rows else None
+        rows = self.run(_READ, {"key": key}).fetchall()
+        return filled(Account(key=key), *rows[0]) if rows else None
 
     def lock(self, wanted: Iterable[Account]) -> None:
         """Make these accounts current, until they are written back. A new one gets a row."""
         wanted = [each for each in wanted if each.key not in self._locked]
-        statement = upsert(self.database.insert, accounts, "used", returning=True)
         for key, account in sorted({each.key: each for each in wanted}.items()):
-            (row,) = self.rows(statement, {"key": key, "used": time(), **_columns(account)})
+            new = {"key": key, "used": time(), **_columns(account)}
+            (row,) = self.run(_lock(self.database.insert), new).fetchall()
             # Two scopes of one name, each with its own budget, have the same numbers throughout.
             for each in wanted:
                 if each.key == key:
-                    self._locked[key] = filled(each, row)
+                    self._locked[key] = filled(each, *row)
 
 
-def filled(account: Account, row: Any) -> Account:
-    account.ledger = codec.loads(row.ledger, Ledger)
-    account.reserved = codec.loads(row.reserved, Estimate)
+def filled(account: Account, ledger: str, reserved: str) -> Account:
+    account.ledger = codec.loads(ledger, Ledger)
+    account.reserved = codec.loads(reserved, Estimate)
     return account
 
 
