@@ -44,8 +44,10 @@ class Account:
 
     def refuse_if_spent(self, default: Budget) -> None:
         limit = (self.budget or default).max_total_cost
+        if limit is None:
+            return
         spent, reserved = self.ledger.budgeted_total, self.reserved.total_cost
-        if limit is not None and spent + reserved >= limit:
+        if spent + reserved >= limit:
             raise BudgetError(
                 f"The max_total_cost of {self.label} is ${limit:f}. It has spent ${spent:.4f}, "
                 f"and unsettled requests have reserved ${reserved:.4f}. Nothing was sent."

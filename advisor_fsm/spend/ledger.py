@@ -132,12 +132,13 @@ class Ledger:
         for own, theirs in ((self.executors, other.executors), (self.advisors, other.advisors)):
             for model, row in theirs.items():
                 (own.get(model) or own.setdefault(model, _Row())).add(row, row.cost)
+        if other.unpriced_calls or other.unconfirmed_calls or other.unreported_cost:
+            self.unconfirmed_calls += other.unconfirmed_calls
+            self.unpriced_calls += other.unpriced_calls
+            self.assumed_cost += other.assumed_cost
+            self.unreported_cost += other.unreported_cost
         self.advisor_calls += other.advisor_calls
-        self.unconfirmed_calls += other.unconfirmed_calls
-        self.unpriced_calls += other.unpriced_calls
-        self.assumed_cost += other.assumed_cost
         self.budgeted_total += other.budgeted_total
-        self.unreported_cost += other.unreported_cost
         self.advisor_only_cost = _sum(self.advisor_only_cost, other.advisor_only_cost)
         self.context_tokens = other.context_tokens or self.context_tokens
 
@@ -204,5 +205,7 @@ def _sum(one: Cost, other: Cost) -> Cost:
 
 
 def _total(rows: Iterable[_Row]) -> Cost:
-    costs = [row.cost for row in rows]
-    return None if None in costs else sum(filter(None, costs), ZERO)
+    total: Cost = ZERO
+    for row in rows:
+        total = _sum(total, row.cost)
+    return total

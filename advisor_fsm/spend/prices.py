@@ -33,10 +33,12 @@ def price(name: str, tokens: Tokens, *, fast: bool = False) -> Decimal | None:
         starts, tiers = _tiers(model.priced_as or model.id, fast, time() // _DAY)
         if not tiers:
             return None
-        rates = tiers[bisect_left(starts, tokens.prompt)]
+        rates = tiers[bisect_left(starts, tokens.prompt) if starts else 0]
     total = rates.input * tokens.input + rates.output * tokens.output
-    if tokens.cache_read or tokens.cache_write:
-        total += rates.cache_read * tokens.cache_read + rates.cache_write_1h * tokens.cache_write_1h
+    if tokens.cache_read:
+        total += rates.cache_read * tokens.cache_read
+    if tokens.cache_write:
+        total += rates.cache_write_1h * tokens.cache_write_1h
         total += rates.cache_write * (tokens.cache_write - tokens.cache_write_1h)
     return total / _MILLION
 
