@@ -24,10 +24,11 @@ def helpful(request):
 
 
 @pytest.mark.parametrize("page", [*filter(examples, generated.pages())], ids=lambda page: page.name)
-def test_every_example_runs(page, monkeypatch):
+def test_every_example_runs(page, monkeypatch, tmp_path):
     """A page's examples run in order, with each client's HTTP sent to the simulator."""
     api = FakeAPI(helpful)
     transport = api.transport()
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ANTHROPIC_API_KEY", "simulated")
     monkeypatch.setattr(models, "MODELS", dict(models.MODELS))
     monkeypatch.setattr(
