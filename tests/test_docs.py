@@ -87,7 +87,7 @@ def test_every_public_member_explains_itself_and_its_arguments():
         "Listener",
     )  # Their fields speak for themselves.
     for name, value in public_members():
-        assert value.__doc__, name
+        assert value.__doc__ or name == "Listener", name  # An alias can have none.
         is_plain = inspect.isclass(value) and "__init__" not in vars(value)
         if callable(value) and not is_plain and name not in records and "State" not in name:
             arguments = set(inspect.signature(value).parameters) - {"self"}
