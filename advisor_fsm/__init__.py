@@ -15,10 +15,14 @@ from .errors import (
     InvalidTransition,
     ProtocolError,
     RepairError,
+    ReplayNeeded,
     SnapshotError,
     StaleResponse,
     StepLimitError,
+    StoreError,
 )
+from .governor import Governor
+from .governor.attempt import Attempt
 from .integrations.claude_code import advisor_from_claude_code
 from .integrations.store import Store
 from .machine.events import Consultation, Event, Listener
@@ -39,6 +43,7 @@ __all__ = [
     "Advisor",
     "AdvisorError",
     "AdvisorState",
+    "Attempt",
     "Budget",
     "BudgetError",
     "Change",
@@ -47,6 +52,7 @@ __all__ = [
     "Conversation",
     "EncodedRequest",
     "Event",
+    "Governor",
     "InvalidInput",
     "InvalidTransition",
     "Listener",
@@ -57,12 +63,14 @@ __all__ = [
     "Rates",
     "Repair",
     "RepairError",
+    "ReplayNeeded",
     "Scope",
     "SnapshotError",
     "StaleResponse",
     "State",
     "StepLimitError",
     "Store",
+    "StoreError",
     "Tokens",
     "ToolCall",
     "Transition",

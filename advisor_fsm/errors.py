@@ -48,3 +48,11 @@ class StepLimitError(AdvisorError):
 
 class BudgetError(AdvisorError):
     """The budget cannot be enforced on this request."""
+
+
+class StoreError(BudgetError):
+    """The store failed, so the request was not sent. It may work later."""
+
+
+class ReplayNeeded(AdvisorError):
+    """A server-held thread cannot be changed as it must be. Send the whole history as a new one."""

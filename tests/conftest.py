@@ -6,8 +6,7 @@ import postgres
 import pytest
 from hypothesis import HealthCheck, settings
 
-from advisor_fsm import Store
-from advisor_fsm.governor import Governor
+from advisor_fsm import Governor, Store
 
 SHARED = Path(__file__).parents[2] / "shared"
 
@@ -48,7 +47,7 @@ def either_shelf(request, monkeypatch):
 
         def start_with_a_store(self, *args, **kwargs):
             start(self, *args, **kwargs)
-            self.store = Store("sqlite://")
+            self._store = Store("sqlite://")
 
         monkeypatch.setattr(Governor, "__init__", start_with_a_store)
 

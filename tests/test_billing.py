@@ -32,6 +32,7 @@ from advisor_fsm import (
     BudgetError,
     ConfigError,
     Conversation,
+    Governor,
     Scope,
     State,
     Tokens,
@@ -300,3 +301,36 @@ def test_a_block_that_is_left_in_flight_has_failed():
         assert json.loads(encoded.body)["max_tokens"] == 7
         copy(chat).receive(response("A copy charges nobody."))
     assert (chat.state, scope.usage.unconfirmed_calls, scope.usage.cost) == (State.READY, 2, 0)
+
+
+def test_one_charge_is_for_one_request():
+    with (charge := charged(chat := conversation(), Scope())):
+        chat.fail()
+    with pytest.raises(ConfigError, match="anew"):
+        charge.__enter__()
+
+
+def test_an_earlier_message_that_grew_is_reserved_for():
+    governor, api = Governor(ADVISOR, Budget(max_total_cost=9)), always("consult", "say")
+    first = governor.start(ASKED)
+    first.receive(answer := api.create(**first.request))
+    history = [user("Documents. " * 50_000), assistant(*answer["content"]), user("More.")]
+    second = governor.start(ASKED | {"messages": history})
+    assert second.conversation_usage.unconfirmed_cost > list_price([api.create(**second.request)])
+
+
+def test_an_image_is_not_priced_as_text():
+    source = {"type": "base64", "media_type": "image/png", "data": "AAAA" * 800_000}
+    send(chat := conversation(prompt=[{"type": "image", "source": source}], advisor=None))
+    chat.fail()
+    assert chat.usage.estimated_cost < chat.usage.unconfirmed_cost < Decimal("0.1")
+
+
+def test_a_name_keeps_its_own_ceiling_inside_a_scope():
+    api, governor = always("consult", "say"), Governor(ADVISOR, Budget(max_calls=2))
+    history = [user("Hi."), assistant("Hello."), user("Go.")]
+    with Scope(budget=Budget()):
+        attempts = [governor.start(ASKED | {"messages": history}, name="a") for _ in range(5)]
+    for attempt in attempts:
+        attempt.receive(api.create(**attempt.request))
+    assert api.advisor_calls == 1

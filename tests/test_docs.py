@@ -80,6 +80,7 @@ def test_every_public_member_explains_itself_and_its_arguments():
         "Reading",
         "CounterExample",
         "ModelUsage",
+        "Attempt",
         "Change",
         "EncodedRequest",
         "Tokens",

@@ -349,7 +349,7 @@ def test_memory_is_linear_and_within_what_the_governor_reckons():
     governors = [Governor(ADVISOR, Budget(9999)) for _ in range(2)]
     short, long = map(retained_by, governors, (100, 400))
     assert long < 4.5 * short
-    assert long < governors[1].memory.size
+    assert long < governors[1]._memory.size
 
 
 @pytest.mark.parametrize("either_shelf", ["in memory"], indirect=True)

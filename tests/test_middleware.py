@@ -309,7 +309,7 @@ def test_memory_is_bounded_and_a_forgotten_conversation_keeps_its_count():
     for _ in range(20):
         talk(client, [])
     talk(client, first)
-    assert len(middleware._governor.memory) == 10
+    assert len(middleware._governor._memory) == 10
     assert holds(api.requests[-1], "tool_removal")
 
 

@@ -18,10 +18,20 @@ FLOORS = [
     "rules",
     "machine",
     "conversation governor",
-    "sdk integrations testing diagrams",
+    "sdk",
+    "integrations testing diagrams",
     "cli",
 ]
-EXTRAS = {"anthropic", "anyio", "httpx2", "hypothesis", "sqlalchemy"}
+EXTRAS = {
+    "anthropic",
+    "anyio",
+    "httpx2",
+    "hypothesis",
+    "sqlalchemy",
+    "starlette",
+    "pydantic_ai",
+    "langchain",
+}
 
 
 def loaded_by(code):
@@ -73,7 +83,7 @@ def test_only_the_top_floors_import_an_extra():
 def test_the_judges_see_the_library_through_public_names_only():
     for path in (PACKAGE / "testing").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and node.level == 2 and node.module != "governor":
+            if isinstance(node, ast.ImportFrom) and node.level == 2:
                 assert node.module is None, path.name
                 assert {alias.name for alias in node.names} <= {*advisor_fsm.__all__}, path.name
             elif isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):

@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import pickle
+import signal
 import socket
 import sqlite3
 import threading
@@ -14,7 +15,9 @@ from contextlib import closing, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
+import anthropic
 import anyio
+import httpx2
 import postgres
 import pytest
 from helpers import (
@@ -37,13 +40,13 @@ from advisor_fsm import (
     Budget,
     BudgetError,
     ConfigError,
+    Governor,
     Scope,
     SnapshotError,
     State,
     Store,
     charged,
 )
-from advisor_fsm.governor import Governor
 from advisor_fsm.integrations.store import tables
 from advisor_fsm.sdk import AdvisorMiddleware, arun, run
 from advisor_fsm.testing import FakeAPI, Reply
@@ -194,7 +197,7 @@ def test_a_pickle_keeps_the_store_but_never_a_password(opened, url):
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")
 def test_a_store_survives_a_fork(opened):
-    with Scope("customer", store=opened()) as scope:
+    with Scope("customer", store=(store := opened())) as scope:
         by_hand(consulting())
         if not (child := os.fork()):
             try:
@@ -204,6 +207,7 @@ def test_a_store_survives_a_fork(opened):
                 os._exit(0)
         for _ in range(20):
             by_hand(consulting())
+            store.close()
     os.waitpid(child, 0)
     assert scope.usage.advisor_calls == 41
 
@@ -244,7 +248,7 @@ def test_one_conversation_is_deleted_whole(opened):
         for _ in range(3):
             talk(api, store, history, "gone")
     assert (store.delete_conversation("gone"), store.delete_conversation("gone")) == (True, False)
-    assert {row[0] for row in rows(store)} == {row[0] for row in before} | {"drops"}
+    assert {row[0] for row in rows(store)} == {row[0] for row in before} | {b"drops".hex()}
     assert scope.usage.advisor_calls == 3
     assert (store.delete_scope("customer"), scope.usage.cost) == (True, 0)
 
@@ -286,6 +290,57 @@ def test_a_server_that_never_answers_is_given_up_on():
         store = Store(f"postgresql://127.0.0.1:{silent.getsockname()[1]}/a", timeout=0.1)
         with pytest.raises(BudgetError, match="timeout"):
             governed(consulting(), store).beta.messages.create(**ASKED)
+
+
+def test_a_server_that_stalls_does_not_withhold_a_response(server):
+    with closing(store := Store(server.new_database(), timeout=0.1)):
+        with store._database.transaction() as connection:
+            backend = connection.exec_driver_sql("SELECT pg_backend_pid()").scalar()
+        api = FakeAPI(lambda _: os.kill(backend, signal.SIGSTOP) or Reply("say"))
+        try:
+            with Scope("a", store=store) as scope:
+                assert by_hand(api)
+        finally:
+            os.kill(backend, signal.SIGCONT)
+        assert scope.usage.cost == list_price(api.responses)
+
+
+def test_deleting_under_load_never_fails(opened, caplog):
+    store, api = opened(), consulting()
+    client = Scope("a", store=store).bind(api.client())
+    with ThreadPoolExecutor(4) as pool:
+        sent = [pool.submit(client.beta.messages.create, **ASKED) for _ in range(100)]
+        while not sent[-1].done():
+            store.delete_scope("a")
+    assert (len([each.result() for each in sent]), caplog.text) == (100, "")
+
+
+@on_sqlite
+def test_a_cancelled_stream_is_closed_upstream(opened):
+    closed, transport = [], consulting().transport()
+
+    class Body(httpx2.AsyncByteStream):
+        async def __aiter__(self):
+            yield b": ping\n\n"
+
+        async def aclose(self):
+            closed.append(True)
+
+    transport.handler = lambda _: httpx2.Response(200, stream=Body())
+    client = anthropic.AsyncAnthropic(
+        api_key="a", http_client=httpx2.AsyncClient(transport=transport)
+    )
+
+    async def main():
+        with anyio.CancelScope() as cancel_scope:
+            async with await scope.bind(client).beta.messages.create(**ASKED, stream=True):
+                cancel_scope.cancel()
+                await anyio.sleep(1)
+        assert closed
+
+    scope = Scope("a", store=opened())
+    asyncio.run(main())
+    assert not [row for row in rows(opened()) if len(row) == 2]  # No claim is left open.
 
 
 def test_a_request_whose_reservation_is_not_committed_is_still_due(opened):
@@ -414,6 +469,8 @@ def test_a_task_that_is_cancelled_while_it_reserves_spends_nothing(opened, send,
         "postgresql://tester:a@hunter2@127.0.0.1:{port}/postgres",
         "postgresql://tester:a?b@hunter2@127.0.0.1:{port}/postgres",
         "postgresql://tester:hunter2/postgres",
+        "postgresql://tester:a@hunter2?b@127.0.0.1/postgres",
+        "postgresql://tester@127.0.0.1/postgres?port=hunter2",
         "postgresql//tester:hunter2@127.0.0.1/postgres",
         "host=127.0.0.1 password=hunter2",
         "mysql://tester:hunter2@127.0.0.1/a",

@@ -182,7 +182,7 @@ class Facts:
     def reserve(self, claim: Claim) -> None:
         """Let those who share a budget know what the request in flight may bring."""
         assert self.flight
-        claim.accounts[:0] = self.account, *self.parents
+        claim.draw_on(self.account, *self.parents)
         claim.reserve(self.flight.reservation(self.request_size()))
         self.flight.claim = claim
 

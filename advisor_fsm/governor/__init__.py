@@ -5,88 +5,188 @@ in the same way each time, and the spend must carry over. `lineage.py` says how 
 to its conversation, and `building.py` what is then done to it.
 """
 
-from functools import cache
-from typing import Any
+from collections.abc import Iterable, Mapping
+from functools import cache, partial
+from typing import Any, TypedDict, Unpack
 
-from ..errors import ConfigError
-from ..machine.events import log
+from ..errors import ConfigError, InvalidInput
+from ..machine.events import Listener, UsageListener, log
 from ..rules.catalog import Problem
 from ..spend.account import LOCK, Claim, check_store, claim_on
+from ..spend.around import HasAccount, scopes_around
 from ..spend.budget import Budget, check_types
 from ..spend.ledger import Ledger, Usage
 from ..wire.advisor import Advisor
-from ..wire.blocks import Request, continues_thread
+from ..wire.blocks import continues_thread
 from ..wire.models import platform_of
 from . import building, threads
 from .attempt import Attempt
 from .offering import hold_budget, reserve
 from .outgoing import Policy
 from .records import Records
-from .shelf import MemoryShelf, Shelver
+from .shelf import CallersShelf, MemoryShelf, Shelver
+from .state import State
 
-MEMORY, MEMORY_BYTES = 50_000, 64 * 1024 * 1024
+
+class Options(TypedDict, total=False):
+    """The keywords of `Governor`, which every shell around it takes too."""
+
+    repair: bool
+    listener: Listener | None
+    on_usage: UsageListener | None
+    store: Shelver | None
+    platform: str | None
+    memory: int
+    memory_bytes: int
+
+
+class RequestOptions(TypedDict, total=False):
+    """The keywords of `Governor.start`."""
+
+    name: str | None
+    state: Mapping[str, Any] | None
+    caller: str | None
+    scopes: Iterable[HasAccount]
+    advise: bool
+    counts_tokens: bool
+    platform: str | None
+    host_drops: bool
 
 
 class Governor:
-    """Makes each request safe and within budget. `AdvisorMiddleware` documents the arguments."""
+    """Adds or governs the advisor, repairs histories and holds a budget, for a framework's author.
+
+    It does no I/O of its own and needs no SDK. One serves any number of conversations and threads.
+
+    Args:
+        advisor: The advisor to add wherever it can advise. With None, a request's own is governed.
+        budget: Limits for each conversation, and for each `Scope` that has none of its own.
+        repair: Whether to mend a request that the API would refuse.
+        listener: Called with each `Consultation`.
+        on_usage: Called as each request ends, with its `Usage` and its priced consultations.
+        store: A `Store` for what it remembers, which then outlasts a restart and is shared.
+        platform: Where requests go. By default it is read from the model id.
+        memory, memory_bytes: Without a store, the most responses to remember, and the most bytes.
+
+    Raises:
+        ConfigError: An argument is of the wrong kind.
+    """
 
     def __init__(
         self,
-        advisor: Advisor | None,
-        budget: Budget,
-        memory: int = MEMORY,
-        memory_bytes: int = MEMORY_BYTES,
+        advisor: Advisor | None = None,
+        budget: Budget | None = None,
+        *,
+        repair: bool = True,
+        listener: Listener | None = None,
+        on_usage: UsageListener | None = None,
         store: Shelver | None = None,
-        **policy: Any,
+        platform: str | None = None,
+        memory: int = 50_000,
+        memory_bytes: int = 64 * 1024 * 1024,
     ) -> None:
-        check_types(advisor, budget)
+        check_types(advisor, budget := budget or Budget())
         check_store(store)
+        platform_of({}, platform)
         if any(type(limit) is not int or limit < 1 for limit in (memory, memory_bytes)):
             raise ConfigError("memory and memory_bytes must be whole numbers of 1 or more.")
-        self.policy = Policy(
-            advisor, budget, warn_once=cache(lambda text: log.warning(text)), **policy
-        )
-        platform_of({}, self.policy.platform)
-        self.store, self.memory, self._total = store, MemoryShelf(memory, memory_bytes), Ledger()
+        warn_once = cache(partial(log.warning, "%s"))
+        self._policy = Policy(advisor, budget, repair, platform, listener, warn_once, on_usage)
+        self._store, self._memory, self._total = store, MemoryShelf(memory, memory_bytes), Ledger()
 
     @property
     def usage(self) -> Usage:
+        """The usage of all the requests that it has governed."""
         with LOCK:
             return self._total.summary()
 
-    def start(self, request: Request, after: Attempt | None = None, **policy: Any) -> Attempt:
-        """Govern a request with its `betas`, under the policy with these fields replaced.
+    def start(
+        self,
+        request: Mapping[str, Any],
+        after: Attempt | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Attempt:
+        """Govern one request, and reserve what it may spend.
 
-        `after` is an attempt at the same request that `fail` has cured.
+        Args:
+            request: The keywords of a Messages request, as JSON data. It is not changed.
+            after: An attempt at the same request whose `fail` returned True.
+            **options: Any of the following.
+            name: Names the conversation, which is otherwise known by its history.
+            state: The `state` of the conversation's last attempt.
+            caller: Whose request it is. Callers share no conversation, whatever names they use.
+            scopes: Scopes to charge, besides any that the code is inside.
+            advise: False adds no advisor to this request, such as a title or a summary.
+            counts_tokens: Whether it is for `count_tokens`. The attempt is then over at once.
+            platform: Where this request goes.
+            host_drops: Whether the host is known to drop the blocks of an advisor that is added.
+
+        Returns:
+            The attempt. Send its `request`, and tell it what came of that.
+
+        Raises:
+            BudgetError: `max_total_cost` is reached, the store failed, or a budget cannot be held.
+            RepairError: The request has a fault that was not mended.
+            ConfigError: The API refuses this pair of models, or an option is wrong.
+            SnapshotError: The state is corrupt, or from a newer release.
+            ReplayNeeded: The request continues a server-held thread that has to start again.
         """
-        own = self.policy._replace(**policy)
-        return self._start(request, after, own, claim_on(own.scopes, self.store))
+        policy = self._policy_for(options)
+        return self._start(request, after, policy, claim_on(policy.scopes, self._store))
 
     async def astart(
-        self, request: Request, after: Attempt | None = None, **policy: Any
+        self,
+        request: Mapping[str, Any],
+        after: Attempt | None = None,
+        **options: Unpack[RequestOptions],
     ) -> Attempt:
-        """`start`, without blocking the event loop on a store."""
-        own, started = self.policy._replace(**policy), list[Attempt]()
-        claim = claim_on(own.scopes, self.store)
+        """`start`, with the same `request`, `after` and `options`, which never blocks on a store.
+
+        Await the attempt's `asave` once it is over.
+        """
+        policy, started = self._policy_for(options), list[Attempt]()
+        claim = claim_on(policy.scopes, self._store)
         try:
-            await claim.wait_for(lambda: started.append(self._start(request, after, own, claim)))
+            await claim.wait_for(lambda: started.append(self._start(request, after, policy, claim)))
         except BaseException:
             for attempt in started:
                 await claim.wait_for(attempt.cancel)
             raise
-        started[0].is_async = True
+        started[0]._is_async = True
         return started[0]
 
+    def _policy_for(self, options: Mapping[str, Any]) -> Policy:
+        if unknown := options.keys() - RequestOptions.__optional_keys__:
+            raise ConfigError(f"start has no option {min(unknown)!r}.")
+        for key in ("name", "caller"):
+            if not isinstance(options.get(key), str | None) or options.get(key) == "":
+                raise ConfigError(f"{key} must be a string that is not empty.")
+        state = State.from_dict(options["state"]) if options.get("state") else None
+        own: dict[str, Any] = {
+            "name": options.get("name") or (state and f"state {state.id}"),
+            "state": state,
+            "scopes": scopes_around(options.get("scopes", ())),
+            "platform": self._policy.platform or options.get("platform"),
+        }
+        return self._policy._replace(**{**options, **own})
+
     def _start(
-        self, request: Request, after: Attempt | None, policy: Policy, claim: Claim
+        self, request: Mapping[str, Any], after: Attempt | None, policy: Policy, claim: Claim
     ) -> Attempt:
-        records = Records(self.store._shelf(claim) if self.store else self.memory)
-        arguments = request, policy, claim, records, after.retry if after else None
+        if not isinstance(request, Mapping):
+            raise InvalidInput(f"Expected a request as a mapping, found {type(request).__name__}.")
+        request = {**request, "betas": request.get("betas") or []}
+        shelf = self._store._shelf(claim) if self._store else self._memory
+        records = Records(CallersShelf(shelf, policy.caller) if policy.caller else shelf)
+        if policy.state and policy.name:
+            with shelf.opened():
+                policy.state.shelve(records, policy.name)
+        arguments = request, policy, claim, records, after._retry if after else None
         if continues_thread(request):
             out, problems = threads.identify(*arguments), list[Problem]()
         else:
             out, problems = building.identify(*arguments)
-        claim.accounts.insert(0, out.lineage.standing.account)
+        claim.draw_on(out.lineage.standing.account)
         try:
             if not out.is_thread:
                 building.govern(out, problems)
@@ -96,4 +196,7 @@ class Governor:
         except BaseException:
             Attempt(out, self._total).cancel()
             raise
-        return Attempt(out, self._total)
+        attempt = Attempt(out, self._total)
+        if policy.counts_tokens:
+            attempt.cancel()
+        return attempt

@@ -1,44 +1,83 @@
 """One request that the governor has let through, until it has been charged exactly once."""
 
+import json
 from contextlib import suppress
 from typing import Any
+from uuid import uuid4
 
 from attrs import evolve
 
-from ..errors import ProtocolError
+from ..errors import ProtocolError, ReplayNeeded
 from ..history.voiding import CONTINUE
 from ..machine.events import announce, log, tell
 from ..machine.exchange import Exchange, settle
 from ..machine.failure import Verdict, diagnose
 from ..spend.account import LOCK
-from ..spend.ledger import NOTHING, Ledger
+from ..spend.ledger import NOTHING, Ledger, Usage
 from ..wire import blocks
 from ..wire.blocks import Request, advisor_in, all_blocks, field, mark_of
 from ..wire.responses import Response, read_response
 from ..wire.stream import is_ignored, read_event
 from . import thinking
 from .lineage import Retry
-from .outgoing import Outgoing, ReplayNeeded
+from .outgoing import Outgoing
+from .records import Record
 from .replies import Reply
+from .state import State
 
 
 class Attempt:
-    """Send `request`, and report what came of it: `receive`, `feed`, `fail` or `cancel`.
+    """One request that `Governor.start` has let through. Report what came of it, once.
 
-    They write to any store as it ends, unless `astart` made it: then call `asave` after each.
+    Attributes:
+        request: The keywords to send. `betas`, if it has any, belong in the header anthropic-beta.
+        is_over: Whether it has been charged. Further reports are then ignored.
     """
 
     def __init__(self, out: Outgoing, total: Ledger) -> None:
-        self.request, self.is_over, self._out, self._total = out.request, False, out, total
-        self.is_async = False
-        self.retry: Retry | None = None
+        self.request = out.request if out.request["betas"] else blocks.without(out.request, "betas")
+        self.is_over, self._out, self._total, self._is_async = False, out, total, False
+        self._spent: Ledger | None = None
+        self._record: Record | None = None
+        self._retry: Retry | None = None
         """Once it is over, what another attempt at the same request goes on from."""
+        self._unread: list[bytes] = []
+        self._state: tuple[object, dict[str, Any]] = None, {}
         tool = out.advisor or advisor_in(out.asked.get("tools"))
         model = out.advisor_model or field(tool, "model")
         self._exchange = Exchange(out.request, out.advisor, out.cursor, model)
 
+    @property
+    def usage(self) -> Usage | None:
+        """What it spent, once it is over."""
+        return self._spent.summary() if self._spent else None
+
+    @property
+    def conversation_usage(self) -> Usage:
+        """What its conversation has spent. Until it is over, it counts there as lost."""
+        return self._ledger().summary()
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """JSON data for the host to keep, and give to `start` with the next request."""
+        stage, data = self._state
+        if stage != (self.is_over, self._record):
+            lineage = self._out.lineage
+            state = self._out.policy.state or State(data.get("id") or uuid4().hex, NOTHING)
+            if record := self._record:
+                state = state.after(record, lineage.shift + lineage.start)
+            self._state = (self.is_over, record), evolve(state, ledger=self._ledger()).to_dict()
+        return self._state[1]
+
+    def _ledger(self) -> Ledger:
+        with LOCK:
+            held = None if self.is_over else self._out.claim.reservation
+            return self._out.lineage.standing.account.ledger.plus(
+                held.as_spent() if held else NOTHING
+            )
+
     def receive(self, response: Any) -> None:
-        """Take a whole response. What is wrong with one is for the host to report."""
+        """Take the whole `response`, as a dict or an SDK message. One that is malformed is lost."""
         try:
             self._settle(read_response(response, self._exchange.model, streamed=True), lost=False)
         except ProtocolError:
@@ -46,7 +85,7 @@ class Attempt:
             self.fail()
 
     def feed(self, event: Any) -> None:
-        """Take one stream event. `message_stop` ends the attempt."""
+        """Take one `event`, as a dict or an SDK object. `message_stop` ends the attempt."""
         exchange = self._exchange
         if exchange.stream.add_piece(event) or is_ignored(event):
             return
@@ -55,8 +94,34 @@ class Attempt:
             if event["type"] == "message_stop":
                 self._settle(exchange.stream.so_far(exchange.model, whole=True), lost=False)
 
+    def feed_bytes(self, chunk: bytes) -> None:
+        """Take the next `chunk` of a successful HTTP response's body, whether a stream or JSON."""
+        self._unread.append(chunk)
+        if self.request.get("stream") and b"\n" in chunk:
+            *lines, rest = b"".join(self._unread).split(b"\n")
+            self._unread = [rest]
+            for line in lines:
+                if line.startswith(b"data:"):
+                    self.feed(_parsed(line[5:]))
+
+    def end_of_bytes(self) -> None:
+        """Report that the body has ended or broken off, which ends the attempt."""
+        if not self.is_over and (body := b"".join(self._unread).strip()).startswith(b"{"):
+            self.receive(_parsed(body))
+        self.fail()
+
     def fail(self, error: Any = None) -> bool:
-        """End an attempt that brought no whole response. True if one more would be cured."""
+        """End an attempt that brought no whole response.
+
+        Args:
+            error: The exception, the API's error body or its message, as for `Conversation.fail`.
+
+        Returns:
+            Whether the cause is cured. If so, start the same request again, with this as `after`.
+
+        Raises:
+            ReplayNeeded: The request continued a server-held thread whose history needs a repair.
+        """
         if self.is_over:
             return False
         out, stream = self._out, self._exchange.stream
@@ -77,10 +142,10 @@ class Attempt:
         self._settle(None, lost=False)
 
     async def asave(self) -> None:
-        """Write the settlement to the store, if there is one to write. This never raises."""
+        """After `astart`, write the settlement to any store. This never raises."""
         await self._out.claim.asave()
 
-    def save_later(self) -> None:
+    def _save_later(self) -> None:
         """For where nothing can be awaited. The store writes it with its next work."""
         self._out.claim.save(later=True)
 
@@ -126,16 +191,17 @@ class Attempt:
                     out.lineage.leave_for_retry((key, after))
                 if kept:
                     retry = key if may_be_retried else None
-                    kept.remember(after, retry, continues_thread=not (lost or was_ignored))
+                    is_intact = not (lost or was_ignored)
+                    self._record = kept.remember(after, retry, continues_thread=is_intact)
 
         with LOCK:
             if self.is_over:
                 return
             self.is_over, key = True, shelf.new_id()
-            self.retry = key, after
+            self._retry, self._spent = (key, after), spent
             self._total.add(spent)
             out.claim.settle(spent, remember if kept or may_be_retried else None)
-        if not self.is_async:
+        if not self._is_async:
             out.claim.save()
         announce(events, out.policy.listener)
         if out.policy.on_usage and (response or lost):
@@ -144,3 +210,9 @@ class Attempt:
 
 def _marks(request: Request) -> set[str]:
     return {mark for mark in map(mark_of, all_blocks(request["messages"])) if mark}
+
+
+def _parsed(data: bytes) -> Any:
+    """What is wrong with a response is for the host to report."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(data)

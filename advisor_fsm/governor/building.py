@@ -40,9 +40,9 @@ def identify(
 
     with records.shelf.opened():
         if policy.host_drops and tool and not advisor_in(asked.get("tools")):
-            records.shelf.host.drops = True
-        lineage = trace(records, rounds, policy.name)
-        lineage.caller = str(
+            records.learn(drops=True)
+        lineage = trace(records, rounds, policy.name, learns=not policy.state)
+        lineage.sender = str(
             [*(scope.key for scope in policy.scopes), blocks.field(asked, "metadata", "user_id")]
         )
         lineage.take_up_retry(retry)
@@ -77,13 +77,8 @@ def _with_advisor(request: Request, policy: Policy) -> Request:
     tools, advisor = request.get("tools") or [], policy.advisor
     if not isinstance(tools, list):
         return request
-    others = [tool for tool in tools if not is_advisor_tool(tool)]
-    if (
-        advisor
-        and models.PLATFORMS[models.platform_of(request, policy.platform)]
-        and models.can_advise(advisor.model, request)
-        and not any(blocks.field(tool, "name") == blocks.ADVISOR for tool in others)
-    ):
+    if advisor and policy.adds_to(request):
+        others = [tool for tool in tools if not is_advisor_tool(tool)]
         request = {**request, "tools": [*others, advisor.to_tool()]}
     return Cursor().with_betas(request)
 

@@ -12,6 +12,7 @@ Content needs more proof than spend does: see `restoring.py`.
 """
 
 from collections.abc import Callable, Sequence
+from math import inf
 from typing import Any
 
 from attrs import define, evolve
@@ -44,7 +45,7 @@ class Lineage:
     start: int = 0
     """The index of the first round that is known to be of this conversation."""
     is_retry: bool = False
-    caller: str = ""
+    sender: str = ""
     """Whatever else tells a retry from a stranger's request."""
 
     @classmethod
@@ -84,7 +85,7 @@ class Lineage:
         parent = (str(record.id) if self.standing.is_marked else record.chain) if record else None
         content = [signed(block) for block in all_blocks(question) if block["type"] != "text"]
         asked = wording_of(question), canonical(content)
-        return digest("retry", self.name, self.caller, parent, *asked)
+        return digest("retry", self.name, self.sender, parent, *asked)
 
     def take_up_retry(self, own: Retry | None = None) -> None:
         """Go on from an earlier attempt at this request, if there was one: `own`, or the newest."""
@@ -92,7 +93,9 @@ class Lineage:
         if self.record and self.record.retry:
             # The host has kept what there was of a broken reply, so no retry of that will come.
             shelf.forget(self.record.retry)
-        waiting = shelf.group(self._retry_group()) if shelf.host.has_retries and not own else {}
+        waiting = (
+            shelf.group(self._retry_group()) if self.records.host.has_retries and not own else {}
+        )
         if retry := own or next(reversed(waiting.items()), None):
             key, self.standing = retry
             self.is_retry = True
@@ -100,7 +103,7 @@ class Lineage:
 
     def leave_for_retry(self, retry: Retry) -> None:
         (key, standing), shelf = retry, self.records.shelf
-        shelf.host.has_retries = True
+        self.records.learn(has_retries=True)
         shelf.put(key, standing, standing.account, ENTRY_BYTES, (self._retry_group(),))
 
     def adopt(self, advice: int, price: Callable[[int], Ledger], *, is_incomplete: bool) -> None:
@@ -119,7 +122,7 @@ class Lineage:
             with self.records.shelf.changing(standing.account):
                 standing.account.ledger.add(earlier)
             standing = evolve(standing, branch=standing.branch.plus(earlier))
-        host = self.records.shelf.host
+        host = self.records.host
         if not self.record and (
             is_incomplete or (unknown and (host.drops or host.shortest_window))
         ):
@@ -158,18 +161,16 @@ class Lineage:
         return Record(*place, asked, shown.said, standing, recent=recent, **parts)
 
 
-def trace(records: Records, rounds: Rounds, name: str | None) -> Lineage:
-    """Find a request's conversation, and learn from it what this host does to histories."""
+def trace(records: Records, rounds: Rounds, name: str | None, *, learns: bool) -> Lineage:
+    """Find a request's conversation, and if it `learns`, what this host does to histories."""
     match = find(records, rounds, name)
     lineage = Lineage.of(records, rounds, name, match)
-    if match and match.score > 1 and not match.is_tied:
-        host = records.shelf.host
+    if learns and match and match.score > 1 and not match.is_tied:
         if lineage.shift > 0:
-            host.shortest_window = min(host.shortest_window or len(rounds), len(rounds))
+            records.learn(shortest_window=min(records.host.shortest_window or inf, len(rounds)))
         if match.record.dropped:
             is_kept = any(map(is_advisor_block, rounds[match.at].content))
-            host.keeps |= is_kept
-            host.drops |= not is_kept
+            records.learn(keeps=is_kept, drops=not is_kept)
     return lineage
 
 

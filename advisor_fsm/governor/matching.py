@@ -75,7 +75,7 @@ def _match_at(records: Records, rounds: Rounds, name: str | None, at: int) -> Ma
     alike = records.alike(name, shown.said)
     if len(alike) > 1 and at:
         alike = records.alike(name, digest(rounds[at - 1].said, shown.asked, shown.said)) or alike
-    host = records.shelf.host
+    host = records.host
     may_be_trimmed = host.shortest_window and host.shortest_window <= len(rounds) <= LOOK_BACK
     if len(alike) > 1 and not may_be_trimmed:
         # In a crowd, a whole history that waits to be continued is found without a search.
@@ -91,7 +91,7 @@ def _match_at(records: Records, rounds: Rounds, name: str | None, at: int) -> Ma
     if len(matches) < 2:
         return next(iter(matches), None)
     # A host that keeps the advisor's blocks shows a reply without them only if it had none.
-    is_faithful = host.keeps and not host.drops
+    is_faithful = bool(host.keeps) and not host.drops
     ranks = {match: (match.score, is_faithful and not match.record.dropped) for match in matches}
     # Where nothing tells two apart, the one that spent more is the safe guess.
     best = max(matches, key=lambda each: (ranks[each], each.record.standing.spent, each.record.id))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
-from ..errors import BudgetError
+from ..errors import BudgetError, ReplayNeeded
 from ..history.cursor import Cursor
 from ..history.edits import removal_of
 from ..history.voiding import without_void_choice
@@ -20,7 +20,7 @@ from ..wire import blocks
 from ..wire.advisor import Advisor
 from ..wire.blocks import ADVISOR, Block, is_advisor_tool
 from ..wire.models import traits_of
-from .outgoing import Outgoing, ReplayNeeded
+from .outgoing import Outgoing
 from .recurring import Insertion, with_insertions
 from .rounds import Rounds
 
@@ -91,7 +91,7 @@ def _decide(out: Outgoing, terms: Terms, last: Offer, tool: Block) -> Offer:
 
 def reserve(out: Outgoing) -> None:
     """For a request whose advisor the governor has no say in, if it has one."""
-    if out.claim.reservation is None and not out.policy.is_free:
+    if out.claim.reservation is None and not out.policy.counts_tokens:
         check_budget(out.policy.limits, None, traits_of(out.request), out.request)
         with _numbers(out) as size:
             _reserve(out, out.advisor, calls_allowed(None, out.cursor), size)
@@ -108,25 +108,27 @@ def _numbers(out: Outgoing) -> Iterator[int]:
 
 
 def _reserve(out: Outgoing, tool: Block | None, calls: int, size: int) -> None:
-    policy, standing = out.policy, out.lineage.standing
-    if not policy.is_free:
-        for account in (
-            Account(standing.branch) if policy.scopes else standing.account,
-            *policy.scopes,
-        ):
+    policy = out.policy
+    if not policy.counts_tokens:
+        for account in _accounts(out):
             account.refuse_if_spent(policy.budget)
         out.claim.reserve(estimates.of_request(out.request, tool, calls, size))
 
 
+def _accounts(out: Outgoing) -> tuple[Account, ...]:
+    """Inside a scope, a conversation that is only guessed at counts this branch alone."""
+    standing, scopes = out.lineage.standing, out.policy.scopes
+    is_guessed = scopes and not out.lineage.name
+    return Account(standing.branch) if is_guessed else standing.account, *scopes
+
+
 def _left(out: Outgoing) -> int | None:
-    policy, standing = out.policy, out.lineage.standing
-    if policy.scopes:
-        lefts = [scope.left(policy.budget, reserved=True) for scope in policy.scopes]
-        return least([*lefts, policy.budget.left(standing.branch)])
-    if standing.is_unknown and policy.budget.is_limited and not out.lineage.name:
+    policy = out.policy
+    is_unknown = out.lineage.standing.is_unknown and not (policy.scopes or out.lineage.name)
+    if is_unknown and policy.budget.is_limited:
         policy.warn_once(_UNKNOWN_SPEND)
         return 0
-    return standing.account.left(policy.budget, reserved=True)
+    return least(account.left(policy.budget, reserved=True) for account in _accounts(out))
 
 
 def _allow_a_change(out: Outgoing) -> None:

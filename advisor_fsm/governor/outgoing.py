@@ -16,20 +16,17 @@ from ..rules.catalog import Problem
 from ..rules.check import survey
 from ..spend.account import Account, Claim
 from ..spend.budget import Budget, tightest
-from ..wire import blocks
+from ..wire import blocks, models
 from ..wire.advisor import Advisor
 from ..wire.blocks import Block, Request
 from ..wire.models import traits_of
 from .lineage import Lineage
 from .recurring import Insertion, Recurring
-
-
-class ReplayNeeded(Exception):
-    """The server's thread cannot be changed as it must be, so the whole history is needed."""
+from .state import State
 
 
 class Policy(NamedTuple):
-    """What the host asks for, for one request. `AdvisorMiddleware` documents most of it."""
+    """What the host asks for, for one request. `Governor` and its `start` document it."""
 
     advisor: Advisor | None
     budget: Budget
@@ -39,11 +36,26 @@ class Policy(NamedTuple):
     warn_once: Callable[[str], object] = log.warning
     on_usage: UsageListener | None = None
     name: str | None = None
+    state: State | None = None
+    caller: str | None = None
     scopes: tuple[Account, ...] = ()
+    advise: bool = True
+    counts_tokens: bool = False
     host_drops: bool = False
-    """Whether the host is known to drop the blocks of an advisor that it did not declare."""
-    is_free: bool = False
-    """Whether the request only counts tokens, and so neither reserves nor spends."""
+
+    def __repr__(self) -> str:
+        return "<Policy>"  # `caller` may be a credential.
+
+    def adds_to(self, request: Request) -> bool:
+        """Whether the host's advisor can advise this request."""
+        tools = (tool for tool in request.get("tools") or () if not blocks.is_advisor_tool(tool))
+        return bool(
+            self.advisor
+            and self.advise
+            and models.PLATFORMS[models.platform_of(request, self.platform)]
+            and models.can_advise(self.advisor.model, request)
+            and not any(blocks.field(tool, "name") == blocks.ADVISOR for tool in tools)
+        )
 
     @property
     def limits(self) -> Budget:
@@ -87,7 +99,11 @@ class Outgoing:
         lineage, record = self.lineage, self.lineage.record
         is_known = record and not record.is_adopted and lineage.first_new >= len(lineage.rounds) - 1
         known = lineage.standing.context_tokens if is_known else 0
-        return request_size(self.request, lineage.rounds.messages, known)
+        size = request_size(self.request, lineage.rounds.messages, known)
+        if known and self.policy.limits.limits_cost:
+            # The host may have made an earlier message larger, which only reading all can show.
+            return max(size, request_size(self.request, lineage.rounds.messages, 0))
+        return size
 
     @property
     def is_thread(self) -> bool:

@@ -1,8 +1,9 @@
 """What the governor remembers: one immutable record per response, and the ways to find it."""
 
+import json
 from collections.abc import Collection, Iterable
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attrs import Factory, define, evolve, frozen
 
@@ -108,6 +109,19 @@ def past_after(chain: bytes, shown: Round) -> bytes:
     return digest(chain, *shown.marks[-1:])
 
 
+class Host(NamedTuple):
+    """What requests have shown of the host that builds them."""
+
+    drops: bool | None
+    """Whether a request has come without advisor blocks that its history once had."""
+    keeps: bool | None
+    """Whether one has come with them."""
+    shortest_window: int | None
+    """The fewest rounds in a request that was seen to be trimmed."""
+    has_retries: bool | None
+    """Whether any request has been left for a retry. Until then, none need look for one."""
+
+
 class Twins(NamedTuple):
     """Records whose whole ancestry reads the same. The one that spent most stands for all."""
 
@@ -121,6 +135,22 @@ class Records:
     """The caller has opened the shelf."""
 
     shelf: Shelf
+    _host: Host | None = None
+
+    @property
+    def host(self) -> Host:
+        """Each fact is kept apart, so that two workers who learn at once lose none."""
+        if self._host is None:
+            self.shelf.expect(keys := [name.encode() for name in Host._fields])
+            self._host = Host._make(map(self.shelf.use, keys))
+        return self._host
+
+    def learn(self, **facts: Any) -> None:
+        """A fact is never unlearnt, so those that are false are passed over."""
+        for name, fact in facts.items():
+            if fact and fact != getattr(self.host, name):
+                self._host = self.host._replace(**{name: fact})
+                self.shelf.put(name.encode(), fact, None, _KEY_BYTES)
 
     def get(self, record_id: int | None) -> Record | None:
         return self.shelf.get(record_id) if record_id else None
@@ -151,6 +181,7 @@ class Records:
         self.shelf.group(_group(name, b"advised"))
 
     def keep(self, record: Record, new_marks: Iterable[bytes] = (), extra_bytes: int = 0) -> None:
+        extra_bytes += bytes_of(record.dropped.blocks) if record.dropped else 0
         shelf, keys = self.shelf, (*record.keys, *record.aliases)
         shelf.expect((*keys, record.likeness))
         ambiguous = {*filter(self.knows, new_marks)}
@@ -185,3 +216,9 @@ def _dearer(newer: Record, older: Record | None) -> Record:
 
 def _group(name: str | None, wording: bytes) -> bytes:
     return digest("alike", name, wording) if name else wording
+
+
+def bytes_of(data: object) -> int:
+    """A high estimate of the memory that JSON data holds."""
+    text = json.dumps(data)
+    return len(text) + 400 * text.count('{"')

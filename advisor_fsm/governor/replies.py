@@ -1,12 +1,10 @@
 """Making a record of a response."""
 
-import json
-
 from ..wire import blocks
 from ..wire.responses import CUT_OFF, DISCARDED, PAUSES, Response
 from . import restoring, thinking, threads
 from .outgoing import Outgoing
-from .records import Standing
+from .records import Record, Standing, bytes_of
 from .rounds import Round, TurnText, marks_in
 from .shelf import ENTRY_BYTES
 
@@ -40,9 +38,9 @@ class Reply:
         self.will_not_show = is_wordless or stop in DISCARDED
         """Whether the host's next request may hold no trace of it."""
 
-    def remember(self, standing: Standing, retry: int | None, *, continues_thread: bool) -> None:
+    def remember(self, standing: Standing, retry: int | None, *, continues_thread: bool) -> Record:
         out, response, lineage, turn = self._out, self._response, self._out.lineage, self.turn
-        size = _bytes_of(self._dropped.blocks) if self._dropped else 0
+        size = 0
         if standing.edits is not lineage.standing.edits:
             size += 8 * len(standing.edits.inserted) + 100 * len(standing.edits.left_out)
         has_other_forms = turn.first != turn.joined or turn.prompt != self._round.asked
@@ -63,11 +61,6 @@ class Reply:
             shelf.forget(threads.key_continued_by(out.request))
             if lineage.record or not out.is_thread:
                 thread = threads.Thread.after(out, record, list(response.content))
-                size = 2 * ENTRY_BYTES + _bytes_of(thread.reply)
+                size = 2 * ENTRY_BYTES + bytes_of(thread.reply)
                 shelf.put(threads.thread_key(response.id), thread, standing.account, size)
-
-
-def _bytes_of(data: object) -> int:
-    """A high estimate of the memory that JSON data holds."""
-    text = json.dumps(data)
-    return len(text) + 400 * text.count('{"')
+        return record

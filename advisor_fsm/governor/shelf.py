@@ -3,11 +3,13 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, Protocol
 
 from attrs import Factory, define
 
 from ..spend.account import LOCK, Account, Claim, Keeper
+from .rounds import digest
 
 Key = bytes | int | str
 Groups = tuple[bytes, ...]
@@ -16,26 +18,8 @@ ENTRY_BYTES = 4500
 """What an entry holds at most, apart from content and marks. Measured with `tracemalloc`."""
 
 
-@define
-class Host:
-    """What requests have shown of the host that builds them."""
-
-    drops: bool = False
-    """Whether a request has come without advisor blocks that its history once had."""
-    keeps: bool = False
-    """Whether one has come with them."""
-    shortest_window: int | None = None
-    """The fewest rounds in a request that was seen to be trimmed."""
-    has_retries: bool = False
-    """Whether any request has been left for a retry. Until then, none need look for one."""
-
-
 class Shelf(Protocol):
-    """Values by key. Each belongs to a conversation's account, and may be in groups."""
-
-    @property
-    def host(self) -> Host:
-        """It is changed in place."""
+    """Values by key. Most belong to a conversation's account, and some are in groups."""
 
     def opened(self) -> AbstractContextManager[object]:
         """All else happens inside this. It may be nested."""
@@ -63,7 +47,9 @@ class Shelf(Protocol):
     def group(self, name: bytes) -> dict[Key, Any]:
         """The values in a group, oldest first."""
 
-    def put(self, key: Key, value: Any, account: Account, size: int, groups: Groups = ()) -> None:
+    def put(
+        self, key: Key, value: Any, account: Account | None, size: int, groups: Groups = ()
+    ) -> None:
         """`size` is the memory that it holds."""
 
     def attach(self, key: Key, value: Any, owner: Key, groups: Groups = ()) -> None:
@@ -79,13 +65,52 @@ class Shelver(Keeper, Protocol):
         """A shelf for one request, which shares the transactions of its `claim`."""
 
 
+def callers_key(caller: str | None, key: Any) -> Any:
+    """Only keys that are made from a request could be the same for two callers."""
+    return digest("caller", caller, key) if caller and isinstance(key, bytes) else key
+
+
+class CallersShelf:
+    """The part of a shelf that one caller sees."""
+
+    def __init__(self, shelf: Shelf, caller: str) -> None:
+        self._shelf, self._own = shelf, partial(callers_key, caller)
+        self.opened, self.reading = shelf.opened, shelf.reading
+        self.new_id, self.changing = shelf.new_id, shelf.changing
+
+    def account(self, key: bytes | None, new: Account) -> Account:
+        return self._shelf.account(self._own(key), new)
+
+    def expect(self, keys: Iterable[Key]) -> None:
+        self._shelf.expect(map(self._own, keys))
+
+    def get(self, key: Key) -> Any:
+        return self._shelf.get(self._own(key))
+
+    def use(self, key: Key) -> Any:
+        return self._shelf.use(self._own(key))
+
+    def group(self, name: bytes) -> dict[Key, Any]:
+        return self._shelf.group(self._own(name))
+
+    def put(
+        self, key: Key, value: Any, account: Account | None, size: int, groups: Groups = ()
+    ) -> None:
+        self._shelf.put(self._own(key), value, account, size, tuple(map(self._own, groups)))
+
+    def attach(self, key: Key, value: Any, owner: Key, groups: Groups = ()) -> None:
+        self._shelf.attach(self._own(key), value, owner, tuple(map(self._own, groups)))
+
+    def forget(self, key: Key) -> None:
+        self._shelf.forget(self._own(key))
+
+
 @define(repr=False)
 class MemoryShelf:
     """What was used longest ago is forgotten first."""
 
     max_entries: int
     max_bytes: int
-    host: Host = Factory(Host)
     size: int = 0
     _last_id: int = 0
     _entries: dict[Key, tuple[Any, Key | None, Groups]] = Factory(dict)
@@ -130,7 +155,9 @@ class MemoryShelf:
     def group(self, name: bytes) -> dict[Key, Any]:
         return self._groups.get(name, {})
 
-    def put(self, key: Key, value: Any, account: Account, size: int, groups: Groups = ()) -> None:
+    def put(
+        self, key: Key, value: Any, account: Account | None, size: int, groups: Groups = ()
+    ) -> None:
         self._set(key, value, None, groups)
         self._by_age[key] = size, []
         self.size += size

@@ -6,6 +6,7 @@ So a later one is sent with those, or else the host is asked to start a new thre
 
 from attrs import evolve, frozen
 
+from ..errors import ReplayNeeded
 from ..history.cursor import Cursor
 from ..rules.catalog import Problem
 from ..rules.check import errors_in
@@ -15,7 +16,7 @@ from ..wire.blocks import Block, Message, Request, field, user_message
 from ..wire.frozen import given
 from .lineage import Lineage, Retry
 from .matching import Match
-from .outgoing import Outgoing, Policy, ReplayNeeded
+from .outgoing import Outgoing, Policy
 from .records import Record, Records
 from .rounds import Rounds, digest
 
@@ -68,7 +69,7 @@ def identify(
         with records.shelf.opened():
             lineage = Lineage.of(records, Rounds(asked["messages"]), policy.name, None)
         lineage.standing = evolve(lineage.standing, is_unknown=True)
-        betas = [blocks.ADVISOR_BETA] if policy.advisor else []
+        betas = [blocks.ADVISOR_BETA] if policy.advisor and policy.advise else []
         request = asked | {"betas": list(dict.fromkeys([*asked["betas"], *betas]))}
         return Outgoing(
             policy, claim, lineage, asked, request, Cursor(), lineage.standing.edits, []

@@ -1,25 +1,39 @@
 """Cutting a history down without separating a call from its result."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
 from ..errors import InvalidInput
-from ..wire.blocks import Message, blocks_of, starts_turn
+from ..wire.blocks import Block, Message, blocks_of, field, starts_turn
 from .edits import Messages, answered_in
 
 Counter = Callable[[Message], int]
 _as_json = json.JSONEncoder(default=str).encode
+_LARGEST_IMAGE = 4_800
+"""In tokens. The API scales an image down to at most this."""
 
 
 def rough_tokens(message: Message) -> int:
     """About three bytes of JSON to a token, which errs on the high side for prose."""
-    return len(_as_json(message)) // 3
+    return rough_size([message])
 
 
-def rough_size(messages: Messages) -> int:
-    return sum(map(rough_tokens, messages))
+def rough_size(parts: Sequence[Any]) -> int:
+    """`rough_tokens`, for several messages or other parts of a request."""
+    images = list(_images_in(parts))
+    encoded = sum(len(str(field(image, "source", "data") or "")) for image in images)
+    return (len(_as_json(parts)) - len("[]") - encoded) // 3 + len(images) * _LARGEST_IMAGE
+
+
+def _images_in(parts: Sequence[Any]) -> Iterator[Block]:
+    for part in parts:
+        if isinstance(part, dict):
+            if part.get("type") == "image":
+                yield part
+            elif isinstance(content := part.get("content"), list):
+                yield from _images_in(content)
 
 
 def cut_points(messages: Messages) -> list[int]:

@@ -15,6 +15,7 @@ _NOT_SENT = {
     "AnthropicError",
     "ConfigError",
     "BudgetError",
+    "StoreError",
     "RepairError",
 }
 """What the SDK or the middleware raises before sending. A subclass may come from a response."""

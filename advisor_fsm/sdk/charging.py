@@ -1,12 +1,13 @@
 """Charging a `Conversation`'s request to scopes. It needs no SDK."""
 
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
 
 from ..conversation import Conversation
 from ..errors import BudgetError, ConfigError
 from ..spend.account import Account, claim_on
-from ..spend.around import scopes_around
+from ..spend.around import HasAccount, scopes_around
 from ..wire.blocks import Request
 from .scope import Scope
 
@@ -35,9 +36,7 @@ def charged(
         BudgetError: A `max_total_cost` is reached, or the store failed. The request is still due.
         InvalidTransition, ConfigError: As for `next_request`.
     """
-    if not all(isinstance(scope, Scope) for scope in scopes):
-        raise ConfigError("Pass the scopes one by one, as charged(chat, customer, job).")
-    return Charge(chat, scopes_around(scope._account for scope in scopes), overrides, as_bytes)
+    return Charge(chat, scopes_around(scopes), overrides, as_bytes)
 
 
 class Charge:
@@ -52,6 +51,7 @@ class Charge:
         self._token: int | None = None
 
     def __enter__(self) -> Any:
+        self._refuse_reuse()
         try:
             self._reserve()
         except BaseException:
@@ -60,6 +60,7 @@ class Charge:
         return self._opened()
 
     async def __aenter__(self) -> Any:
+        self._refuse_reuse()
         try:
             await self._claim.wait_for(self._reserve)
         except BaseException:
@@ -74,6 +75,10 @@ class Charge:
     async def __aexit__(self, _kind: object, error: BaseException | None, *_: object) -> None:
         self._end(error)
         await self._claim.asave()
+
+    def _refuse_reuse(self) -> None:
+        if self._token is not None:
+            raise ConfigError("Call charged anew for each request.")
 
     def _reserve(self) -> None:
         claim = self._claim if self._scopes else None
@@ -97,12 +102,14 @@ class Charge:
 _UNSENT = BudgetError("The request was not sent.")
 
 
-def refuse_a_second_charge(request: Request, scopes: tuple[Account, ...]) -> None:
+def refuse_a_second_charge(request: Request, bound: Iterable[HasAccount]) -> None:
     """For the middleware, which may be about to charge the request of an open `charged`."""
     charge = _OPEN.get()
     if charge and charge._token == charge._chat.request_token:
         is_same = request.get("messages") == charge._chat.messages
-        if is_same and {each.key for each in scopes} & {each.key for each in charge._scopes}:
+        if is_same and {each.key for each in scopes_around(bound)} & {
+            each.key for each in charge._scopes
+        }:
             raise ConfigError(
                 "This request would be charged twice. Leave out `charged`, or send it with a "
                 "client that is not bound and has no AdvisorMiddleware."

@@ -76,7 +76,7 @@ class Scope:
         """
         from .middleware import bound
 
-        return bound(client, self._account)
+        return bound(client, self)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the name, the budget and the spend, as JSON data that every later release opens.

@@ -85,13 +85,17 @@ class Claim:
         """Inside this and then `LOCK`, the accounts are current and nobody else changes them."""
         return nullcontext()
 
+    def draw_on(self, *own: Account) -> None:
+        """Add the conversation's accounts, its own first, to those of the scopes."""
+        self.accounts[:0] = own
+
     def reserve(self, reservation: Estimate) -> None:
         self.reservation = reservation
         for account in self.accounts:
             account.reserved = account.reserved.plus(reservation)
 
     def settle(self, spent: Ledger, then: Callable[[], object] | None = None) -> None:
-        """Replace the reservation with `spent`. `then` runs as the first account is charged.
+        """Replace the reservation with `spent`. `then` runs as the conversation is charged.
 
         It never waits for a store. The caller holds `LOCK`, and an edge calls `save` afterwards.
         """

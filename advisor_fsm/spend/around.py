@@ -6,10 +6,11 @@ import sys
 from collections.abc import Iterable
 from contextvars import ContextVar
 from types import FrameType
+from typing import Protocol
 
 from attrs import evolve
 
-from ..errors import BudgetError
+from ..errors import BudgetError, ConfigError
 from .account import Account
 from .ledger import Ledger
 
@@ -21,6 +22,12 @@ _LOST_CONTEXT = (
     "generator that is resumed in another context, or in turns with another generator. Make the "
     "requests with `scope.bind(client)` instead."
 )
+
+
+class HasAccount(Protocol):
+    """A `Scope`."""
+
+    _account: Account
 
 
 def enter(scope: Account, frame: FrameType) -> None:
@@ -44,9 +51,12 @@ def leave(scope: Account, frame: FrameType, *, has_failed: bool) -> None:
         raise BudgetError(_LOST_CONTEXT)
 
 
-def scopes_around(bound: Iterable[Account] = ()) -> tuple[Account, ...]:
+def scopes_around(bound: Iterable[HasAccount] = ()) -> tuple[Account, ...]:
     """These scopes and those that the calling code is inside."""
-    scopes = dict.fromkeys((*_ENTERED.get(), *bound))
+    try:
+        scopes = dict.fromkeys((*_ENTERED.get(), *(scope._account for scope in bound)))
+    except (AttributeError, TypeError):
+        raise ConfigError("Each scope must be a Scope.") from None
     if generators := list(_IN_GENERATORS):
         running, frame = set[int](), sys._getframe()
         while frame.f_back:

@@ -147,6 +147,10 @@ class Ledger:
         return _total([*self.executors.values(), *self.advisors.values()])
 
     @property
+    def estimated_cost(self) -> Cost:
+        return _sum(self.cost, self.unreported_cost)
+
+    @property
     def advisor_cost(self) -> Cost:
         return _total(self.advisors.values())
 
@@ -176,7 +180,7 @@ class Ledger:
             self.unconfirmed_calls,
             self.unpriced_calls,
             self.context_tokens,
-            estimated_cost=_sum(cost, self.unreported_cost),
+            estimated_cost=self.estimated_cost,
             unconfirmed_cost=None if cost is None else self.budgeted_total - cost,
             estimated_advisor_only_cost=self.advisor_only_cost,
         )

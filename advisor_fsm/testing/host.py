@@ -7,8 +7,7 @@ from typing import Any, Self
 
 from attrs import Factory, define, evolve
 
-from .. import trim
-from ..governor import Governor
+from .. import Governor, trim
 from .fake_api import FakeAPI
 from .judge import Judge, Move
 from .script import Reply

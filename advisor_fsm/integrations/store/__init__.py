@@ -6,23 +6,24 @@ into ordinary `Account`s, the engine decides on those, and they are written back
 
 from collections.abc import Iterable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from ...errors import ConfigError
 from ...governor.lineage import name_key
-from ...governor.shelf import Shelf
+from ...governor.shelf import Shelf, callers_key
 from ...spend.account import Account, Claim, scope_key
 
 
 class Store:
     """Keeps scopes, and what the middleware remembers, in SQLite or PostgreSQL.
 
-    It connects and creates its tables on first use. Whatever needs it raises `BudgetError` if it
+    It connects and creates its tables on first use. Whatever needs it raises `StoreError` if it
     fails, except after a response: that is written once the store is back.
 
     Args:
         url: `sqlite:///budgets.db` for one machine, or `postgresql://user:password@host/database`.
-        timeout: The seconds to wait for a connection, and for a lock.
+        timeout: The seconds that each wait may take: for a connection, a lock or an answer.
 
     Raises:
         ConfigError: The URL is malformed or of another database, or the extra is not installed.
@@ -31,15 +32,18 @@ class Store:
     def __init__(self, url: Any, *, timeout: float = 10) -> None:
         try:
             from .database import Database
-        except ModuleNotFoundError as error:
-            raise ConfigError(f"A Store needs {error.name}. Install the extra `store`.") from None
-        self._database = Database(url, timeout)
 
-    def delete_conversation(self, name: str) -> bool:
+            self._database = Database(url, timeout)
+        except ModuleNotFoundError as error:
+            extras = "Install the extra `store` for SQLite, or `postgresql`."
+            raise ConfigError(f"A Store needs {error.name}. {extras}") from None
+
+    def delete_conversation(self, name: str, *, caller: str | None = None) -> bool:
         """Delete a conversation's records, with any advice in them, and its spend.
 
         Args:
             name: What its requests had in the header `advisor-conversation`.
+            caller: For a conversation through the proxy, the API key or token of its requests.
 
         Returns:
             Whether the store knew it. What it spent in a scope stays there.
@@ -48,7 +52,7 @@ class Store:
 
         if not isinstance(name, str):
             raise ConfigError("A conversation's name must be a string.")
-        return self._database.delete(conversation_key(name_key(name)))
+        return self._database.delete(conversation_key(callers_key(caller, name_key(name))))
 
     def delete_scope(self, name: str) -> bool:
         """Delete a scope's spend, so that its budget starts again.
@@ -110,4 +114,4 @@ class Store:
             raise ConfigError(
                 "A pickle would hold this store's password. Make one in each process."
             )
-        return Store, (self._database.url.render_as_string(),)
+        return partial(Store, timeout=self._database.timeout), (self._database.url,)

@@ -6,7 +6,7 @@ repeat, for when a connection breaks before the commit is confirmed.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from uuid import uuid4
 
@@ -30,7 +30,7 @@ class StoredClaim(Claim):
     def __init__(self, accounts: Iterable[Account], database: Database) -> None:
         super().__init__(accounts)
         self.transaction, self._id = Transaction(database), uuid4().hex
-        self._unsaved: list[Callable[[], None]] = []
+        self._unsaved: Callable[[], None] | None = None
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -46,21 +46,22 @@ class StoredClaim(Claim):
         now, deferred = (None, then) if self.accounts[0].store else (then, None)
         super().settle(spent, now)
         if self.reservation or deferred:
-            self._unsaved.append(partial(self._write, spent, deferred))
+            self._unsaved = partial(self._write, spent, deferred)
 
     def _write(self, spent: Ledger, then: Callable[[], object] | None) -> None:
         with self.transaction.opened() as transaction:
+            accounts = transaction.lock_existing(each.key for each in self.accounts if each.store)
             keys = [key for (key,) in transaction.run(_CLOSE, {"claim": self._id}).fetchall()]
-            transaction.lock(accounts := [Account(key=key) for key in keys])
-            for account in accounts:
-                account.settle(self.reservation, spent)
+            for key in keys:
+                accounts[key].settle(self.reservation, spent)
             # A conversation that was deleted meanwhile stays deleted.
             if then and (self.accounts[0].key in keys or not self.reservation):
                 then()
 
     def save(self, *, later: bool = False) -> None:
-        with suppress(IndexError):
-            self.transaction.database.eventually(self._unsaved.pop(), later=later)
+        work, self._unsaved = self._unsaved, None
+        if work:
+            self.transaction.database.eventually(work, later=later)
 
     async def asave(self) -> None:
         if self._unsaved:
@@ -73,7 +74,8 @@ class StoredClaim(Claim):
         async def shielded() -> None:
             with anyio.CancelScope(shield=True):
                 try:
-                    await to_thread.run_sync(work)
+                    # A slow store must not use up the threads that the host's own code shares.
+                    await to_thread.run_sync(work, limiter=anyio.CapacityLimiter(1))
                 except Exception as error:
                     errors.append(error)
 

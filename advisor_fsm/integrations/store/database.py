@@ -1,34 +1,23 @@
-"""The connections to SQLite or PostgreSQL. All that differs between the two is here."""
+"""Transactions on a store's database, what a failure of one means, and the work that waits."""
 
 import gc
 import os
-import sqlite3
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from math import ceil
+from contextlib import contextmanager
 from time import time
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, QueuePool, create_engine, event, make_url, select
+from sqlalchemy import URL, Connection, select
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.exc import ArgumentError, SQLAlchemyError
+from sqlalchemy.exc import SQLAlchemyError
 
-from ...errors import BudgetError, ConfigError
+from ...errors import ConfigError, StoreError
 from ...machine.events import log
-from . import tables
+from . import engines, tables
 from .tables import accounts
 
-_DRIVERS = {
-    "sqlite": "sqlite",
-    "postgresql": "postgresql+psycopg",
-    "postgres": "postgresql+psycopg",
-}
-_BAD_URL = (
-    "A store's URL is like sqlite:///budgets.db or postgresql://user:password@host/database, "
-    "with an @ in the password written as %40."
-)
 _BATCH = 200
 _thread = threading.local()
 # An abandoned stream is closed by the collector, which may have stopped us inside a transaction.
@@ -39,16 +28,20 @@ class Database:
     def __init__(self, url: Any, timeout: float) -> None:
         if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
             raise ConfigError("timeout must be a number of seconds above 0.")
-        self.url = url = _parsed(url)
+        self.timeout = timeout
+        self.url = url = engines.read_url(url)
         hidden = (value for key, value in url.query.items() if "password" in key)
         self.secrets = [str(each) for each in (url.password, *hidden) if each]
         self.name = str(
             URL.create(url.get_backend_name(), None, None, url.host, url.port, url.database)
         )
         is_sqlite = url.drivername == "sqlite"
-        self.identity = id(self) if is_sqlite and url.database == ":memory:" else url
+        self._is_in_memory = is_sqlite and url.database == engines.IN_MEMORY
+        self.identity = id(self) if self._is_in_memory else url
         self.insert: Any = sqlite.insert if is_sqlite else postgresql.insert
-        self._engine = (_sqlite if is_sqlite else _postgresql)(url, timeout)
+        self._engine = (engines.sqlite_engine if is_sqlite else engines.postgresql_engine)(
+            url, timeout
+        )
         self._compiled: dict[Any, str] = {}
         self._is_prepared, self._process = False, os.getpid()
         self._backlog, self._catching_up = deque[Callable[[], object]](), threading.Lock()
@@ -75,11 +68,11 @@ class Database:
             self._compiled[statement] = str(statement.compile(self._engine))
         return self._compiled[statement]
 
-    def failure(self, cause: object) -> BudgetError:
+    def failure(self, cause: object) -> StoreError:
         words = str(cause).partition("\n")[0]
         for secret in self.secrets:
             words = words.replace(secret, "***")
-        return BudgetError(f"The store {self.name} failed: {words}")
+        return StoreError(f"The store {self.name} failed: {words}")
 
     def _prepare(self) -> None:
         with self._engine.begin() as connection:
@@ -95,7 +88,7 @@ class Database:
     def _is_done(self, work: Callable[[], object]) -> bool:
         try:
             work()
-        except BudgetError as error:
+        except StoreError as error:
             log.warning("%s. A request's spend is unconfirmed until it is back.", error)
             return False
         except Exception:
@@ -130,70 +123,5 @@ class Database:
     def close(self) -> None:
         if self._process == os.getpid():
             self._catch_up()
-            self._engine.dispose()
-
-
-def _parsed(text: Any) -> URL:
-    """No error quotes it, since a password in a malformed URL could be anywhere."""
-    url = None
-    with suppress(ArgumentError, ValueError):
-        url = make_url(text)
-    if not url or url.get_backend_name() not in _DRIVERS:
-        raise ConfigError(_BAD_URL)
-    url = url.set(drivername=_DRIVERS[url.get_backend_name()])
-    if url.drivername == "sqlite" and not (url.host or url.username):
-        is_file = url.database and url.database != ":memory:"
-        return url.set(database=os.path.abspath(str(url.database)) if is_file else ":memory:")
-    if url.drivername == "sqlite" or "@" in f"{url.host}{url.database}":
-        raise ConfigError(_BAD_URL)
-    return url
-
-
-def _sqlite(url: URL, timeout: float) -> Engine:
-    # It has one writer at a time, so threads do better to queue for one connection.
-    engine = create_engine(
-        url,
-        paramstyle="named",
-        poolclass=QueuePool,
-        pool_size=1,
-        max_overflow=0,
-        pool_timeout=timeout,
-        hide_parameters=True,
-        connect_args={"timeout": timeout, "check_same_thread": False, "isolation_level": None},
-    )
-
-    @event.listens_for(engine, "connect")
-    def configure(connection: sqlite3.Connection, _: object) -> None:
-        connection.execute("PRAGMA foreign_keys = ON")
-        with suppress(sqlite3.OperationalError):  # Another process is setting it, and it lasts.
-            connection.execute("PRAGMA journal_mode = WAL")
-
-    @event.listens_for(engine, "begin")
-    def lock(connection: Any) -> None:
-        connection.connection.driver_connection.execute("BEGIN IMMEDIATE")
-
-    return engine
-
-
-def _postgresql(url: URL, timeout: float) -> Engine:
-    milliseconds = ceil(timeout * 1000)
-    limits = {"connect_timeout": str(ceil(timeout)), "tcp_user_timeout": str(milliseconds)}
-    try:
-        engine = create_engine(
-            url.set(query={**limits, "keepalives_idle": str(ceil(timeout)), **url.query}),
-            isolation_level="READ COMMITTED",
-            pool_pre_ping=True,
-            pool_timeout=timeout,
-            hide_parameters=True,
-        )
-    except ImportError:
-        raise ConfigError("PostgreSQL needs psycopg. Install the extra `postgresql`.") from None
-
-    @event.listens_for(engine, "connect")
-    def configure(connection: Any, _: object) -> None:
-        connection.execute(f"SET lock_timeout = {milliseconds}")
-        # A worker that freezes inside a transaction must not keep its locks.
-        connection.execute(f"SET idle_in_transaction_session_timeout = {milliseconds}")
-        connection.commit()
-
-    return engine
+            if not self._is_in_memory:
+                self._engine.dispose()

@@ -6,14 +6,14 @@ from secrets import randbits, token_bytes
 from time import time_ns
 from typing import Any, NamedTuple
 
-from attrs import asdict
+from attrs import evolve
 from sqlalchemy import bindparam, select
 
+from ...governor import codec
 from ...governor.records import Record, Standing, Twins
-from ...governor.shelf import Groups, Host, Key
+from ...governor.shelf import Groups, Key
 from ...governor.threads import Thread
 from ...spend.account import Account, Keeper
-from . import codec
 from .tables import accounts, entries, members
 from .transaction import Transaction, filled, upsert
 
@@ -33,7 +33,6 @@ _BY_GROUP = (
     .limit(_LARGEST_GROUP)
 )
 _FORGET = entries.delete().where(entries.c.key == bindparam("own_key"))
-_FACTS = list(asdict(Host()))
 
 
 class _Change(NamedTuple):
@@ -56,7 +55,6 @@ class StoredShelf:
         self._values: dict[str, Any] = {}
         self._changes: dict[str, _Change] = {}
         self._accounts: dict[str, Account] = {}
-        self._host: Host | None = None
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -64,17 +62,9 @@ class StoredShelf:
             if self._commit not in transaction.at_commit:
                 transaction.at_commit.append(self._commit)
                 self._rows, self._values, self._changes, self._accounts = {}, {}, {}, {}
-                self._host = None
             yield
 
     reading = opened
-
-    @property
-    def host(self) -> Host:
-        if not self._host:
-            self.expect(_FACTS)
-            self._host = Host(**{name: self.get(name) for name in _FACTS if self.get(name)})
-        return self._host
 
     def new_id(self) -> int:
         return time_ns() << 32 | randbits(32)
@@ -117,15 +107,17 @@ class StoredShelf:
             self._accounts[row.account] = filled(
                 Account(key=row.account, store=self._store), row.ledger, row.reserved
             )
-        return codec.loads(row.value, kind, self._accounts[row.account])
+        return _with_account(codec.loads(row.value, kind), self._accounts[row.account])
 
     def group(self, name: bytes) -> dict[Key, Any]:
         keys = self._read(_BY_GROUP, name=name.hex())
         return {key: value for key in reversed(keys) if (value := self.get(key))}
 
-    def put(self, key: Key, value: Any, account: Account, size: int, groups: Groups = ()) -> None:
-        self._transaction.lock([account])  # It may have no row yet.
-        self._change(key, _Change(value, account.key, groups))
+    def put(
+        self, key: Key, value: Any, account: Account | None, size: int, groups: Groups = ()
+    ) -> None:
+        self._transaction.lock([account] if account else [])  # It may have no row yet.
+        self._change(key, _Change(value, account.key if account else None, groups))
 
     def attach(self, key: Key, value: Any, owner: Key, groups: Groups = ()) -> None:
         self._change(key, _Change(value, self.get(owner).standing.account.key, groups))
@@ -137,9 +129,6 @@ class StoredShelf:
         self._values[_name(key)], self._changes[_name(key)] = change.value, change
 
     def _commit(self) -> None:
-        for name, value in asdict(self._host).items() if self._host else ():
-            if value and value != self.get(name):
-                self._change(name, _Change(value))
         gone, kept, grouped = [], [], []
         for key, (value, account, groups) in sorted(self._changes.items()):
             if value is None:
@@ -156,3 +145,11 @@ class StoredShelf:
 
 def _name(key: Key) -> str:
     return key.hex() if isinstance(key, bytes) else str(key)
+
+
+def _with_account(value: Any, account: Account) -> Any:
+    if isinstance(value, Thread):
+        return evolve(value, record=_with_account(value.record, account))
+    if isinstance(value, Record):
+        return evolve(value, standing=_with_account(value.standing, account))
+    return evolve(value, account=account)

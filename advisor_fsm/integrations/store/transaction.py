@@ -8,15 +8,16 @@ from typing import Any, Self
 
 from sqlalchemy import Connection, Table, bindparam, select
 
+from ...governor import codec
 from ...spend.account import Account
 from ...spend.estimates import Estimate
 from ...spend.ledger import Ledger
-from . import codec
 from .database import Database
 from .tables import accounts
 
 _NUMBERS = accounts.c.ledger, accounts.c.reserved
 _READ = select(*_NUMBERS).where(accounts.c.key == bindparam("key"))
+_LOCK = _READ.with_for_update(key_share=True)
 _WRITE = (
     accounts.update()
     .where(accounts.c.key == bindparam("own_key"))
@@ -33,12 +34,12 @@ def upsert(insert: Any, table: Table, *changed: str) -> Any:
 
 
 @cache
-def _lock(insert: Any) -> Any:
+def _lock_or_add(insert: Any) -> Any:
     return upsert(insert, accounts, "used").returning(*_NUMBERS)
 
 
 class Transaction:
-    """Locks are taken in one order, accounts before entries and each by key, so none deadlock."""
+    """Against deadlocks, locks are taken in one order: accounts, claims, entries, each by key."""
 
     def __init__(self, database: Database) -> None:
         self.database = database
@@ -89,12 +90,19 @@ class Transaction:
         rows = self.run(_READ, {"key": key}).fetchall()
         return filled(Account(key=key), *rows[0]) if rows else None
 
+    def lock_existing(self, keys: Iterable[str]) -> dict[str, Account]:
+        """Lock and read the accounts that have not been deleted."""
+        for key in sorted(set(keys)):
+            for row in self.run(_LOCK, {"key": key}).fetchall():
+                self._locked[key] = filled(Account(key=key), *row)
+        return self._locked
+
     def lock(self, wanted: Iterable[Account]) -> None:
         """Make these accounts current, until they are written back. A new one gets a row."""
         wanted = [each for each in wanted if each.key not in self._locked]
         for key, account in sorted({each.key: each for each in wanted}.items()):
             new = {"key": key, "used": time(), **_columns(account)}
-            (row,) = self.run(_lock(self.database.insert), new).fetchall()
+            (row,) = self.run(_lock_or_add(self.database.insert), new).fetchall()
             # Two scopes of one name, each with its own budget, have the same numbers throughout.
             for each in wanted:
                 if each.key == key:

@@ -1,10 +1,11 @@
-"""The engine's values as JSON text.
+"""The governor's values as JSON, for a store and for a conversation's state.
 
-The names of their fields are part of the store's schema. A field with a default may be added.
-Any other change needs a migration in `tables.py`, and fails the test of the stored databases.
+The names of their fields are part of both formats. A field with a default may be added. Any other
+change needs a migration of each, and fails the tests that open the files in tests/snapshots.
 """
 
 import json
+from collections.abc import Callable
 from decimal import Decimal
 from functools import partial
 from operator import eq
@@ -13,11 +14,12 @@ from typing import Any, TypeVar
 from cattrs import BaseValidationError, cols
 from cattrs.preconf.json import make_converter
 
-from ...history.calls import OpenCalls
-from ...machine.offer import Action
-from ...rules.catalog import RULES, Rule
-from ...spend.account import Account
-from ...wire.blocks import Block
+from ..history.calls import OpenCalls
+from ..machine.offer import Action
+from ..rules.catalog import RULES, Rule
+from ..spend.account import Account
+from ..wire.blocks import Block
+from ..wire.frozen import thaw
 
 T = TypeVar("T")
 
@@ -26,17 +28,21 @@ class Unreadable(Exception):
     pass
 
 
+def write(value: Any) -> Any:
+    return _converter.unstructure(value)
+
+
 def dumps(value: Any) -> str:
-    return _encode(_converter.unstructure(value))
+    return _encode(write(value))
 
 
-def loads(text: str, kind: type[T], account: Account | None = None) -> T:
+def loads(text: str, kind: type[T]) -> T:
+    return read(text, kind, json.loads)
+
+
+def read(data: Any, kind: type[T], parse: Callable[[Any], Any] = thaw) -> T:
     try:
-        data = json.loads(text)
-        if account:
-            holder = data.get("record", data)
-            holder.get("standing", holder)["account"] = account
-        return _converter.structure(data, kind)
+        return _converter.structure(parse(data), kind)
     except (
         BaseValidationError,
         ArithmeticError,
@@ -62,7 +68,7 @@ _converter.register_structure_hook_factory(
 )
 _HOOKS: dict[Any, tuple[Any, Any]] = {
     Decimal: (str, lambda text, _: Decimal(text)),
-    Account: (lambda _: None, _as_it_is),
+    Account: (lambda _: None, lambda *_: Account()),  # Whoever reads it supplies the real one.
     Action: (lambda action: action.name, lambda name, _: Action[name]),
     Rule: (lambda rule: rule.name, lambda name, _: RULES[name]),
     OpenCalls: (dict, lambda calls, _: OpenCalls(calls)),

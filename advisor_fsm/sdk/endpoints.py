@@ -1,0 +1,69 @@
+"""The governor's view of an HTTP request, for the middleware and the proxy. It needs no SDK."""
+
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ..errors import BudgetError, ConfigError
+from ..governor import Governor, RequestOptions
+from ..spend.around import HasAccount
+from ..wire.blocks import Request, split_betas
+
+BETAS, NAME, USE = "anthropic-beta", "advisor-conversation", "advisor-use"
+_MESSAGES, _COUNT_TOKENS = "/v1/messages", "/v1/messages/count_tokens"
+_BATCHES = "/v1/messages/batches"
+
+Headers = Mapping[str, str]
+"""By their names in lower case."""
+
+
+def carries_a_history(
+    method: str, path: str, governor: Governor, scopes: Iterable[HasAccount] = ()
+) -> bool:
+    """Whether this is a request to govern. Raises for one that would spend unseen."""
+    if method.lower() != "post":
+        return False
+    if path.endswith(_BATCHES) and _limits(governor, scopes).max_total_cost is not None:
+        raise BudgetError("max_total_cost cannot be held on a batch, whose cost comes later.")
+    return path.endswith((_MESSAGES, _COUNT_TOKENS))
+
+
+def read_body(
+    body: Any, headers: Headers, governor: Governor, scopes: Iterable[HasAccount] = ()
+) -> Request | None:
+    """The request with its betas, from data or bytes. None if that is for the API to refuse."""
+    if isinstance(body, bytes):
+        with suppress(ValueError, RecursionError):
+            body = json.loads(body)
+    if isinstance(body, dict):
+        return {**body, "betas": split_betas(headers.get(BETAS, ""))}
+    if _limits(governor, scopes).is_limited:
+        raise BudgetError("The budget cannot be held on a body that cannot be read.")
+    return None
+
+
+def _limits(governor: Governor, scopes: Iterable[HasAccount]) -> Any:
+    return governor._policy_for({"scopes": scopes}).limits
+
+
+def options_of(path: str, headers: Headers) -> RequestOptions:
+    name, use = headers.get(NAME), headers.get(USE, "on").lower()
+    if use not in ("on", "off") or name == "":
+        raise ConfigError(f"The header {USE} must be on or off, and {NAME} must not be empty.")
+    return {
+        "name": name,
+        "advise": use == "on",
+        "counts_tokens": path.endswith(_COUNT_TOKENS),
+        "host_drops": "pydantic-ai" in headers.get("user-agent", ""),
+    }
+
+
+def error_body(kind: str, message: str, **more: Any) -> dict[str, Any]:
+    return {"type": "error", "error": {"type": kind, "message": message, **more}}
+
+
+def thread_not_found(reason: object) -> dict[str, Any]:
+    """The API's own signal to resend the whole history, which the SDK's threads act on."""
+    message = f"advisor_fsm did not send this: {reason}. Resend it as a new thread."
+    return error_body("not_found_error", message, details={"error_code": "thread_not_found"})
