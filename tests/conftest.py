@@ -8,6 +8,10 @@ from hypothesis import HealthCheck, settings
 
 from advisor_fsm import Governor, Store
 
+# No framework may report on the tests, or fetch anything.
+os.environ |= dict.fromkeys(("LANGSMITH_TRACING", "LANGCHAIN_TRACING_V2"), "false")
+os.environ |= dict.fromkeys(("PYDANTIC_AI_NO_BANNER", "PYDANTIC_AI_NO_VERSION_CHECK"), "1")
+
 SHARED = Path(__file__).parents[2] / "shared"
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

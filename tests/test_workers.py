@@ -1,19 +1,18 @@
 """Eight processes spend one budget, while some are killed and the database goes down."""
 
 import asyncio
-import multiprocessing
 import os
 import signal
 import sqlite3
 import threading
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing
 from decimal import Decimal
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import anthropic
 import httpx2
 from helpers import BINDING, STRONG, list_price, user
+from loopback import processes, serving
 
 from advisor_fsm import Advisor, Budget, BudgetError, Conversation, Scope, Store, charged
 from advisor_fsm.sdk import AdvisorMiddleware, arun, run
@@ -73,35 +72,6 @@ def work(number, url, base_url):
             time.sleep(0.05)
 
 
-@contextmanager
-def serving(api, before_answering):
-    transport, lock = api.transport(), threading.Lock()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["content-length"]))
-            asked = httpx2.Request("POST", self.path, headers=dict(self.headers), content=body)
-            with lock:
-                (answer := transport.handle_request(asked)).read()
-                before_answering(int(self.headers["worker"]))
-            with suppress(OSError):
-                self.send_response(answer.status_code)
-                self.send_header("content-type", answer.headers["content-type"])
-                self.end_headers()
-                self.wfile.write(answer.content)
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False) as server:
-        server.request_queue_size = 16
-        server.server_bind()
-        server.server_activate()
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
 def take_down(url, request):
     """Returns what brings it back. SQLite has no server, so its file is locked for too long."""
     if url.startswith("sqlite"):
@@ -115,14 +85,18 @@ def take_down(url, request):
 
 def test_eight_workers_hold_one_budget(url, request):
     api = FakeAPI(lambda _: Reply("consult", "consult", "consult", "say"))
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["anthropic.resources.beta", "sqlalchemy", "genai_prices"])
-    workers, undelivered, recoveries = [], [], []
+    workers, undelivered, recoveries, lock = [], [], [], threading.Lock()
 
     def add_worker():
         worker = processes.Process(target=work, args=(len(workers), url, base_url), daemon=True)
         worker.start()
         workers.append(worker)
+
+    def answer(asked):
+        with lock:
+            (response := api.transport().handle_request(asked)).read()
+            sabotage(int(asked.headers["worker"]))
+        return httpx2.Response(200, headers=response.headers, content=response.content)
 
     def sabotage(worker):
         if len(api.responses) in KILLS:
@@ -133,7 +107,7 @@ def test_eight_workers_hold_one_budget(url, request):
             recoveries.append(take_down(url, request))
             recoveries[0].start()
 
-    with serving(api, sabotage) as base_url:
+    with serving(answer) as base_url:
         for _ in range(8):
             add_worker()
         for worker in workers:

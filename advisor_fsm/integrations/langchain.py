@@ -1,0 +1,127 @@
+"""The advisor as a middleware of LangChain's agents. It needs the extra `langchain`."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NotRequired, Unpack
+
+from attrs import asdict
+from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse
+from langchain.agents.middleware.types import ExtendedModelResponse
+from langchain.agents.structured_output import StructuredOutputValidationError
+from langchain_anthropic import ChatAnthropic
+from langchain_core.messages import AIMessage
+from langchain_core.runnables import RunnableBinding
+from langgraph.types import Command
+
+from ..governor import Governor, Options
+from ..sdk.adapting import STATE, ModelCall
+from ..spend.budget import Budget
+from ..wire.advisor import Advisor
+from ..wire.blocks import ADVISOR_BETA
+from ..wire.responses import PAUSES
+
+_MOST_REQUESTS = 11
+"""For one step of the agent: the first, and ten pauses."""
+
+
+class AdvisorAgentState(AgentState[Any]):
+    advisor_state: NotRequired[dict[str, Any]]
+    advisor_usage: NotRequired[dict[str, Any]]
+    """The fields of the conversation's `Usage`."""
+
+
+class AdvisorAgentMiddleware(AgentMiddleware[AdvisorAgentState, Any, Any]):
+    """Gives an agent the advisor, repairs, a budget for each conversation, and its true usage.
+
+    List it after any middleware that replaces or calls the request's model. Models other than
+    `ChatAnthropic` are left as they are.
+
+    Args:
+        advisor, budget, **options: As for `Governor`.
+    """
+
+    state_schema = AdvisorAgentState
+
+    def __init__(
+        self,
+        advisor: Advisor | None = None,
+        budget: Budget | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        self._governor = Governor(advisor, budget, **options)
+
+    def wrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
+    ) -> ExtendedModelResponse[Any]:
+        step = _Step(self._governor, request, "_client")
+        while step.is_due:
+            with step.next_request() as governed:
+                step.take(handler(governed))
+        return step.result()
+
+    async def awrap_model_call(
+        self,
+        request: ModelRequest[Any],
+        handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
+    ) -> ExtendedModelResponse[Any]:
+        step = _Step(self._governor, request, "_async_client")
+        while step.is_due:
+            with step.next_request() as governed:
+                step.take(await handler(governed))
+        return step.result()
+
+
+class _Step:
+    """One step of the agent, which takes a further request for each pause."""
+
+    def __init__(self, governor: Governor, request: ModelRequest[Any], client_name: str) -> None:
+        self._governor, self._request, self._client_name = governor, request, client_name
+        self._response, self._update = ModelResponse[Any]([]), dict[str, Any]()
+        # A host without a checkpointer may pass on only the messages.
+        copies = (each.response_metadata.get(STATE) for each in reversed(request.messages))
+        self._state: Any = request.state.get(STATE) or next(filter(None, copies), None)
+        self._requests, self.is_due = 0, True
+
+    @contextmanager
+    def next_request(self) -> Iterator[ModelRequest[Any]]:
+        self._call, self._requests = ModelCall(self._governor, self._state), self._requests + 1
+        messages: list[Any] = [*self._request.messages, *self._response.result]
+        try:
+            yield self._request.override(
+                model=self._governed(self._request.model), messages=messages
+            )
+        except StructuredOutputValidationError as error:
+            if not self._goes_on(error.ai_message):
+                raise
+            self.take(ModelResponse([error.ai_message]))
+
+    def _governed(self, model: Any) -> Any:
+        """A copy, so that whatever else uses the model, such as a summariser, gets no advisor."""
+        if isinstance(model, RunnableBinding):
+            return model.model_copy(update={"bound": self._governed(model.bound)})
+        if not isinstance(model, ChatAnthropic):
+            return model
+        client = self._call.client(getattr(model, self._client_name))
+        update: dict[str, Any] = {self._client_name: client}
+        if tool := self._call.advisor_for(client, model.model):
+            # LangChain keeps the advisor's blocks only with the beta, and with some tool.
+            update["betas"] = list(dict.fromkeys([*(model.betas or ()), ADVISOR_BETA]))
+            update["model_kwargs"] = {"tools": [tool], **model.model_kwargs}
+        return model.model_copy(update=update)
+
+    def take(self, response: ModelResponse[Any]) -> None:
+        reply = next((each for each in response.result if isinstance(each, AIMessage)), None)
+        if reply and self._call.attempts:
+            self._state = reply.response_metadata[STATE] = self._call.state
+            usage = asdict(self._call.attempts[-1].conversation_usage)
+            self._update = {STATE: self._state, "advisor_usage": usage}
+        messages = [*self._response.result, *response.result]
+        self._response = ModelResponse(messages, response.structured_response)
+        self.is_due = reply is not None and self._goes_on(reply)
+
+    def _goes_on(self, reply: AIMessage) -> bool:
+        is_paused = reply.response_metadata.get("stop_reason") in PAUSES
+        return is_paused and self._requests < _MOST_REQUESTS
+
+    def result(self) -> ExtendedModelResponse[Any]:
+        return ExtendedModelResponse(self._response, Command(update=self._update))
