@@ -173,8 +173,8 @@ class Governor:
     def _start(
         self, request: Mapping[str, Any], after: Attempt | None, policy: Policy, claim: Claim
     ) -> Attempt:
-        if not isinstance(request, Mapping):
-            raise InvalidInput(f"Expected a request as a mapping, found {type(request).__name__}.")
+        if not isinstance(request, Mapping) or not isinstance(request.get("betas") or [], list):
+            raise InvalidInput("Expected a request as a mapping, with any betas as a list.")
         request = {**request, "betas": request.get("betas") or []}
         shelf = self._store._shelf(claim) if self._store else self._memory
         records = Records(CallersShelf(shelf, policy.caller) if policy.caller else shelf)

@@ -41,6 +41,8 @@ class Attempt:
         self._record: Record | None = None
         self._retry: Retry | None = None
         """Once it is over, what another attempt at the same request goes on from."""
+        self._may_not_show = False
+        """Whether the host's next request may hold no trace of it."""
         self._unread: list[bytes] = []
         self._state: tuple[object, dict[str, Any]] = None, {}
         tool = out.advisor or advisor_in(out.asked.get("tools"))
@@ -62,10 +64,12 @@ class Attempt:
         """JSON data for the host to keep, and give to `start` with the next request."""
         stage, data = self._state
         if stage != (self.is_over, self._record):
-            lineage = self._out.lineage
             state = self._out.policy.state or State(data.get("id") or uuid4().hex, NOTHING)
-            if record := self._record:
-                state = state.after(record, lineage.shift + lineage.start)
+            record, retry = (
+                self._record,
+                self._retry[1] if self._retry and self._may_not_show else None,
+            )
+            state = state.after(self._out.lineage, record, retry)
             self._state = (self.is_over, record), evolve(state, ledger=self._ledger()).to_dict()
         return self._state[1]
 
@@ -183,7 +187,8 @@ class Attempt:
         branch = before.branch if counted is NOTHING else before.branch.plus(counted)
         after = evolve(before, branch=branch, edits=out.edits, **learnt)
         is_news = out.lineage.is_retry or counted is not NOTHING or out.edits != before.edits
-        may_be_retried = is_news and (lost or not kept or kept.will_not_show)
+        may_not_show = lost or not kept or kept.will_not_show
+        may_be_retried = is_news and may_not_show
 
         def remember() -> None:
             with shelf.opened():
@@ -199,6 +204,7 @@ class Attempt:
                 return
             self.is_over, key = True, shelf.new_id()
             self._retry, self._spent = (key, after), spent
+            self._may_not_show = may_not_show
             self._total.add(spent)
             out.claim.settle(spent, remember if kept or may_be_retried else None)
         if not self._is_async:

@@ -6,16 +6,20 @@ one, so a state needs no rules of its own.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 from attrs import evolve, frozen
 
 from ..errors import SnapshotError
+from ..rules.check import check
 from ..spend.account import Account
 from ..spend.ledger import Ledger
+from ..wire.blocks import without
 from ..wire.frozen import thaw
-from .lineage import name_key
-from .records import Record, Records
+from ..wire.shape import block_fault
+from .lineage import Lineage, name_key
+from .records import Record, Records, Standing
 
 _FORMAT = 1
 
@@ -36,10 +40,11 @@ class State:
             raise SnapshotError("This is not a conversation's state: it has no format number.")
         if version > _FORMAT:
             raise SnapshotError(f"The state has format {version}. Upgrade advisor_fsm to read it.")
-        try:
-            return codec.read({key: data[key] for key in data if key != "format"}, cls)
-        except codec.Unreadable:
-            raise SnapshotError("The conversation's state is corrupt.") from None
+        with suppress(codec.Unreadable):
+            state = codec.read(without(data, "format"), cls)
+            if all(map(_is_well_formed, state.records)):
+                return state
+        raise SnapshotError("The conversation's state is corrupt.")
 
     def to_dict(self) -> dict[str, Any]:
         from . import codec
@@ -47,11 +52,19 @@ class State:
         data = codec.write(evolve(self, records=tuple(map(_apart, self.records))))
         return {"format": _FORMAT, **thaw(data)}
 
-    def after(self, record: Record, first_depth: int) -> Self:
-        """With a new response, whose request began at this depth."""
-        earlier = self.records if record.standing.edits.restores else ()
-        advised = (e for e in earlier if e.dropped and first_depth <= e.depth < record.depth)
-        return evolve(self, records=(*advised, record))
+    def after(self, lineage: Lineage, record: Record | None, retry: Standing | None) -> Self:
+        """Once an attempt is over. `retry` is where it stands if the host keeps no trace of it."""
+        start, kept = lineage.shift + lineage.start, []
+        for each in self.records:
+            if retry and lineage.record and each.chain == lineage.record.chain:
+                kept.append(evolve(each, standing=retry))
+            elif not record or (
+                each.dropped
+                and record.standing.edits.restores
+                and start <= each.depth < record.depth
+            ):
+                kept.append(each)
+        return evolve(self, records=(*kept, record) if record else tuple(kept))
 
     def shelve(self, records: Records, name: str) -> None:
         """Add what the shelf does not know. It may know more, such as a request that was lost."""
@@ -80,6 +93,14 @@ def _apart(record: Record) -> Record:
     return evolve(
         record, id=0, parent=None, name=None, last_advised=None, retry=None, standing=standing
     )
+
+
+def _is_well_formed(record: Record) -> bool:
+    """The codec takes the API's own JSON on trust."""
+    blocks = [block for _, block in record.dropped.blocks] if record.dropped else []
+    inserted = [each.message for each in record.standing.edits.inserted]
+    problems = check(inserted) if inserted else []
+    return not any(map(block_fault, blocks)) and all(each.rule != "shape" for each in problems)
 
 
 def _spent(ledger: Ledger) -> tuple[int, Any]:

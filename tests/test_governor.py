@@ -1,0 +1,152 @@
+"""`Governor`, as a framework's author uses it."""
+
+import json
+from copy import deepcopy
+from pathlib import Path
+
+import pytest
+from attrs import evolve
+from helpers import BINDING, PLAIN, STRONG, assistant, declared, kinds, list_price, places, user
+from hypothesis import given
+from hypothesis import strategies as st
+from test_properties import HOST_MOVES, setups
+
+from advisor_fsm import (
+    Advisor,
+    AdvisorError,
+    Budget,
+    ConfigError,
+    Governor,
+    InvalidInput,
+    SnapshotError,
+)
+from advisor_fsm.testing import FakeAPI, Reply
+from advisor_fsm.testing.host import HostReferee
+
+ADVISOR = Advisor(STRONG, max_uses=1)
+ASKED = {"model": PLAIN, "max_tokens": 1024, "messages": [user("Go.")]}
+
+
+class Restarting:
+    """A governor for each request, which knows only the state that the last one gave."""
+
+    def __init__(self, setup):
+        self.setup, self.attempt = setup, None
+
+    def start(self, request, after):
+        if not after:
+            self.governor = Governor(self.setup.advisor, self.setup.budget)
+            self.state = self.attempt and json.loads(json.dumps(self.attempt.state))
+        self.attempt = self.governor.start(request, after, state=self.state)
+        return self.attempt
+
+    @property
+    def usage(self):
+        return self.attempt.conversation_usage if self.attempt else Governor().usage
+
+
+@given(setups(), st.sampled_from(["faithful", "drops", "trims"]), st.lists(HOST_MOVES, min_size=4))
+def test_the_promises_hold_on_the_state_alone(setup, host, moves):
+    referee = HostReferee(evolve(setup, host=host), governor=Restarting(setup))
+    for move in moves:
+        referee.play(move)
+
+
+def turn(api, history, state, model=BINDING, keeps=lambda block: True):
+    history.append(user(f"Question {len(history)}."))
+    asked = ASKED | {"model": model, "messages": history}
+    attempt = Governor(ADVISOR, Budget(max_calls=3)).start(asked, state=state)
+    attempt.receive(response := api.create(**attempt.request))
+    history.append(assistant(*filter(keeps, response["content"])))
+    return attempt
+
+
+def test_a_state_keeps_the_advice_that_a_host_drops():
+    api, history, state = FakeAPI(lambda _: Reply("consult", "say")), [], None
+    for _ in range(6):
+        state = (attempt := turn(api, history, state, keeps=lambda b: b["type"] == "text")).state
+    assert kinds(api.requests[-1]).count("advisor_tool_result") == api.advisor_calls == 3
+    assert attempt.conversation_usage.cost == list_price(api.responses)
+    assert attempt.usage.cost == list_price(api.responses[-1:])
+
+
+def test_a_state_does_not_grow_and_outlasts_the_whole_history():
+    api, history, state, sizes = FakeAPI(lambda _: Reply("consult", "say")), [], None, []
+    for _ in range(60):
+        sizes.append(len(json.dumps(state := turn(api, history, state).state)))
+    assert max(sizes[5:]) < 1.1 * sizes[5] < 2_500
+    turn(api, [], state)
+    assert (api.advisor_calls, api.refusals) == (3, [])
+
+
+def test_a_state_that_is_saved_in_flight_counts_the_request_as_lost():
+    attempt = Governor(ADVISOR, Budget(max_calls=1)).start(ASKED)
+    after_a_crash = Governor(ADVISOR, Budget(max_calls=1)).start(ASKED, state=attempt.state)
+    assert (declared(after_a_crash.request), attempt.usage) == (None, None)
+    attempt.cancel()
+    assert declared(
+        Governor(ADVISOR, Budget(max_calls=1)).start(ASKED, state=attempt.state).request
+    )
+
+
+def test_a_request_is_plain_data_in_and_out():
+    before = deepcopy(ASKED)
+    assert Governor().start(ASKED).request == before
+    assert json.loads(json.dumps(Governor(ADVISOR).start(ASKED).request))["betas"]
+    assert before == ASKED
+
+
+@pytest.mark.parametrize("size", [1, 7, 10**6])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_body_may_come_in_any_pieces(size, stream):
+    api, attempt = (
+        FakeAPI([Reply("consult", "say")]),
+        Governor(ADVISOR).start(ASKED | {"stream": stream}),
+    )
+    events = (f"data: {json.dumps(each)}\r\n\r\n" for each in api.stream(**attempt.request))
+    body = ("".join(events) if stream else json.dumps(api.responses[0])).encode()
+    for start in range(0, len(body), size):
+        attempt.feed_bytes(body[start : start + size])
+    attempt.end_of_bytes()
+    assert attempt.usage.estimated_cost == list_price(api.responses)
+
+
+def stored():
+    return json.loads((Path(__file__).parent / "snapshots" / "state-1.json").read_bytes())
+
+
+def test_a_state_of_format_1_opens_whole():
+    case = stored()
+    attempt = Governor(ADVISOR, Budget(max_calls=3)).start(case["asked"], state=case["state"])
+    assert (attempt.request, attempt.conversation_usage.advisor_calls) == (case["sent"], 3)
+
+
+@pytest.mark.parametrize("wrong", [None, -7, "x", [], {}])
+def test_a_wrong_value_anywhere_in_a_state_gives_only_the_librarys_errors(wrong):
+    case, refused = stored(), 0
+    for container, key in list(places(case["state"])):
+        right, container[key] = container[key], deepcopy(wrong)
+        try:
+            Governor(ADVISOR, Budget(max_calls=3)).start(case["asked"], state=case["state"]).fail()
+        except AdvisorError:
+            refused += 1
+        container[key] = right
+    assert refused > 10
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "cause"),
+    [
+        ({"request": "Go."}, InvalidInput, "mapping"),
+        ({"request": ASKED | {"betas": "a-beta"}}, AdvisorError, "betas"),
+        ({"name": 7}, ConfigError, "name"),
+        ({"budget": None}, ConfigError, "no option 'budget'"),
+        ({"scopes": ["customer"]}, ConfigError, "Scope"),
+        ({"state": '{"format": 1}'}, SnapshotError, "no format number"),
+        ({"state": {"format": 2}}, SnapshotError, "Upgrade"),
+        ({"state": {"format": 1}}, SnapshotError, "corrupt"),
+    ],
+)
+def test_a_wrong_argument_is_named(options, error, cause):
+    with pytest.raises(error, match=cause):
+        Governor(ADVISOR).start(**{"request": ASKED} | options)
