@@ -13,7 +13,7 @@ from ..diagrams import SUFFIXES, diagram
 from ..errors import AdvisorError
 from ..machine import tables
 from ..wire.models import PLATFORMS
-from . import costs, histories
+from . import costs, histories, serving
 from .files import read
 from .output import CLEAN, PROBLEMS, UNREADABLE, complain, say, say_json
 
@@ -67,7 +67,7 @@ def _parser() -> ArgumentParser:
     def command(name: str, run: Callable[[Namespace], int], text: str) -> ArgumentParser:
         sub = commands.add_parser(name, help=text, description=text)
         sub.set_defaults(run=run)
-        if name not in ("demo", "diagram"):
+        if name not in ("demo", "diagram", "proxy"):
             sub.add_argument("--json", action="store_true", help="print JSON, for tools")
         if name in ("check", "repair"):
             sub.add_argument("--platform", choices=PLATFORMS, help="where the request will go")
@@ -86,6 +86,7 @@ def _parser() -> ArgumentParser:
     command("usage", costs.usage, "add up the true cost of responses and snapshots")
     models = command("models", costs.models, "list the models, or an executor's accepted advisors")
     models.add_argument("executor", nargs="?", metavar="EXECUTOR")
+    serving.add_arguments(command("proxy", serving.proxy, "serve the API with the advisor added"))
     command("verify", _verify, "explore every abstract state, and judge every request")
     draw = command("diagram", _diagram, "draw a machine, or one conversation's path")
     machines = ("conversation", "advisor")

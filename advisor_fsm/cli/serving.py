@@ -1,0 +1,67 @@
+"""The command `proxy`."""
+
+import json
+import logging
+import os
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from ..errors import ConfigError
+from ..integrations.store import Store
+from ..spend.budget import Budget
+from ..wire.advisor import Advisor
+from ..wire.models import PLATFORMS
+from .output import CLEAN
+
+_STORE, _SETTINGS = "ADVISOR_FSM_STORE", "ADVISOR_FSM_PROXY_SETTINGS"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--upstream", required=True, metavar="URL", help="the API's base URL")
+    add("--advisor", metavar="MODEL", help="default: govern only the advisor that a request has")
+    add("--max-uses", type=int, metavar="N", help="the most consultations in one turn")
+    add("--advisor-max-tokens", type=int, metavar="N", help="the most that one may write")
+    add("--max-calls", type=int, metavar="N", help="the most consultations in a conversation")
+    add("--max-cost", metavar="USD", help="the advisor's dollars in a conversation")
+    add("--max-total-cost", metavar="USD", help="all dollars in a conversation")
+    add("--store", metavar="URL", help=f"SQLite or PostgreSQL; default: ${_STORE}, else memory")
+    add("--platform", choices=PLATFORMS, help="what the upstream is")
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--port", type=int, default=8787, help="default: %(default)s")
+    add("--workers", type=int, default=1, metavar="N", help="more than one needs a store")
+
+
+def proxy(args: Namespace) -> int:
+    args.store = args.store or os.environ.get(_STORE)
+    if args.workers < 1 or (args.workers > 1 and not args.store):
+        raise ConfigError("--workers must be 1, or else more with a --store for them to share.")
+    if not 0 <= args.port < 2**16:
+        raise ConfigError("--port must be from 0 to 65535.")
+    # Each worker is a new process, which makes the app from its environment.
+    os.environ[_SETTINGS] = json.dumps({k: v for k, v in vars(args).items() if k != "run"})
+    try:
+        import uvicorn
+
+        app()  # Wrong settings are reported once, here.
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"The proxy needs {error.name}. Install the extra `proxy`.") from None
+    # The access log has each URL's query, where some gateways take a key.
+    options = {"host": args.host, "port": args.port, "workers": args.workers, "access_log": False}
+    uvicorn.run(f"{__name__}:app", factory=True, **options)
+    return CLEAN
+
+
+def app() -> Any:
+    from ..integrations.proxy import proxy_app
+
+    args = Namespace(**json.loads(os.environ[_SETTINGS]))
+    if not args.advisor and (args.max_uses, args.advisor_max_tokens) != (None, None):
+        raise ConfigError("--max-uses and --advisor-max-tokens need an --advisor.")
+    advisor = args.advisor and Advisor(args.advisor, args.max_uses, args.advisor_max_tokens)
+    budget = Budget(args.max_calls, args.max_cost, max_total_cost=args.max_total_cost)
+    if advisor and (args.max_calls or 0) > 1 and not (args.max_uses or budget.limits_cost):
+        raise ConfigError("--max-calls needs a --max-uses, such as 1, on the newest models.")
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    store = Store(args.store) if args.store else None
+    return proxy_app(args.upstream, advisor or None, budget, store=store, platform=args.platform)
