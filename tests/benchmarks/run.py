@@ -1,4 +1,4 @@
-"""The benchmark. Name any of targets, sizes, stores, hostile and footprint to run only those."""
+"""The benchmark. Name any of targets, sizes, stores, frameworks, hostile and footprint."""
 
 import gc
 import json
@@ -281,6 +281,15 @@ def stores():
             row(f"{name}, a host that {'drops' if drops else 'keeps'} advice", *map(shown, times))
 
 
+def frameworks():
+    from shells import SHELLS
+
+    table("A turn, with the library and without", *(f"{size:,} messages" for size in SIZES[:3]))
+    for name, turns in SHELLS.items():
+        times = [race(*turns(size), seconds=2) for size in SIZES[:3]]
+        row(name, *(f"{shown(ours)}, {shown(bare)}" for ours, bare in times))
+
+
 def hostile():
     def message(role, *content):
         return {"role": role, "content": list(content)}
@@ -375,6 +384,6 @@ def footprint():
 
 
 if __name__ == "__main__":
-    for part in (targets, sizes, stores, hostile, footprint):
+    for part in (targets, sizes, stores, frameworks, hostile, footprint):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()
