@@ -5,9 +5,10 @@ from typing import Self
 
 from attrs import Factory, define
 
-from ..wire import blocks
+from ..wire import blocks, media
 from ..wire.blocks import Block, Message, Request
 from ..wire.frozen import copy_fields
+from .attachments import Limits, attachments_in
 from .calls import OpenCalls
 
 
@@ -33,8 +34,13 @@ class Cursor:
     has_advisor_blocks: bool = False
     has_system: bool = False
     has_compaction: bool = False
+    compaction_betas: set[str] = Factory(set)
+    """For each kind of compaction in the history."""
+    images: int = 0
+    largest_side: int = 0
+    attachment_bytes: int = 0
     revision: int = 0
-    """Goes up whenever something happens that the declared tools must answer to."""
+    """Goes up whenever something happens that the next request must answer to."""
 
     def see(self, *messages: Message) -> Self:
         for message in messages:
@@ -60,10 +66,12 @@ class Cursor:
             for block in content or ():
                 if block["type"] != "tool_result":
                     self.used = 0
+                    self._see_attachments(block)
                     continue
                 self.owed.pop(block["tool_use_id"], None)
                 if type(block.get("content")) is not str:
                     self._see_references(blocks.references(block))
+                    self._see_attachments(block)
         else:
             self._see_system(message)
 
@@ -76,7 +84,7 @@ class Cursor:
         elif blocks.is_server_result(block):
             self.open_calls.see(block)
             if blocks.is_advice(block):
-                self.used += 1
+                self.used += not blocks.is_declined(block)
                 self.advice += 1
             self.resumes = True
             if kind == "tool_search_tool_result":
@@ -86,6 +94,10 @@ class Cursor:
             if block.get("content"):
                 self.used, self.offered = 0, dict.fromkeys(self.offered)
                 self.has_compaction = True
+                is_signed = block.get("signature")
+                self.compaction_betas.add(
+                    blocks.ON_DEMAND_BETA if is_signed else blocks.THRESHOLD_BETA
+                )
                 self.instructions.clear()
                 self.revision += 1
                 for change in blocks.tool_changes_in(block):
@@ -93,6 +105,22 @@ class Cursor:
         if not self.has_advisor_blocks and blocks.is_advisor_block(block):
             self.has_advisor_blocks = True
             self.revision += 1
+
+    def _see_attachments(self, holder: Block) -> None:
+        for block in attachments_in([holder]):
+            self.attachment_bytes += len(media.data_of(block) or "")
+            self.revision += 1
+            if block["type"] == "image":
+                self.images += 1
+                self.largest_side = max(self.largest_side, media.image_of(block).side)
+
+    def may_exceed(self, limits: Limits) -> bool:
+        """Whether its attachments together may be more than a request can carry."""
+        is_crowded = (
+            self.images > media.MANY_IMAGES and self.largest_side > media.MAX_SIDE_AMONG_MANY
+        )
+        is_heavy = self.attachment_bytes > limits.request_bytes // 2
+        return is_crowded or is_heavy or self.images > limits.images
 
     def _see_references(self, names: list[str]) -> None:
         if not self.referenced.issuperset(names):
@@ -133,9 +161,21 @@ class Cursor:
             blocks.INLINE_TOOLS_BETA: self.inline_tools,
             blocks.TOOL_CHANGES_BETA: self.offered and not is_inline,
             blocks.BINDING_BETA: blocks.field(request, "thinking", "block_binding"),
+            blocks.ON_DEMAND_BETA: blocks.ON_DEMAND_BETA in self.compaction_betas
+            or request.get("compaction"),
         }
         missing = [beta for beta, is_needed in needs.items() if is_needed and beta not in betas]
         return {**request, "betas": [*betas, *missing]} if missing else request
+
+    def with_compact_edit(self, request: Request) -> Request:
+        """The request, with the strategy that a threshold compaction in this history needs."""
+        if blocks.THRESHOLD_BETA not in self.compaction_betas or blocks.has_compact_edit(request):
+            return request
+        management = request.get("context_management")
+        management = management if isinstance(management, dict) else {}
+        edits = [*(management.get("edits") or ()), {"type": blocks.COMPACT_EDIT}]
+        betas = list(dict.fromkeys([*request.get("betas", ()), blocks.THRESHOLD_BETA]))
+        return {**request, "context_management": {**management, "edits": edits}, "betas": betas}
 
     @property
     def ends_in_pause(self) -> bool:

@@ -132,7 +132,8 @@ def leave_out_advisor(messages: Messages, ids: Collection[str] | None = None) ->
 
 
 def _advice_as_text(block: Block) -> Block | None:
-    advice = field(block, "content", "text") if block["type"] == blocks.ADVISOR_RESULT else None
+    is_advice = block["type"] == blocks.ADVISOR_RESULT and not blocks.is_declined(block)
+    advice = field(block, "content", "text") if is_advice else None
     return text_block(f"{prompts.ADVICE_LABEL}{advice}") if advice else None
 
 

@@ -8,6 +8,7 @@ from itertools import groupby
 from .. import prompts
 from ..wire import blocks
 from ..wire.blocks import At, Block, Message, blocks_of, runs, text_block, user_message
+from .content import mixes_references
 from .edits import Messages, answered_in, edit_blocks, leave_out_open_calls, located
 
 
@@ -154,6 +155,22 @@ def _as_content(part: Block) -> Block:
     """A tool's output is untrusted: outside its result, no part may pass for a call or a switch."""
     is_content = part["type"] in ("text", "image", "document", "search_result")
     return part if is_content else text_block(json.dumps(part, ensure_ascii=False))
+
+
+def separate_references(messages: Messages) -> list[Message]:
+    """Move what stands beside a `tool_reference` out of its result, to the end of the message."""
+    result = []
+    for message in messages:
+        kept, moved = list[Block](), list[Block]()
+        for block in blocks_of(message):
+            if block["type"] == "tool_result" and mixes_references(block):
+                references = [p for p in block["content"] if p["type"] == "tool_reference"]
+                others = [p for p in block["content"] if p["type"] != "tool_reference"]
+                moved += _as_text({**block, "content": others})
+                block = {**block, "content": references}
+            kept.append(block)
+        result.append({**message, "content": [*kept, *moved]} if moved else message)
+    return result
 
 
 def pair_server_calls(messages: Messages) -> list[Message]:

@@ -1,4 +1,4 @@
-"""What an edit voids: thinking, references to tools, and `tool_choice`.
+"""What an edit voids: thinking, citations, references to tools, and `tool_choice`.
 
 On the models that *bind thinking*, each thinking block is signed over the system prompt, the tools
 and all content before it. So an edit makes the API refuse the thinking after it.
@@ -9,7 +9,7 @@ from itertools import zip_longest
 from .. import prompts
 from ..wire import blocks
 from ..wire.blocks import At, Block, Message, Request, all_blocks, blocks_of, field, without
-from . import edits
+from . import citations, edits
 from .calls import OpenCalls
 from .cursor import Cursor
 from .edits import Messages
@@ -70,11 +70,11 @@ def is_prefill(messages: Messages) -> bool:
 
 
 def finish(before: Messages, after: Messages, *, bound: bool, merged: bool = False) -> list[Block]:
-    """End an edit: leave out the thinking that it invalidated, and tidy what that leaves.
+    """End an edit: leave out the citations and thinking that it voided, and tidy what that leaves.
 
     `merged` tidies less, by judging neighbouring messages of one role together as the API does.
     """
-    result = _tidy(after, merged)
+    result = _tidy(citations.following(before, after), merged)
     if bound and (start := _first_difference(before, result)):
         result = _tidy(edits.leave_out_thinking(result, start), merged)
     return result

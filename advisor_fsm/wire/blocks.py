@@ -20,7 +20,9 @@ ADVISOR_BETA = "advisor-tool-2026-03-01"
 TOOL_CHANGES_BETA = "mid-conversation-tool-changes-2026-07-01"
 INLINE_TOOLS_BETA = "inline-tools-2026-09-15"
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
-BETAS = (ADVISOR_BETA, TOOL_CHANGES_BETA, INLINE_TOOLS_BETA, BINDING_BETA)
+THRESHOLD_BETA, ON_DEMAND_BETA = "compact-2026-01-12", "compact-2026-09-04"
+"""Of the two kinds of compaction."""
+BETAS = (ADVISOR_BETA, TOOL_CHANGES_BETA, INLINE_TOOLS_BETA, BINDING_BETA, ON_DEMAND_BETA)
 
 THINKING = frozenset({"thinking", "redacted_thinking"})
 SERVER_CALLS = frozenset({"server_tool_use", "mcp_tool_use"})
@@ -34,7 +36,11 @@ ID_PATTERNS = {
 
 MAX_BREAKPOINTS = 4
 MAX_MESSAGES = 100_000
-MAX_REQUEST_BYTES = 32 * 1024 * 1024
+API_VERSION = "2026-10-21"
+"""The one that the SDK sends. It no longer has the parameters in `SAMPLING`."""
+SAMPLING = ("temperature", "top_p", "top_k")
+OUTSIDE_THE_BODY = ("betas", "extra_body", "extra_headers", "extra_query", "timeout")
+COMPACT_EDIT = "compact_20260112"
 
 
 def text_block(text: str) -> Block:
@@ -147,6 +153,17 @@ def is_advice(block: Block) -> bool:
     return not is_error and block["type"] == ADVISOR_RESULT
 
 
+def is_declined(result: Block) -> bool:
+    """Whether the advisor refused. That is billed like advice, but its text is none."""
+    return bool(field(result, "content", "stop_reason") == "refusal")
+
+
+def has_compact_edit(request: Params) -> bool:
+    edits = field(request, "context_management", "edits")
+    kinds = (field(edit, "type") for edit in edits) if isinstance(edits, list | tuple) else ()
+    return any(str(kind).startswith("compact_") for kind in kinds)
+
+
 def is_blank(block: Block) -> bool:
     return bool(block["type"] == "text" and not block["text"].strip())
 
@@ -210,6 +227,12 @@ def drops_invalid_thinking(request: Mapping[str, Any]) -> bool:
 def token_of(request: Params) -> Any:
     """The token by which a request goes on from a reply that was cut off or refused, if any."""
     return request.get("fallback_credit_token") or field(request, "resumption", "token")
+
+
+def container_of(request: Params) -> str | None:
+    """The id of the container that a request goes on in."""
+    found = field(request, "container", "id") or request.get("container")
+    return found if isinstance(found, str) else None
 
 
 def continues_thread(request: Params) -> bool:

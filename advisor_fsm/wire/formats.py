@@ -102,7 +102,7 @@ class Tokens(TypedDict):
 
 class Consultation(TypedDict):
     id: str
-    status: Literal["started", "advised", "cut", "failed", "abandoned"]
+    status: Literal["started", "advised", "cut", "declined", "failed", "abandoned"]
     advice: str | None
     encrypted: bool
     error_code: str | None
@@ -127,6 +127,7 @@ class Snapshot(TypedDict):
     container: str | None
     failed: bool
     force: bool
+    compaction: Block | None
     cut: Cut | None
     bound: bool
     distrust: bool
@@ -179,6 +180,7 @@ def _snapshot_with_totals(data: Block) -> Block:
         "settings": _budget_with_a_total(data["settings"]),
         "head": head and head | {"settings": _budget_with_a_total(head["settings"])},
         "ledger": _ledger_with_totals(data["ledger"]),
+        "compaction": None,
         "turn_ledger": _ledger_with_totals(empty),
         "consultations": [unpriced | each for each in data["consultations"]],
     }

@@ -14,6 +14,16 @@ from . import blocks
 PLATFORMS = dict.fromkeys(("anthropic", "aws", "google-cloud"), True)
 PLATFORMS |= dict.fromkeys(("bedrock", "vertex", "foundry"), False)
 """Whether each platform has the advisor tool."""
+_MB = 2**20
+PLATFORM_LIMITS = {
+    "anthropic": (128 * _MB, 10 * _MB),
+    "aws": (32 * _MB, 10 * _MB),
+    "google-cloud": (32 * _MB, 5 * _MB),
+    "bedrock": (20 * _MB, 5 * _MB),
+    "vertex": (30 * _MB, 5 * _MB),
+    "foundry": (32 * _MB, 10 * _MB),
+}
+"""The most bytes in a request, and in the base64 of one image."""
 
 
 def dollars(amount: Decimal | float | str) -> Decimal:
@@ -65,6 +75,8 @@ class Model:
         rates: Its prices, where `genai-prices` lacks them.
         priced_as: Another model that costs the same.
         known: False for a model that is not in the table.
+        window: The most tokens in its context.
+        refused_thinking: The types of thinking, other than "enabled", that it refuses.
     """
 
     id: str
@@ -81,6 +93,8 @@ class Model:
     rates: Rates | None = None
     priced_as: str | None = None
     known: bool = True
+    window: int = 1_000_000
+    refused_thinking: tuple[str, ...] = ()
 
     @staticmethod
     def named(name: str) -> "Model":
@@ -92,8 +106,15 @@ class Model:
         """Whether an edit to the history may void this model's thinking."""
         return self.binds_thinking != "no"
 
+    def refuses_thinking(self, kind: object) -> bool:
+        """Whether it is known to refuse thinking of this `kind`."""
+        return self.known and (
+            not self.manual_thinking if kind == "enabled" else kind in self.refused_thinking
+        )
+
 
 _EARLY: dict[str, Any] = {"prefill": True, "manual_thinking": True, "text_after_calls": "no"}
+_EARLY |= {"window": 200_000, "refused_thinking": ("adaptive", "between_tools")}
 _TABLE = (
     # id, rank, encrypts advice, forced choice, binds thinking, system messages
     Model("claude-haiku-4-5", 1, False, True, "no", False, max_output=64_000, **_EARLY),
@@ -115,7 +136,17 @@ _TABLE = (
     Model("claude-fable-5-2", 10, True, False, "always", True),
     Model("claude-mythos-5-2", 10, True, False, "always", True),
 )
-MODELS = {model.id: model for model in _TABLE}
+
+
+def _with_refused_thinking(model: Model) -> Model:
+    """What the 5.6 models take is not established, so nothing is ruled out for them."""
+    is_always_on = re.search("fable|mythos|(opus|sonnet)-5-5", model.id)
+    lacks_between = not model.id.endswith(("sonnet-5-5", "-5-6"))
+    refused = [*["disabled"] * bool(is_always_on), *["between_tools"] * lacks_between]
+    return evolve(model, refused_thinking=model.refused_thinking or tuple(refused))
+
+
+MODELS = {model.id: _with_refused_thinking(model) for model in _TABLE}
 
 _OLDER = re.compile(r"claude-([123][-.].*|(opus|sonnet)-4(-[015])?|4-(opus|sonnet))")
 _DECORATION = re.compile(r"^.*anthropic\.|^.*/|(-\d{8}|-latest)?(-v\d+(:\d+)?)?(@.*|\[.*)?$")
@@ -169,6 +200,18 @@ def executors_of(request: Mapping[str, Any]) -> list[Model]:
     if isinstance(fallbacks, list | tuple):
         names += [blocks.field(fallback, "model") for fallback in fallbacks]
     return [lookup(name) for name in names if isinstance(name, str)]
+
+
+def thinking_of(request: Mapping[str, Any]) -> list[tuple[Model, Any]]:
+    """Each model that may serve the request, with its type of thinking, which may be its own."""
+    fallbacks = request.get("fallbacks")
+    entries = [request, *(fallbacks if isinstance(fallbacks, list | tuple) else ())]
+    own = blocks.field(request, "thinking", "type")
+    return [
+        (lookup(name), blocks.field(entry, "thinking", "type") or own)
+        for entry in entries
+        if isinstance(name := blocks.field(entry, "model"), str)
+    ]
 
 
 def can_advise(advisor: str, request: Mapping[str, Any]) -> bool:

@@ -15,6 +15,7 @@ frozen_from_server = partial(freeze_or, ProtocolError, "The response")
 DISCARDED = ("refusal", "schema_enforcement_failed")
 CUT_OFF = ("max_tokens", "model_context_window_exceeded")
 _COUNTS = [f"{k}_tokens" for k in ("input", "output", "cache_read_input", "cache_creation_input")]
+_BILLED_CATEGORIES = ("bio", "frontier_llm", "reasoning_extraction")
 PAUSES = ("pause_turn", "compaction")
 
 
@@ -46,6 +47,8 @@ class Response:
     usage: Any
     entries: list[Entry]
     container: str | None
+    billed_anyway: Sequence[str] = ()
+    """The models whose refusal is billed, although it has no output."""
 
 
 def read_response(response: Any, model: str, *, streamed: bool = False) -> Response:
@@ -71,9 +74,17 @@ def read_response(response: Any, model: str, *, streamed: bool = False) -> Respo
         content,
         stop_reason,
         usage,
-        entries_of(usage, data.get("model") or model, content),
+        entries := entries_of(usage, data.get("model") or model, content),
         container if isinstance(container, str) else None,
+        _billed_anyway(data, entries) if stop_reason == "refusal" or len(entries) > 1 else (),
     )
+
+
+def _billed_anyway(data: Block, entries: list[Entry]) -> list[str]:
+    hops = (block for block in map(as_data, data["content"]) if block["type"] == "fallback")
+    refusals = [(field(hop, "from", "model"), field(hop, "trigger", "category")) for hop in hops]
+    refusals += [(model, field(data, "stop_details", "category")) for _, model, _ in entries[-1:]]
+    return [model for model, category in refusals if category in _BILLED_CATEGORIES]
 
 
 def entries_of(usage: Any, model: str, content: Sequence[Block]) -> list[Entry]:

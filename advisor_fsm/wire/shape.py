@@ -12,8 +12,11 @@ _FIELDS: dict[str, tuple[tuple[str, type], ...]] = {
 }
 
 
-def block_fault(block: Any) -> tuple[str, str] | None:
-    """Where a block is malformed, as a suffix for its path, and what was expected there."""
+def block_fault(block: Any, *, any_input: bool = False) -> tuple[str, str] | None:
+    """Where a block is malformed, as a suffix for its path, and what was expected there.
+
+    `any_input` lets a call's input pass, for a caller that can correct it.
+    """
     if not isinstance(block, dict):
         return "", "a content block, which is an object"
     kind = block.get("type")
@@ -21,7 +24,11 @@ def block_fault(block: Any) -> tuple[str, str] | None:
         return ".type", "a block type, which is a string"
     is_result = kind == "tool_result" or is_server_result(block)
     for name, expected in (("tool_use_id", str),) if is_result else _FIELDS.get(kind, ()):
-        if not isinstance(block.get(name), expected):
+        if not (
+            name in block
+            if any_input and name == "input"
+            else isinstance(block.get(name), expected)
+        ):
             return f".{name}", "a string" if expected is str else "an object"
     content = block.get("content") if kind == "tool_result" else None
     if content is None or isinstance(content, str):

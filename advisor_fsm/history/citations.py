@@ -1,0 +1,77 @@
+"""Citations, which point at a search result by its URL, and at other sources by their number."""
+
+from collections.abc import Callable, Iterable
+
+from ..wire.blocks import At, Block, Message, all_blocks, blocks_of, field, without
+from .edits import Messages, located, map_blocks
+
+_INDEXES = {"document": "document_index", "search_result": "search_result_index"}
+
+
+class Sources:
+    """What a history offers for citing."""
+
+    def __init__(self, content: Iterable[Block]) -> None:
+        self.urls: set[str] = set()
+        self.numbered: dict[str, list[Block]] = {index: [] for index in _INDEXES.values()}
+        for block in content:
+            inner = block.get("content")
+            if block["type"] == "web_search_tool_result" and isinstance(inner, list):
+                self.urls.update(str(field(result, "url")) for result in inner)
+            parts = inner if isinstance(inner, list) else [field(inner, "content")]
+            for part in (block, *parts):
+                if index := _INDEXES.get(str(field(part, "type"))):
+                    self.numbered[index].append(part)
+
+    def has(self, citation: Block) -> bool:
+        if field(citation, "type") == "web_search_result_location":
+            return str(citation.get("url")) in self.urls
+        numbers = ((field(citation, index), len(found)) for index, found in self.numbered.items())
+        return all(type(number) is not int or number < count for number, count in numbers)
+
+
+def citations_of(block: Block) -> list[Block]:
+    found = block.get("citations") if block["type"] == "text" else None
+    return found if isinstance(found, list) else []
+
+
+def stranded_in(messages: Messages) -> list[At]:
+    sources = Sources(all_blocks(messages))
+    return [at for at, b in located(messages) if not all(map(sources.has, citations_of(b)))]
+
+
+def map_citations(messages: Messages, change: Callable[[Block], Block | None]) -> list[Message]:
+    def changed(block: Block, _: At) -> Block:
+        kept = list(filter(None, map(change, old := citations_of(block))))
+        if kept == old:
+            return block
+        return {**block, "citations": kept} if kept else without(block, "citations")
+
+    return map_blocks(messages, changed)
+
+
+def following(before: Messages, after: Messages) -> list[Message]:
+    """After an edit, renumber each citation whose source has moved, and drop it if that is gone."""
+    if not any("citations" in block for each in after for block in blocks_of(each)):
+        return list(after)
+    old, new = Sources(all_blocks(before)), Sources(all_blocks(after))
+    moved = {index: _moves(old.numbered[index], new.numbered[index]) for index in old.numbered}
+
+    def change(citation: Block) -> Block | None:
+        for index, moves in moved.items():
+            if type(number := field(citation, index)) is int:
+                return {**citation, index: moves[number]} if number in moves else None
+        return citation if new.has(citation) else None
+
+    return map_citations(after, change)
+
+
+def _moves(old: list[Block], new: list[Block]) -> dict[int, int]:
+    """For each source that stays, its old number and its new one. Edits cut the oldest."""
+    if len(old) == len(new):
+        return {number: number for number in range(len(old))}
+    moves, rest = {}, len(new)
+    for number in reversed(range(len(old))):
+        if rest and field(old[number], "source") == field(new[rest - 1], "source"):
+            moves[number] = rest = rest - 1
+    return moves

@@ -1,0 +1,164 @@
+"""What a single block or message may hold, and how one is corrected."""
+
+import json
+import marshal
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import Any
+
+from .. import prompts
+from ..wire import blocks
+from ..wire.blocks import Block, Message, as_blocks, blocks_of, text_block, without
+from .edits import Messages, edit_blocks, map_blocks
+
+MAX_NAME = 200
+_OWN_FIELDS = {
+    "message": "role content output_config",
+    "text": "type text cache_control citations",
+    "thinking": "type thinking signature",
+    "redacted_thinking": "type data",
+    "tool_use": "type id name input cache_control caller toolset_name",
+    "server_tool_use": "type id name input cache_control caller",
+    "tool_result": "type tool_use_id content is_error cache_control status toolset_name",
+    "image": "type source cache_control transformations",
+    "document": "type source cache_control citations context title",
+}
+FIELDS = {kind: frozenset(names.split()) for kind, names in _OWN_FIELDS.items()}
+_NEEDED = {
+    "message": "role content tool_calls",
+    "text": "type text",
+    "tool_use": "type id name input",
+    "tool_result": "type tool_use_id content",
+}
+_OF_A_STREAM = frozenset({"index", "partial_json", "__json_buf"})
+_STRAY = _OF_A_STREAM.union(
+    ("model", "usage", "stop_reason", "stop_sequence", "stop_details", "container"),
+    ("context_management", "provider_specific_fields", "annotations", "extras", "timestamp"),
+    FIELDS["text"] | FIELDS["thinking"] | {"id", "name", "input", "role", "content"},
+)
+"""Fields of streams, responses, frameworks and other blocks. Any other may be the API's newest."""
+_ENCODED_SURROGATE = re.compile(rb"\xed[\xa0-\xbf][\x80-\xbf]")
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def stray_fields(kind: str, holder: Block) -> Collection[str]:
+    """`kind` is the type of the block, or "message"."""
+    return (
+        (holder.keys() - FIELDS[kind]) & _STRAY if kind in FIELDS else holder.keys() & _OF_A_STREAM
+    )
+
+
+def without_stray_fields(messages: Messages) -> list[Message]:
+    def change(block: Block, _: object = None) -> Block:
+        if block["type"] == "tool_result" and isinstance(parts := block.get("content"), list):
+            block = (
+                block if (kept := list(map(change, parts))) == parts else {**block, "content": kept}
+            )
+        return without(block, *stray) if (stray := stray_fields(block["type"], block)) else block
+
+    return [
+        without(each, *stray) if (stray := stray_fields("message", each)) else each
+        for each in map_blocks(messages, change)
+    ]
+
+
+def without_field(value: Any, place: str, holder: str, name: str) -> Any:
+    """Without the field `name` wherever it stands in a `holder`, which is a type or a field.
+
+    `place` is the field that holds `value`. What gives a block its meaning is never left out.
+    """
+    if isinstance(value, list):
+        return [without_field(item, place, holder, name) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kind = str(value.get("type") or ("custom" if place == "tools" else ""))
+    is_needed = name in _NEEDED.get("message" if place == "messages" else kind, "type").split()
+    is_holder = holder in (kind, place) or (place == "cache_control" and holder == "ephemeral")
+    return {
+        key: item if key in ("input", "input_schema") else without_field(item, key, holder, name)
+        for key, item in value.items()
+        if key != name or is_needed or not is_holder
+    }
+
+
+def without_citations(block: Block) -> Block:
+    if block["type"] == "tool_result" and isinstance(parts := block.get("content"), list):
+        return {**block, "content": list(map(without_citations, parts))}
+    return (
+        without(block, "citations") if block["type"] == "text" and "citations" in block else block
+    )
+
+
+def is_unsigned(thinking: Block) -> bool:
+    return not thinking.get("signature" if thinking["type"] == "thinking" else "data")
+
+
+def corrected(block: Block) -> Block | None:
+    """The block as the API takes it, which is usually the same one. None if it takes no part."""
+    kind = block["type"]
+    if kind == "tool_use" and (
+        len(block["name"]) > MAX_NAME or not isinstance(block["input"], dict)
+    ):
+        return {**block, "name": block["name"][:MAX_NAME], "input": _as_object(block["input"])}
+    if kind == "tool_result" and block.get("is_error"):
+        if is_empty(block):
+            return {**block, "content": prompts.FAILED}
+        if not blocks.is_all_text(block):
+            parts = blocks_of(block)
+            label = [] if blocks.references(block) else [text_block(prompts.FAILED_WITH)]
+            return {**without(block, "is_error"), "content": [*label, *parts]}
+    is_void = (
+        is_unsigned(block)
+        if kind in blocks.THINKING
+        else kind == "compaction" and block.get("content") == ""
+    )
+    return None if is_void else block
+
+
+def correct_blocks(messages: Messages) -> list[Message]:
+    return edit_blocks(messages, lambda block, _: corrected(block))
+
+
+def is_empty(result: Block) -> bool:
+    return all(map(blocks.is_blank, as_blocks(result.get("content"))))
+
+
+def mixes_references(result: Block) -> bool:
+    return len({part["type"] == "tool_reference" for part in blocks_of(result)}) > 1
+
+
+def _as_object(value: Any) -> Block:
+    with suppress(ValueError, RecursionError):
+        value = json.loads(value) if isinstance(value, str) else value
+    return value if isinstance(value, dict) else {} if value in (None, "", []) else {"input": value}
+
+
+def measure(data: Any) -> tuple[int, bool]:
+    """At the speed of a copy: about the size of JSON data, and whether it may hold a surrogate."""
+    try:
+        encoded = marshal.dumps(data, 2)
+    except ValueError:  # It takes no subclass, such as a conversation's read-only data.
+        encoded = json.dumps(data, ensure_ascii=False, default=str).encode(errors="surrogatepass")
+    return len(encoded), b"\xed" in encoded and bool(_ENCODED_SURROGATE.search(encoded))
+
+
+def paths_to_surrogates(value: Any, path: str = "") -> Iterator[str]:
+    if isinstance(value, str) and not value.isascii() and SURROGATE.search(value):
+        yield path
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            inner = f"{path}.{str(key)[:40]!a}".replace("'", "").removeprefix(".")
+            yield from paths_to_surrogates(key, inner)
+            yield from paths_to_surrogates(item, inner)
+
+
+def without_surrogates(value: Any) -> Any:
+    """Two halves that belong together become their character, and a lone one becomes U+FFFD."""
+    if isinstance(value, dict):
+        return {without_surrogates(key): without_surrogates(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(without_surrogates, value))
+    if isinstance(value, str) and not value.isascii():
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return value
