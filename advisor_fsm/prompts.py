@@ -22,6 +22,8 @@ CONTINUE = "Continue from where you stopped."
 INTERRUPTED = "The turn was interrupted before this tool returned a result."
 MISSING_RESULT = "No result was recorded for this call. It may or may not have run."
 FAILED = "The tool failed and gave no message."
+FAILED_WITH = "The tool failed, and gave this:"
+LEFT_OUT = "[This {kind} was left out, because it {why}.]"
 
 ADVICE_LABEL = "[Advice from the advisor]\n"
 SUMMARY_LABEL = "[Summary of the conversation so far]\n"

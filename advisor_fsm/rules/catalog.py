@@ -4,8 +4,9 @@ from typing import Any, Literal
 
 from attrs import define, field, frozen
 
-from ..history import edits, pairing
-from . import steps
+from ..history import content, edits, pairing
+from ..wire.blocks import Request
+from . import aims, steps
 from .steps import Step, on_messages
 
 
@@ -21,9 +22,16 @@ class Rule:
     repaired: str = ""
     """What `mend` does. Empty if the rule has no repair."""
     pattern: str = ""
-    """Finds the rule in the API's error, for where `check` could not know that it applies."""
+    """Finds the rule in an error without its quotation marks, where `check` could not know."""
     is_about_switching: bool = False
     """Whether breaking it means that the server refuses a cheap way of switching a tool off."""
+    aim: aims.Aim | None = None
+    """Reads from an error what the repair is to act on."""
+    subjects: tuple[str, ...] = ()
+    """What `aim` has found. A rule that has them is the cure of one error."""
+
+    def apply(self, request: Request) -> Request:
+        return self.mend(request, *self.subjects)
 
 
 @frozen
@@ -54,6 +62,9 @@ _NO_ADVICE = steps.drop_stranded_advice, "Left out the advisor's blocks, keeping
 _NO_THINKING = on_messages(edits.leave_out_thinking), "Left out the thinking."
 _RESULTS_PAIRED = _pair_client_calls, "Put each result after its call, or else sent it as text."
 _SERVER_PAIRED = on_messages(pairing.pair_server_calls), "Joined the pair, or left out its half."
+_CORRECTED = on_messages(content.correct_blocks)
+_FITTED = steps.fit_attachments, "Put a note in place of the fewest attachments, oldest first."
+_EXTRA = "{0}: Extra inputs are not permitted"
 
 # Repairs run in this order. `dict` changes nothing: the tidying after every repair mends those.
 # fmt: off
@@ -61,6 +72,12 @@ _RULES = (
     Rule("shape", "error", DOCS, "Expected {0}.", "Input should be {0}"),
     Rule("too-large", "error", DOCS, "The request is over the limit of {0}. Trim the history.",
          "Request exceeds the maximum size of {0}"),
+    Rule("too-long", "hidden", RECORDED,
+         "The history does not fit. Shorten it with trim, or take back its last input with rewind.",
+         pattern="prompt is too long|input is too long|context (window|limit|length)|"
+         "too many total text bytes|request.too.large|request exceeds the maximum"),
+    Rule("unknown-field", "warning", DOCS,
+         "The field {0} is not known here. Unless the API has gained it, remove it."),
     Rule("unknown-model", "warning", DOCS,
          "{0} is not in the model table, so its rules are not checked. Describe it with "
          "register_model()."),
@@ -78,6 +95,94 @@ _RULES = (
     Rule("parsed-output", "error", REPORTED,
          "parsed_output is added by the SDK and refused by the API. Remove the field.",
          "parsed_output: Extra inputs are not permitted", *_AS_KEPT),
+    Rule("lone-surrogate", "error", REPORTED,
+         "The text holds half of a character, as if cut inside an emoji. Replace that half.",
+         "The request body is not valid JSON: no low surrogate in string",
+         steps.replace_surrogates, "Replaced it with U+FFFD.", "surrogate"),
+    Rule("stray-field", "error", REPORTED, "The field {0} does not belong here. Remove it.", _EXTRA,
+         on_messages(content.without_stray_fields), "Removed the field."),
+    Rule("refused-field", "hidden", REPORTED, "The API does not know a field that it names.", "",
+         steps.leave_out_fields, "Removed the field that the error names.",
+         "Extra inputs are not permitted", aim=aims.at_fields),
+    Rule("api-version", "error", DOCS,
+         "API version {1} has no {0} here. Remove it, or send the version 2023-06-01.", _EXTRA,
+         steps.fit_api_version, "Removed what this API version lacks."),
+    Rule("call-input", "error", REPORTED, "The input of a call must be an object.",
+         "Input should be a valid dictionary", _CORRECTED, "Made the input an object."),
+    Rule("call-name", "error", REPORTED, "The name is over 200 characters. Shorten it.",
+         "String should have at most 200 characters", _CORRECTED, "Shortened the name."),
+    Rule("empty-error", "error", REPORTED, "The error result is empty. Give it some text.",
+         "content cannot be empty if `is_error` is true", _CORRECTED, "Said that the tool failed."),
+    Rule("error-not-text", "error", REPORTED,
+         "An error result may hold only text. Say that it failed in text, without is_error.",
+         "all content must be type `text` if `is_error` is true",
+         _CORRECTED, "Said in text that the tool failed, in place of is_error.",
+         "if is_error is true"),
+    Rule("unsigned-thinking", "error", REPORTED, "The thinking has no signature. Leave it out.",
+         "thinking.signature: Field required", _CORRECTED, "Left it out."),
+    Rule("empty-compaction", "error", REPORTED, "The compaction block is empty. Leave it out.",
+         "compaction.content: content cannot be empty", _CORRECTED, "Left it out."),
+    Rule("mixed-reference", "error", REPORTED,
+         "A result with a tool_reference may hold nothing else. Put the rest after the results.",
+         "Tool references cannot be mixed with other content",
+         on_messages(pairing.separate_references), "Moved the rest after the results."),
+    Rule("media-type", "error", REPORTED,
+         "The data is not bare base64 of {0}. Give the right media type, and no data URL.",
+         "media_type: Input should be that of the data. The image was specified using the {0} "
+         "media type, but the image appears to be a {1} image",
+         steps.fit_attachments, "Corrected the source from its first bytes.",
+         "image appears to be|media_type: Input should be"),
+    Rule("unusable-image", "error", f"{DOCS}, {REPORTED}",
+         "The image {0}. Convert it, or leave it out.",
+         "image exceeds a maximum, image dimensions exceed max allowed size, or media_type: "
+         "Input should be another. It {0}.",
+         steps.fit_attachments, "Put a note in its place."),
+    Rule("many-images", "error", DOCS, "There are {0} images, and {1} are allowed. Leave some out.",
+         "too many images: {0} > {1}", *_FITTED),
+    Rule("large-among-many", "error", f"{DOCS}, {REPORTED}",
+         "The image has a side of {0} pixels. Among {1} images, over 20, the limit is 2000.",
+         "At least one of the image dimensions exceed max allowed size for many-image requests: "
+         "2000 pixels", *_FITTED),
+    Rule("heavy-attachments", "error", DOCS,
+         "Its attachments put the request over the limit of {0}. Leave some out.",
+         "Request exceeds the maximum size of {0}", *_FITTED),
+    Rule("refused-attachment", "hidden", f"{RECORDED}, {REPORTED}",
+         "An image or a PDF is damaged, has too many pages, or is too large here.", "",
+         steps.leave_out_attachments, "Put a note in place of what the API refused.",
+         r"could not process (the )?(image|pdf)|image (exceeds|dimensions)|pdf pages|pdf specified|"
+         r"file format is invalid|invalid (image|base64)|unable to download",
+         aim=aims.at_attachments),
+    Rule("stranded-citation", "error", REPORTED,
+         "The text cites a source that is not in the history. Remove the citation.",
+         "Could not find search result for citation index",
+         steps.leave_out_stranded_citations, "Removed the citation, and kept the text."),
+    Rule("refused-citation", "hidden", REPORTED, "The server cannot follow a citation.", "",
+         steps.leave_out_citations, "Removed the citations, and kept the text.",
+         "for citation index|encrypted_index|in (document )?citation"),
+    Rule("foreign-search", "hidden", REPORTED,
+         "Search results can be read only by the account that paid for them.", "",
+         steps.leave_out_searches, "Left out the web searches.", "Invalid encrypted_content"),
+    Rule("empty-thinking", "hidden", REPORTED, "Some endpoints refuse thinking with no text.", "",
+         steps.leave_out_empty_thinking, "Left out the empty thinking.", "must contain thinking"),
+    Rule("foreign-thinking", "hidden", REPORTED, "Another provider made the thinking.", "",
+         *_NO_THINKING, r"Invalid data in redacted_thinking|signature: Field required"),
+    Rule("compaction-strategy", "error", REPORTED,
+         "A compaction block needs the edit compact_20260112 in context_management. Add it.",
+         "`compaction` blocks require a `compact_20260112` strategy in `context_management.edits`.",
+         steps.add_compact_edit, "Added the edit."),
+    Rule("container-missing", "error", f"{DOCS}, {REPORTED}",
+         "Code is waiting for these results. Send the id of the last response's container.",
+         "container_id is required when there are pending tool uses generated by code execution",
+         steps.end_running_code, "Left out the code, and kept its calls with their results."),
+    Rule("expired-container", "hidden", DOCS, "The container has expired.", "",
+         steps.leave_container, "Left off the container, whose files are gone.",
+         r"container.{0,80}(expired|not found|no longer)|(expired|invalid) container",
+         aim=aims.at_the_container),
+    Rule("no-advisor-here", "hidden", REPORTED,
+         "This endpoint or organisation does not have the advisor tool.", "",
+         steps.fail_over, "Left out the advisor, which this endpoint does not have.",
+         r"advisor tool is not (available|supported|enabled)|(Input tag|unknown variant) advisor_2|"
+         r"Unexpected value.{0,200}advisor-tool|tool type.{0,20}advisor_2"),
     Rule("before-fallback", "error", DOCS,
          "This {0} block belongs to the attempt that a fallback replaced. Leave it out.",
          "`{0}` blocks cannot come before the final `fallback` block", *_AS_KEPT),
@@ -119,7 +224,7 @@ _RULES = (
          "{0} takes no system messages. Put the text in system or in a user message.",
          "role 'system' is not supported on this model", steps.fold_system_messages,
          "Turned the system message into user text, and its tool changes into tools.",
-         "tool_removal|tool_addition|mid-conversation-|role 'system'|system message", True),
+         "tool_removal|tool_addition|mid-conversation-|role system|system message", True),
     Rule("id-pattern", "error", DOCS,
          "The id {0} does not match {1}. Rename the call and its result.",
          "String should match pattern '{1}'", *_NEW_IDS),
@@ -140,7 +245,7 @@ _RULES = (
          "each call together with its result.",
          "`advisor_tool_result` blocks require the advisor tool to be declared in `tools`.",
          *_NO_ADVICE,
-         r"advisor_tool_result|advisor_2\d+|server_tool_use|(?i:advisor.? (tool|block))", True),
+         r"advisor_tool_result|advisor_2\d+|server_tool_use|advisor.? (tool|block)", True),
     Rule("open-call-without-tool", "error", DOCS,
          "The advisor call {0} is open, but the tool is not declared. Keep the tool until the "
          "result has arrived.",
@@ -153,7 +258,7 @@ _RULES = (
     Rule("bound-thinking", "error", DOCS,
          "This thinking was signed while the advisor was declared, and {0} binds it to tools. Keep "
          "the tool and append a tool_removal, or leave the thinking out.", _BOUND,
-         *_NO_THINKING, "bound to a different conversation|Invalid `signature` in `thinking`"),
+         *_NO_THINKING, "bound to a different conversation|Invalid signature in thinking"),
     Rule("bound-thinking-risk", "disputed", DOCS,
          "This thinking was signed while the advisor was declared, and {0} may enforce that. Keep "
          "the tool and append a tool_removal, or leave the thinking out.", _BOUND, *_NO_THINKING),
@@ -192,7 +297,7 @@ _RULES = (
     Rule("text-after-call", "error", RECORDED,
          "This model refuses text after the last tool call, {0}. Move the text before the calls.",
          _UNANSWERED, on_messages(edits.text_before_calls), "Moved the text before the calls.",
-         "`tool_use` ids were found without `tool_result`"),
+         "tool_use ids were found without tool_result"),
     Rule("unresumable-call", "hidden", REPORTED,
          "The server does not take up a call that was left open.", "",
          on_messages(edits.leave_out_open_calls), "Left out the open server calls.",
@@ -217,9 +322,10 @@ _RULES = (
          "tool_choice asks for {0}, which is not on offer. Offer it, or use auto.",
          "Tool '{0}' not found in provided tools", steps.auto_choice, "Set tool_choice to auto."),
     Rule("thinking-mode", "error", DOCS,
-         "{0} does not take thinking of type enabled. Use adaptive.",
-         '"thinking.type.enabled" is not supported for this model.',
-         steps.adaptive_thinking, "Set thinking to adaptive."),
+         "{0} does not take thinking of type {1}. Use another type, or none.",
+         '"thinking.type.{1}" is not supported for this model.',
+         steps.mend_thinking, "Set the nearest type of thinking that the model takes.",
+         r"(thinking\.type\.\w+|adaptive thinking) is not supported", aim=aims.at_thinking_types),
     Rule("cache-limit", "error", DOCS,
          "There are {0} cache breakpoints, and 4 are allowed. Remove the oldest.",
          "A maximum of 4 blocks with cache_control may be provided. Found {0}.",

@@ -1,6 +1,5 @@
 """`check`: the judge of any Messages request, whoever built it."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,17 +8,23 @@ from ..wire.blocks import Params, all_blocks, field, is_advisor_tool
 from ..wire.frozen import given
 from ..wire.models import PLATFORMS, executors_of, platform_of
 from .catalog import Findings, Problem
+from .contents import Contents
 from .malformed import well_formed
 from .messages import WRONG_SHAPE, Scan
 from .params import check_advisor, check_breakpoints, check_choice, check_params, well_formed_params
 
 _Survey = tuple[list[Problem], Scan | None]
-_compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
 _ASYNC_TOOLS_WAIVE = {"unanswered-call", "orphan-result", "duplicate-result", "results-first"}
 _TOKENS_WAIVE = {"prefill", "prefill-whitespace", "trailing-thinking", "unanswered-call"}
 
 
-def check(request: Any, strict: bool = False, *, platform: str | None = None) -> list[Problem]:
+def check(
+    request: Any,
+    strict: bool = False,
+    *,
+    platform: str | None = None,
+    api_version: str | None = None,
+) -> list[Problem]:
     """Find what the API would refuse in a request, and what is risky.
 
     Args:
@@ -27,6 +32,8 @@ def check(request: Any, strict: bool = False, *, platform: str | None = None) ->
             not judged.
         strict: Whether the rules on which sources disagree are errors, rather than warnings.
         platform: Where the request will go. By default it is read from the model id.
+        api_version: The header `anthropic-version`. By default it is read from `extra_headers`,
+            and if it is not there, nothing is judged that depends on it.
 
     Returns:
         The problems. Malformed data is a problem too, and raises nothing.
@@ -34,7 +41,15 @@ def check(request: Any, strict: bool = False, *, platform: str | None = None) ->
     Raises:
         ConfigError: The platform is unknown.
     """
-    return survey(request, platform, strict=strict)[0]
+    return survey(under_version(request, api_version), platform, strict=strict)[0]
+
+
+def under_version(request: Any, api_version: str | None) -> Any:
+    """The request as if it named this version, if one is given."""
+    request = {"messages": request} if isinstance(request, list | tuple) else request
+    if not api_version or not isinstance(request, Mapping):
+        return request
+    return {**request, "extra_headers": {"anthropic-version": api_version}}
 
 
 def errors_in(request: Any, platform: str | None = None) -> list[Problem]:
@@ -66,9 +81,9 @@ def survey(request: Any, platform: str | None, *, strict: bool = True) -> _Surve
         _check_ending(scan, found)
         _check_against_tools(scan, params, platform, found)
         _check_betas(scan, params, found)
-        check_breakpoints(params, scan.breakpoints, found)
-        if _is_too_large(scan, params):
-            found.add("too-large", "messages", "32 MB")
+        check_breakpoints(params, scan.contents.breakpoints, found)
+        _check_against_params(scan, params, found)
+        scan.contents.finish(scan.messages, params, platform, scan.size)
     waived = _waived(params) if found.problems else ()
     return [problem for problem in found.problems if problem.rule not in waived], scan
 
@@ -80,6 +95,7 @@ def check_settings(request: Params, platform: str | None) -> list[Problem]:
     check_params(params, platform_of(params, platform), found)
     check_choice(params, blocks.tool_names(params), found)
     check_breakpoints(params, [], found)
+    Contents(found).finish([], params, platform_of(params, platform), 0)
     return found.problems
 
 
@@ -95,19 +111,6 @@ def _scan(messages: Any, params: Params, found: Findings, partial: bool) -> Scan
     return scan
 
 
-def _is_too_large(scan: Scan, params: Params) -> bool:
-    """Measuring is slow, so it is done only where the text that was seen makes it worthwhile."""
-    system = params.get("system", "")
-    prompt = sum(len(str(field(block, "text"))) for block in blocks.as_blocks(system))
-    if scan.size + prompt <= blocks.MAX_REQUEST_BYTES // 4:
-        return False
-    try:
-        text = _compact_json([system, scan.messages])
-    except (RecursionError, TypeError, ValueError):
-        return scan.size + prompt > blocks.MAX_REQUEST_BYTES
-    return len(text.encode(errors="replace")) > blocks.MAX_REQUEST_BYTES
-
-
 def _check_ending(scan: Scan, found: Findings) -> None:
     if scan.last_role != "assistant":
         return
@@ -119,6 +122,20 @@ def _check_ending(scan: Scan, found: Findings) -> None:
         found.add("prefill", at, refusing[0].id)
     elif final and final[-1]["type"] == "text" and final[-1]["text"][-1:].isspace():
         found.add("prefill-whitespace", at)
+
+
+def _check_against_params(scan: Scan, params: Params, found: Findings) -> None:
+    if "model" not in params or scan.partial:
+        return
+    if scan.threshold_compaction and not (
+        blocks.has_compact_edit(params) or "compaction" in params
+    ):
+        found.add("compaction-strategy", scan.threshold_compaction)
+    if scan.open_calls and scan.last_role == "user":
+        last_reply = all_blocks(scan.messages[max(scan.last_assistant_run, 0) :])
+        is_waiting = any(b["type"] == "tool_use" and blocks.is_programmatic(b) for b in last_reply)
+        if is_waiting and not blocks.container_of(params):
+            found.add("container-missing", "container")
 
 
 def _check_against_tools(scan: Scan, params: Params, platform: str, found: Findings) -> None:
@@ -180,4 +197,6 @@ def _check_betas(scan: Scan, params: Params, found: Findings) -> None:
 def _waived(params: Params) -> set[str]:
     """Opt-in betas change some rules, and a false alarm is worse than a miss."""
     waived = _ASYNC_TOOLS_WAIVE if any(map(blocks.is_wait_tool, params["tools"])) else set()
+    if "compaction" in params:
+        waived = waived | {"prefill", "prefill-whitespace"}
     return waived | _TOKENS_WAIVE if blocks.token_of(params) else waived

@@ -40,7 +40,7 @@ def _block(block: Any, path: str, found: Findings) -> Block:
     block = as_data(block)
     if isinstance(block, dict) and isinstance(block.get("content"), list | tuple):
         block = {**block, "content": [as_data(part) for part in block["content"]]}
-    if fault := block_fault(block):
+    if fault := block_fault(block, any_input=True):
         found.add("shape", path + fault[0], fault[1])
         return _STAND_IN
     return dict(block)

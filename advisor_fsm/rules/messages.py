@@ -7,6 +7,7 @@ to the methods below it. It trusts shapes: a wrong one raises, and `check` then 
 from collections.abc import Sequence
 from typing import Any
 
+from ..history.content import MAX_NAME, mixes_references
 from ..history.cursor import Cursor
 from ..history.edits import located
 from ..history.pairing import owner_of
@@ -14,7 +15,8 @@ from ..wire import blocks
 from ..wire.blocks import THINKING, At, Block, Message, all_blocks, blocks_of, is_server_result
 from ..wire.models import Model
 from ..wire.shape import block_fault
-from .catalog import Findings, Path
+from .catalog import Findings
+from .contents import Contents
 
 WRONG_SHAPE = (TypeError, KeyError, AttributeError)
 _UNSEEN = ""
@@ -29,12 +31,14 @@ class Scan:
         self.messages, self.executors, self.add = messages, executors, found.add
         self.partial = partial
         self.size = 0
+        self.usual_names: set[str] = set()
         self.open_calls: dict[str, At] = {}
         self.server_ids: dict[str, int] = {}
         self.answerable: tuple[int, set[str]] = (-1, set())
         self.blank_texts: set[int] = set()
         self.fallbacks: dict[int, At] = {}
-        self.breakpoints: list[tuple[Path, Any]] = []
+        self.contents = Contents(found)
+        self.threshold_compaction: At | None = None
         self.references: list[tuple[At, str]] = []
         self.inline_tools: list[tuple[At, Block]] = []
         self.offered: dict[str, bool] = {}
@@ -47,15 +51,18 @@ class Scan:
         self.landmarks: set[int] = set()
 
     def run(self) -> None:
-        open_calls = self.open_calls
+        open_calls, names = self.open_calls, self.usual_names
         calls: dict[str, At] = {}
         ids: list[str] = []
         previous, start, size = _UNSEEN, -1, 0
         last_text = user_start = -1
         kind = "text"
-        is_space = str.isspace
+        is_space, contents = str.isspace, self.contents
+        look_later = contents.unmeasured.append
         for i, message in enumerate(self.messages):
             role = message["role"]
+            if len(message) != 2:
+                contents.fields("message", message, (i,))
             if role == "user":
                 if previous != "user":
                     if previous == "system":
@@ -66,6 +73,8 @@ class Scan:
                 content = message["content"]
                 if type(content) is str:
                     size += len(content)
+                    if not content.isascii():
+                        look_later(content)
                     last_text = i
                     if not content or is_space(content):
                         self.blank(i, content)
@@ -83,8 +92,12 @@ class Scan:
                         body = block.get("content")
                         if type(body) is str:
                             size += len(body)
+                            if not body.isascii():
+                                look_later(body)
                         elif body is not None:
                             self.result_parts(body, (i, j))
+                        if len(block) != 3 or body is None:
+                            contents.block(block, (i, j), role)
                     else:
                         last_text = i
                         if open_calls:
@@ -92,12 +105,10 @@ class Scan:
                         if kind == "text":
                             text = block["text"]
                             size += len(text)
-                            if is_space(text) or not text or "parsed_output" in block:
-                                self.unusual_text(block, (i, j))
+                            if is_space(text) or not text or len(block) != 2 or not text.isascii():
+                                self.unusual_text(block, (i, j), role)
                         else:
                             self.user_block(block, (i, j))
-                    if "cache_control" in block:
-                        self.breakpoint(block, (i, j))
             elif role == "assistant":
                 if previous != "assistant":
                     if calls:
@@ -106,6 +117,8 @@ class Scan:
                 content = message["content"]
                 if type(content) is str:
                     size += len(content)
+                    if not content.isascii():
+                        look_later(content)
                     kind = "text"
                     if not content or is_space(content):
                         self.blank(i, content)
@@ -117,21 +130,28 @@ class Scan:
                     if kind == "text":
                         text = block["text"]
                         size += len(text)
-                        if is_space(text) or not text or "parsed_output" in block:
-                            self.unusual_text(block, (i, j))
+                        if is_space(text) or not text or len(block) != 2 or not text.isascii():
+                            self.unusual_text(block, (i, j), role)
                     elif kind == "tool_use":
                         call_id = block["id"]
                         if call_id in calls:
                             self.add("duplicate-call-id", (i, j), call_id)
                         calls[call_id] = i, j
                         ids.append(call_id)
-                        if type(block["name"]) is not str or type(block["input"]) is not dict:
-                            _expect(block["name"], str)
-                            _expect(block["input"], dict)
-                    elif kind != "thinking" or self.first_thinking is None:
+                        look_later(given := block["input"])
+                        if block["name"] not in names or type(given) is not dict:
+                            self.unusual_call(block, (i, j))
+                        if len(block) != 4:
+                            contents.fields(kind, block, (i, j))
+                    elif (
+                        kind == "thinking"
+                        and len(block) == 3
+                        and self.first_thinking
+                        and block.get("signature")
+                    ):
+                        look_later(block)
+                    else:
                         self.assistant_block(block, (i, j), start)
-                    if "cache_control" in block:
-                        self.breakpoint(block, (i, j))
             else:
                 _require(role == "system")
                 if self.system_message(i, previous):
@@ -170,17 +190,19 @@ class Scan:
         elif i < len(self.messages) - 1 or self.messages[i]["role"] != "assistant":
             self.add("empty-message", (i,))
 
-    def unusual_text(self, block: Block, at: At) -> None:
-        if "parsed_output" in block:
-            self.add("parsed-output", at)
+    def unusual_call(self, block: Block, at: At) -> None:
+        if len(_expect(block["name"], str)) <= MAX_NAME:
+            self.usual_names.add(block["name"])
+        self.contents.call(block, at)
+
+    def unusual_text(self, block: Block, at: At, role: str) -> None:
+        self.contents.unmeasured.append(block["text"])
+        if len(block) != 2:
+            self.contents.block(block, at, role)
         if not block["text"]:
             self.add("empty-text", at)
         elif blocks.is_blank(block):
             self.blank_texts.add(at[0])
-
-    def breakpoint(self, block: Block, path: Path) -> None:
-        if block.get("cache_control"):
-            self.breakpoints.append((path, block["cache_control"]))
 
     def unanswered(self, calls: dict[str, At]) -> None:
         for call_id, at in calls.items():
@@ -224,39 +246,40 @@ class Scan:
 
     def result_parts(self, parts: Any, at: At) -> None:
         if not isinstance(parts, list | tuple):
-            _expect(parts, str)
+            self.contents.unmeasured.append(_expect(parts, str))
             return
         for index, part in enumerate(parts):
             kind = part["type"]
             if kind == "text":
-                self.size += str.__len__(part["text"])
-                if not part["text"]:
+                self.size += str.__len__(text := part["text"])
+                if not text:
                     self.add("empty-text", (*at, index))
-            elif kind == "tool_reference":
-                self.references += [(at, name) for name in blocks.references({"content": [part]})]
+                elif not text.isascii():
+                    self.contents.unmeasured.append(text)
+                if len(part) == 2:
+                    continue
             else:
-                _require(kind != "tool_result")
-                self.attachment(part)
-            if "cache_control" in part:
-                self.breakpoint(part, (*at, index))
-
-    def attachment(self, block: Block) -> None:
-        _require(block_fault(block) is None)
-        data = blocks.field(block, "source", "data")
-        self.size += len(data) if isinstance(data, str) else 0
+                _require(kind != "tool_result" and block_fault(part) is None)
+                self.references += [(at, name) for name in blocks.references({"content": [part]})]
+            self.contents.block(part, (*at, index), "user")
+        if len(parts) > 1 and mixes_references({"content": parts}):
+            self.add("mixed-reference", at)
 
     def misplaced(self, block: Block, at: At, role: str) -> None:
-        _require(block_fault(block) is None)
+        _require(block_fault(block, any_input=True) is None)
         self.add("misplaced-block", at, block["type"], role)
 
     def user_block(self, block: Block, at: At) -> None:
-        self.attachment(block)
+        _require(block_fault(block, any_input=True) is None)
+        self.contents.block(block, at, "user")
         if owner_of(block):
             self.misplaced(block, at, "user")
 
     def assistant_block(self, block: Block, at: At, start: int) -> None:
         kind = block["type"]
         self.landmarks.add(at[0])
+        _require(isinstance(kind, str) and (kind != "tool_result" or block_fault(block) is None))
+        self.contents.block(block, at, "assistant")
         if kind in blocks.SERVER_CALLS:
             self.server_call(block, at, start)
         elif is_server_result(block):
@@ -273,6 +296,8 @@ class Scan:
             self.fallbacks[start] = at
         elif kind == "compaction" and block.get("content"):
             self.offered.clear()
+            if not block.get("signature"):
+                self.threshold_compaction = at
             for change in blocks.tool_changes_in(block):
                 if definition := blocks.changed_tool(change)[1]:
                     self.inline_tools.append((at, definition))
@@ -329,8 +354,9 @@ class Scan:
         kind = _expect(block["type"], str)
         if kind == "text":
             self.size += str.__len__(block["text"])
-            self.unusual_text(block, at)
-        elif kind in blocks.TOOL_CHANGES:
+            self.unusual_text(block, at, "system")
+            return
+        if kind in blocks.TOOL_CHANGES:
             self.has_tool_change = True
             name, definition = blocks.changed_tool(block)
             if definition:
@@ -341,7 +367,7 @@ class Scan:
                 self.offered[name] = kind == "tool_addition"
         elif owner_of(block):
             self.misplaced(block, at, "system")
-        self.breakpoint(block, at)
+        self.contents.block(block, at, "system")
 
     def finish(self, ids: list[str]) -> None:
         if "".join(ids).encode(errors="replace").translate(None, _ID_BYTES) or not all(ids):

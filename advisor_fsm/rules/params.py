@@ -6,7 +6,7 @@ from typing import Any
 from ..wire.advisor import faults
 from ..wire.blocks import ADVISOR, MAX_BREAKPOINTS, Block, Params, field, is_advisor_tool
 from ..wire.frozen import as_data
-from ..wire.models import PLATFORMS, Model, accepts, advisors_for, executors_of, lookup
+from ..wire.models import PLATFORMS, Model, accepts, advisors_for, executors_of, lookup, thinking_of
 from .catalog import Findings, Path
 
 _LIST = (list, tuple)
@@ -46,12 +46,11 @@ def well_formed_params(request: Params, found: Findings) -> dict[str, Any]:
 
 
 def check_params(params: Params, platform: str, found: Findings) -> None:
-    executors = executors_of(params)
-    for model in executors:
+    for model, thinking in thinking_of(params):
         if not model.known:
             found.add("unknown-model", "model", model.id)
-        elif field(params, "thinking", "type") == "enabled" and not model.manual_thinking:
-            found.add("thinking-mode", "thinking.type", model.id)
+        elif model.refuses_thinking(thinking):
+            found.add("thinking-mode", "thinking.type", model.id, thinking)
     names = set()
     for index, tool in enumerate(params["tools"]):
         path = f"tools.{index}"
@@ -72,12 +71,12 @@ def check_params(params: Params, platform: str, found: Findings) -> None:
 
 
 def doubts_force(params: Params) -> str | None:
-    models = executors_of(params) if field(params, "thinking", "type") == "adaptive" else ()
+    models = (model for model, thinking in thinking_of(params) if thinking == "adaptive")
     return next((model.id for model in models if not model.forced_with_adaptive), None)
 
 
 def why_no_force(params: Params) -> str | None:
-    if field(params, "thinking", "type") == "enabled":
+    if "enabled" in (field(params, "thinking", "type"), *(kind for _, kind in thinking_of(params))):
         return "with thinking of type enabled"
     refusing = (model for model in executors_of(params) if model.known and not model.forced_choice)
     return next((f"on {model.id}" for model in refusing), None)

@@ -1,14 +1,22 @@
 """What an error says about a failed request, and which rule the API enforced."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from attrs import evolve
+
 from ..wire.blocks import Request, field
-from .catalog import RULES, Rule
+from . import aims
+from .catalog import RULES, Problem, Rule
 
 # No recording shows how a switch is refused, so those patterns are loose, and come last.
-_RECOGNISED = sorted(RULES.values(), key=lambda rule: rule.is_about_switching)
+_RECOGNISED = sorted(
+    (each for each in RULES.values() if each.pattern), key=lambda rule: rule.is_about_switching
+)
+ABOUT_THE_REQUEST = (None, 400, 413, 422)
+_LONGEST = 4_000
+"""Some gateways quote the whole request after the error, and that may say anything."""
 _CONNECTION_ERRORS = {"OSError", "TransportError", "APIConnectionError"}
 
 
@@ -25,22 +33,74 @@ class Refusal(NamedTuple):
             # The API's own body comes with an error status. A gateway's says nothing of that.
             kind = field(error, "error", "type")
             status: Any = 504 if kind == "timeout_error" else 400 if kind else None
-            return cls(status, str(field(error, "error", "message") or error.get("message")))
+            return cls(status, _words_in(error))
         response = getattr(error, "response", None)
         status = getattr(error, "status_code", None) or getattr(response, "status_code", None)
-        text = field(getattr(error, "body", None), "error", "message") or error or ""
+        text = _words_in(getattr(error, "body", None)) or error or ""
         if isinstance(status, int):
             return cls(status, str(text))
         # The words of a connection error are not the API's.
         return cls(None, "" if _CONNECTION_ERRORS & class_names(error) else str(text))
 
-    def rules_named(self) -> list[Rule]:
-        rules = _RECOGNISED if self.text and self.status in (None, 400) else ()
-        return [rule for rule in rules if rule.pattern and re.search(rule.pattern, self.text)]
+    @property
+    def words(self) -> str:
+        """Gateways drop, escape and replace quotation marks, so none are kept."""
+        return _unquoted(self.text[:_LONGEST])
 
-    def rule_behind(self, request: Request) -> Rule | None:
-        """The first rule that the words point to, and whose repair would change this request."""
-        return next((rule for rule in self.rules_named() if rule.mend(request) != request), None)
+    def rules_named(self) -> list[Rule]:
+        words = self.words if self.status in ABOUT_THE_REQUEST else ""
+        return [rule for rule in _RECOGNISED if words and _names(rule, words)]
+
+    def rule_behind(self, request: Request, predicted: Sequence[Problem] = ()) -> Rule | None:
+        """The first rule that the words point to, and whose repair would change this request.
+
+        Where `check` has `predicted` such words, it knows better what they are about.
+        """
+        alike = {
+            _unquoted(each.api_words) for each in _one_of_each(predicted) if self._is_like(each)
+        }
+        for rule in self.rules_named():
+            # The words for one field are those for any other, so they explain nothing.
+            is_general = rule.level == "hidden" and rule.aim is not aims.at_fields
+            if is_general and any(_names(rule, words) for words in alike):
+                continue
+            if rule.aim:
+                rule = evolve(rule, subjects=tuple(rule.aim(request, self.words)))
+            if rule.apply(request) != request:
+                return rule
+        return None
+
+    def is_explained_by(self, problems: Sequence[Problem]) -> bool:
+        return any(map(self._is_like, _one_of_each(problems)))
+
+    def _is_like(self, problem: Problem) -> bool:
+        """Whether the words have three in a row of those that the API has for this problem."""
+        expected, words = (
+            re.findall(r"\w+", each.lower()) for each in (problem.api_words, self.words)
+        )
+        phrases = set(zip(words, words[1:], words[2:], strict=False))
+        return not phrases.isdisjoint(zip(expected, expected[1:], expected[2:], strict=False))
+
+
+def _one_of_each(problems: Sequence[Problem]) -> list[Problem]:
+    return list({problem.rule: problem for problem in problems}.values())
+
+
+def _names(rule: Rule, words: str) -> bool:
+    return bool(re.search(rule.pattern, words, re.IGNORECASE))
+
+
+def _unquoted(text: str) -> str:
+    return re.sub(r"\\u00(60|27|22)|[`'\"\\]", "", text)
+
+
+def _words_in(body: Any, depth: int = 4) -> str:
+    """A gateway may put the API's message anywhere in its own body."""
+    if isinstance(body, Mapping):
+        body = [body.get(name) for name in ("error", "message", "detail", "metadata", "raw")]
+    if isinstance(body, list) and depth:
+        return " ".join(filter(None, (_words_in(part, depth - 1) for part in body)))
+    return body if isinstance(body, str) else ""
 
 
 def class_names(error: object) -> set[str]:

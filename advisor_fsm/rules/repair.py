@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from .. import prompts
 from ..errors import RepairError
@@ -14,8 +14,9 @@ from ..wire import blocks
 from ..wire.blocks import Request, all_blocks, without
 from ..wire.frozen import MAX_DEPTH, freeze_or, given, thaw
 from ..wire.models import traits_of
+from . import steps
 from .catalog import RULES, Problem
-from .check import errors_in
+from .check import errors_in, under_version
 from .refusal import Refusal
 
 
@@ -33,64 +34,100 @@ class Change:
 
 @frozen
 class Repair:
-    """What `repair` returns: the mended `request`, and its `changes`."""
+    """What `repair` returns: the mended `request`, its `changes`, and `uncured`."""
 
     request: Any = field(repr=False)  # It may hold credentials.
     changes: list[Change]
+    uncured: str | None = None
+    """What to try, if an `error` was given that none of the changes is known to cure."""
 
 
-_EDITED = ("messages", "tools", "system", "tool_choice", "thinking", "cache_control")
+_EDITED = (
+    *("messages", "tools", "system", "tool_choice", "thinking", "cache_control"),
+    *("container", "context_management", "fallbacks"),
+)
+_WHAT_TO_TRY = (
+    "No rule explains it for this request. Make sure that this is the request that failed, and "
+    "look at any parameter that the error names. If it is about the history, rewind or trim that."
+)
 _ROUNDS = 8
 """One mend can uncover another fault, such as two messages that now merge."""
 
 
-def repair(request: Any, error: Any = None, *, platform: str | None = None) -> Repair:
+def repair(
+    request: Any, error: Any = None, *, platform: str | None = None, api_version: str | None = None
+) -> Repair:
     """Mend a request so that it passes `check(strict=True)`, losing no text and no tool result.
 
     Args:
         request: A Messages request, or a bare list of messages. It is not changed.
         error: The API's answer, for the faults that a request does not show.
         platform: Where the request will go. One without the advisor tool gets a request without it.
+        api_version: As for `check`.
 
     Returns:
         The mended `request`, and the `changes` that were made.
 
     Raises:
-        RepairError: A fault cannot be mended.
+        RepairError: A fault cannot be mended, or there is an `error` and nothing to change.
     """
+    mended = try_repair(request, error, platform, api_version)
+    if mended.uncured and not mended.changes:
+        raise RepairError(mended.uncured)
+    return mended
+
+
+def try_repair(request: Any, error: Any, platform: str | None, api_version: str | None) -> Repair:
+    """`repair`, which leaves it to its caller to report an error that was not cured."""
     if isinstance(request, list | tuple):
-        mended = repair({"messages": request}, error, platform=platform)
-        return Repair(mended.request["messages"], mended.changes)
+        mended = try_repair({"messages": request}, error, platform, api_version)
+        return evolve(mended, request=mended.request["messages"])
     bound = isinstance(request, Mapping) and traits_of(request).binds
     bound = bound and not blocks.drops_invalid_thinking(request)
-    return mend(request, error, platform, bound=bound)
+    return mend(request, error, platform, bound=bound, api_version=api_version)
 
 
-def mend(request: Any, error: Any, platform: str | None, *, bound: bool) -> Repair:
+def mend(
+    request: Any, error: Any, platform: str | None, *, bound: bool, api_version: str | None = None
+) -> Repair:
     """`bound` says whether thinking that follows an edit has to be left out."""
-    problems, refusal = errors_in(request, platform), Refusal.of(error)
-    refuse_unmendable(problems)
-    if not problems and not refusal.text:
+
+    def errors(request: Any) -> list[Problem]:
+        refuse_unmendable(problems := errors_in(under_version(request, api_version), platform))
+        return problems
+
+    problems, refusal = errors(request), Refusal.of(error)
+    if not problems and error is None:
         return Repair({k: list(v) if k == "messages" else v for k, v in request.items()}, [])
     draft, changes = _plain_request(request), list[Change]()
     draft["messages"] = edits.as_the_server_kept_it(draft["messages"])
-    thinking = _count_thinking(draft["messages"])
-    rule = refusal.rule_behind(draft)
-    if rule and all(problem.rule != rule.name for problem in problems):
-        problems.append(Problem(rule.name, "error", "messages", ""))
+    thinking, before = _count_thinking(draft["messages"]), draft
+    cure = refusal.rule_behind(draft, problems)
+    uncured = None if cure or not error else _why_uncured(refusal, problems)
+    if cure and (cure.subjects or all(problem.rule != cure.name for problem in problems)):
+        draft = cure.apply(draft)
+        changes.append(Change(cure.name, "messages", cure.repaired))
     for _ in range(_ROUNDS):
-        if not problems:
+        if not problems and draft is before:
             break
-        before, draft = draft, _mend_each(draft, problems, changes)
-        draft = finish_request(before, draft, bound=bound)
+        draft = finish_request(before, _mend_each(draft, problems, changes, platform), bound=bound)
         if not draft["messages"] and any(each["role"] != "user" for each in before["messages"]):
             draft["messages"] = [blocks.user_message(prompts.CONTINUE)]
-        refuse_unmendable(problems := errors_in(draft, platform))
+        problems, before = errors(draft), draft
     if problems:
         raise RepairError(f"The request could not be mended. {problems[0]}")
     if lost := thinking - _count_thinking(draft["messages"]):
         changes.append(Change("thinking", "messages", f"Left out {lost} thinking block(s)."))
-    return Repair(draft if changes else dict(request), changes)
+    return Repair(draft if changes else dict(request), changes, uncured)
+
+
+def _why_uncured(refusal: Refusal, problems: list[Problem]) -> str | None:
+    if refusal.is_explained_by(problems):
+        return None
+    advice = next(
+        (rule.message for rule in refusal.rules_named() if not rule.repaired), _WHAT_TO_TRY
+    )
+    return f"The error was not cured. {advice}"
 
 
 def _plain_request(request: Mapping[str, Any]) -> Request:
@@ -114,11 +151,15 @@ def refuse_unmendable(problems: list[Problem]) -> None:
             raise RepairError(f"This cannot be mended for you. {problem}")
 
 
-def _mend_each(draft: Request, problems: list[Problem], changes: list[Change]) -> Request:
+def _mend_each(
+    draft: Request, problems: list[Problem], changes: list[Change], platform: str | None
+) -> Request:
     last_step = None
     for rule in RULES.values():
         if found := [problem for problem in problems if problem.rule == rule.name]:
-            draft, last_step = draft if rule.mend is last_step else rule.mend(draft), rule.mend
+            if rule.mend is not last_step:
+                subjects = [platform] * (rule.mend is steps.fit_attachments)
+                draft, last_step = rule.mend(draft, *subjects), rule.mend
             changes += [Change(rule.name, p.path, rule.repaired) for p in found if rule.repaired]
     return draft
 

@@ -1,16 +1,27 @@
 """The repairs that the catalog names. Each returns a new request, and leaves its input alone."""
 
 from collections.abc import Callable
+from typing import Any
 
 from .. import prompts
-from ..history import caching, edits, voiding
+from ..history import attachments, caching, citations, content, edits, voiding
 from ..history.cursor import Cursor
 from ..wire import blocks
 from ..wire.advisor import MIN_TOKENS, bare_model
-from ..wire.blocks import Block, Request, all_blocks, blocks_of, is_advisor_tool, without
-from ..wire.models import lookup
+from ..wire.blocks import (
+    Block,
+    Request,
+    all_blocks,
+    blocks_of,
+    field,
+    is_advisor_tool,
+    mark_of,
+    without,
+)
+from ..wire.models import lookup, platform_of
 
-Step = Callable[[Request], Request]
+Step = Callable[..., Request]
+"""It takes a request, and then any subjects of its rule."""
 
 
 def on_messages(edit: edits.Edit) -> Step:
@@ -128,5 +139,127 @@ def auto_choice(draft: Request) -> Request:
     return {**draft, "tool_choice": without(draft["tool_choice"], "name") | {"type": "auto"}}
 
 
-def adaptive_thinking(draft: Request) -> Request:
-    return {**draft, "thinking": without(draft["thinking"], "budget_tokens") | {"type": "adaptive"}}
+def mend_thinking(draft: Request, *refused: str) -> Request:
+    """The nearest type of thinking that each model takes. An error may name a `refused` one."""
+
+    def nearest(entry: Request, thinking: Any) -> Any:
+        model, kind = lookup(str(entry.get("model"))), field(thinking, "type")
+        if not (model.refuses_thinking(kind) or kind in refused):
+            return thinking
+        if kind != "disabled" and not (model.refuses_thinking("adaptive") or "adaptive" in refused):
+            return without(thinking, "budget_tokens") | {"type": "adaptive"}
+        room = entry.get("max_tokens") or draft.get("max_tokens")
+        if kind == "adaptive" and model.manual_thinking and type(room) is int and room > MIN_TOKENS:
+            return {"type": "enabled", "budget_tokens": max(MIN_TOKENS, room // 2)}
+        return None  # The model's default.
+
+    own = nearest(draft, draft.get("thinking"))
+    draft = {**draft, "thinking": own} if own else without(draft, "thinking")
+    if isinstance(draft.get("fallbacks"), list):
+        fallbacks = []
+        for entry in draft["fallbacks"]:
+            inherited = field(entry, "thinking") or own
+            if isinstance(entry, dict) and (mended := nearest(entry, inherited)) != inherited:
+                default = "disabled" if field(inherited, "type") == "adaptive" else "adaptive"
+                entry = {**entry, "thinking": mended or {"type": default}}
+            fallbacks.append(entry)
+        draft["fallbacks"] = fallbacks
+    return draft
+
+
+def leave_out_empty_thinking(draft: Request) -> Request:
+    def change(block: Block, _: blocks.At) -> Block | None:
+        return (
+            None
+            if block["type"] == "thinking" and not str(block.get("thinking") or "").strip()
+            else block
+        )
+
+    return {**draft, "messages": edits.edit_blocks(draft["messages"], change)}
+
+
+def fit_attachments(draft: Request, platform: str | None = None) -> Request:
+    limits = attachments.Limits.of(draft, platform_of(draft, platform))
+    return {**draft, "messages": attachments.fit(draft, limits)}
+
+
+def leave_out_attachments(draft: Request, *fingerprints: str) -> Request:
+    def change(block: Block) -> Block:
+        is_meant = attachments.fingerprint(block) in fingerprints
+        return attachments.note_for(block, "was refused by the API") if is_meant else block
+
+    return {**draft, "messages": attachments.map_attachments(draft["messages"], change)}
+
+
+def replace_surrogates(draft: Request) -> Request:
+    return {**draft, **content.without_surrogates(without(draft, *blocks.OUTSIDE_THE_BODY))}
+
+
+def leave_out_stranded_citations(draft: Request) -> Request:
+    return {**draft, "messages": citations.following(draft["messages"], draft["messages"])}
+
+
+def leave_out_citations(draft: Request) -> Request:
+    return {**draft, "messages": citations.map_citations(draft["messages"], lambda _: None)}
+
+
+def leave_out_searches(draft: Request) -> Request:
+    results = [b for b in all_blocks(draft["messages"]) if b["type"] == "web_search_tool_result"]
+    ids = {block["tool_use_id"] for block in results}
+    kept = edits.edit_blocks(draft["messages"], lambda b, _: None if mark_of(b) in ids else b)
+    return leave_out_stranded_citations(
+        {**draft, "messages": edits.leave_out_open_calls(kept, keep_last=True)}
+    )
+
+
+def add_compact_edit(draft: Request) -> Request:
+    return Cursor().see(*draft["messages"]).with_compact_edit(draft)
+
+
+def end_running_code(draft: Request) -> Request:
+    """Code that waits for a result cannot go on without its container."""
+    cursor = Cursor().see(*draft["messages"])
+    is_waiting = any("code_execution" in call["name"] for call, _ in cursor.open_calls.values())
+    return (
+        {**draft, "messages": edits.leave_out_open_calls(draft["messages"])}
+        if is_waiting
+        else draft
+    )
+
+
+def leave_container(draft: Request, *gone: str) -> Request:
+    if blocks.container_of(draft) not in gone:
+        return draft
+    rest = without(draft["container"], "id") if isinstance(draft["container"], dict) else None
+    return end_running_code({**draft, "container": rest} if rest else without(draft, "container"))
+
+
+def fit_api_version(draft: Request) -> Request:
+    def change(block: Block, at: blocks.At) -> Block:
+        if draft["messages"][at[0]]["role"] == "user":
+            return content.without_citations(block)
+        if block["type"] != "document":
+            return block
+        is_text = field(block, "source", "type") == "text"
+        text = field(block, "source", "data") if is_text else None
+        return (
+            blocks.text_block(text) if text else attachments.note_for(block, "is the assistant's")
+        )
+
+    messages = edits.map_blocks(draft["messages"], change)
+    return leave_out_fields(
+        {**draft, "messages": messages}, *(f"..{name}" for name in blocks.SAMPLING)
+    )
+
+
+def leave_out_fields(draft: Request, *paths: str) -> Request:
+    """For `aims.at_fields`. A parameter is not the library's to drop, unless it is for sampling."""
+    for path in paths:
+        part, holder, name = path.split(".")
+        if not part and name in blocks.SAMPLING:
+            draft = without(draft, name)
+            if name in (draft.get("extra_body") or ()):
+                draft["extra_body"] = without(draft["extra_body"], name)
+        elif part in ("messages", "tools", "system") and part in draft:
+            draft = {**draft, part: content.without_field(draft[part], part, holder, name)}
+    return draft

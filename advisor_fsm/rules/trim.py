@@ -20,7 +20,7 @@ def trim(
 ) -> Any:
     """Leave out the oldest messages that do not fit, never parting a call from its result.
 
-    The last exchange and the prompt of its turn always stay, even if they alone are too large.
+    The last exchange, the prompt of its turn and any summary always stay, even if too large.
 
     Args:
         request: A Messages request, or a bare list of messages. It is not changed.
