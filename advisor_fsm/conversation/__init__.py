@@ -7,7 +7,7 @@ from typing import Any, Self
 from ..errors import ConfigError, InvalidInput, InvalidTransition
 from ..history import trimming
 from ..machine.events import Listener
-from ..machine.tables import State
+from ..machine.tables import Outcome, State
 from ..spend.account import LOCK, Claim
 from ..spend.budget import Budget, check_budget, tightest
 from ..wire import stream
@@ -103,7 +103,7 @@ class Conversation(Core):
             InvalidTransition: A request is in flight, paused or owed results. Use `queue_user`.
             InvalidInput: The content is blank or malformed.
         """
-        turns.add_input(self._facts, "add_user", inputs.user_input(content))
+        turns.add_input(self._facts, "add_user", inputs.user_input(content, self._facts.settings))
 
     @move("queue_user")
     def queue_user(self, content: Content) -> None:
@@ -115,7 +115,7 @@ class Conversation(Core):
         Raises:
             InvalidInput: The content is blank or malformed.
         """
-        turns.add_input(self._facts, "queue_user", inputs.user_input(content))
+        turns.add_input(self._facts, "queue_user", inputs.user_input(content, self._facts.settings))
 
     @move("next_request")
     def next_request(self, /, **overrides: Any) -> Request:
@@ -246,7 +246,7 @@ class Conversation(Core):
             fault = "is not pending" if call is None else "has its result already"
             pending = [each.id for each in self.pending_tool_calls]
             raise InvalidInput(f"The call {id!r} {fault}. Results are owed for {pending}.")
-        turns.add_result(facts, inputs.tool_result(call, content, is_error))
+        turns.add_result(facts, inputs.tool_result(call, content, is_error, facts.settings))
 
     @move("fail")
     def fail(self, error: Any = None, *, token: int | None = None) -> bool:
@@ -289,6 +289,22 @@ class Conversation(Core):
         if "rewind" not in self.allowed:
             raise InvalidTransition("There is no input to take back.")
         return rewinding.rewind(self._facts)
+
+    @move("compact")
+    def compact(self, instructions: str | None = None) -> None:
+        """Have the server replace the history with a summary. The next request asks for that.
+
+        Args:
+            instructions: A prompt for the summary, in place of the server's own.
+
+        Raises:
+            InvalidTransition: It is not the user's move, or there is nothing to summarise.
+        """
+        if "compact" not in self.allowed:
+            raise InvalidTransition("There is no reply to summarise yet.")
+        asked = None if instructions is None else inputs.nonblank(instructions, "The instructions")
+        self._facts.move("compact", Outcome.ANSWER_DUE)
+        self._facts.compaction = given({"type": "summarize", "instructions": asked})
 
     @move("set_executor")
     def set_executor(self, /, model: str, *, advisor: Advisor | None = None, **params: Any) -> None:
@@ -456,18 +472,22 @@ class Conversation(Core):
         return self._send(overrides, claim, as_bytes=as_bytes)
 
     def _send(self, overrides: Request, claim: Claim | None = None, *, as_bytes: bool) -> Any:
+        if as_bytes:
+            shapes.check_version(self._facts.settings.params, overrides)
         request, history = self._build(overrides, claim), self._facts.outgoing()
         if as_bytes:
             return shapes.as_bytes(request, history.encoded())
         return request | {"messages": list(history.messages)}
 
-    def _build(self, overrides: Mapping[str, Any], claim: Claim | None) -> Request:
+    def _build(self, overrides: Request, claim: Claim | None) -> Request:
         facts = self._facts
         may_be_too_long = len(facts.history.messages) + len(facts.held) > MAX_MESSAGES - 3
         if may_be_too_long and len(self.messages) > MAX_MESSAGES:
             raise InvalidTransition(f"The history is over {MAX_MESSAGES:,} messages. Call trim.")
         if overrides:
+            drops_container = overrides.get("container", "") is None
             building.check_overrides(facts, overrides := given(overrides))
+            overrides |= {"container": None} if drops_container else {}
         if "mcp_servers" in facts.settings.params:
             secrets.require_urls(facts.settings, ConfigError)
         if not (claim or facts.is_shared):

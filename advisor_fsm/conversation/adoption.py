@@ -9,7 +9,8 @@ from ..history.cursor import Cursor
 from ..history.messages import frozen_message
 from ..machine.events import consultations_in, ended
 from ..machine.tables import State
-from ..rules.catalog import Problem
+from ..rules import steps
+from ..rules.catalog import RULES, Problem
 from ..rules.check import check, errors_in
 from ..spend import estimates
 from ..spend.budget import Budget
@@ -23,8 +24,23 @@ from .settings import Settings, frozen_tools, read_params, read_tools
 _MENDED_ON_THE_WAY = {
     *("sticky-history", "open-call-without-tool", "bound-thinking", "bound-thinking-risk"),
     *("prefill", "prefill-whitespace", "unknown-reference", "cache-limit", "cache-order"),
-    *("parsed-output", "missing-beta"),
+    *("parsed-output", "missing-beta", "compaction-strategy"),
 }
+CORRECTED = {
+    *("stray-field", "lone-surrogate", "call-name", "empty-error", "error-not-text"),
+    *("unsigned-thinking", "empty-compaction", "stranded-citation", "mixed-reference"),
+    *("media-type", "unusable-image", "many-images", "large-among-many", "heavy-attachments"),
+}
+"""Faults in what a block holds, which a history from elsewhere may have."""
+
+
+def correct(facts: Facts, problems: list[Problem]) -> None:
+    """Mend those of the problems that are among `CORRECTED`, and log each."""
+    for name in sorted(CORRECTED.intersection(problem.rule for problem in problems)):
+        rule, request = RULES[name], facts.settings.request() | {"messages": facts.history.messages}
+        subjects = [facts.settings.platform] * (rule.mend is steps.fit_attachments)
+        mended = rule.mend(request, *subjects)["messages"]
+        facts.edit(lambda _: mended, f"{rule.repaired} [{name}]")  # noqa: B023 (called at once)
 
 
 def adopt(request: Any, budget: Budget, platform: str | None) -> Facts:
@@ -33,7 +49,13 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> Facts:
     params = read_params(without(request, "messages", "tools", "stream"))
     declared = frozen_tools(request.get("tools"))
     if request["messages"]:
-        _refuse([p for p in check(request["messages"]) if p.rule in ("shape", "too-large")])
+        _refuse(
+            [
+                p
+                for p in check(request["messages"])
+                if p.rule in ("shape", "too-large", "call-input")
+            ]
+        )
     messages = [frozen_message(blocks.as_message(freeze(each))) for each in request["messages"]]
     if messages and messages[-1]["role"] == "assistant" and not messages[-1]["content"]:
         messages.pop()
@@ -43,7 +65,7 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> Facts:
     settings = Settings(params, tools, advisor or removed, budget, not removed, (), platform)
     settings.checked(warn=True)
     problems = history_faults({**params, "tools": declared}, messages, platform)
-    _refuse([problem for problem in problems if problem.rule not in _MENDED_ON_THE_WAY])
+    _refuse([problem for problem in problems if problem.rule not in _MENDED_ON_THE_WAY | CORRECTED])
 
     facts = Facts(settings, bound=settings.executor.binds, transcript=list(messages))
     facts.history.replace(edits.as_the_server_kept_it(messages))
@@ -51,6 +73,7 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> Facts:
         facts.head = Head(settings, tuple(declared), params.get("system"))
     if any(problem.rule.startswith("bound-thinking") for problem in problems):
         facts.edit(edits.leave_out_thinking, "Left out the thinking bound to the old tools.")
+    correct(facts, problems)
     facts.consultations = ended(consultations_in(all_blocks(messages), facts.advisor_model))
     if calls := facts.history.cursor.advice:
         size = trimming.rough_size(messages) if budget.limits_cost else 0

@@ -8,11 +8,12 @@ from attrs import evolve
 
 from .. import prompts
 from ..errors import ConfigError
-from ..history import edits, voiding
+from ..history import attachments, edits, voiding
 from ..history.edits import Messages
 from ..machine import tables
 from ..machine.offer import Action, Offer
 from ..machine.tables import Outcome
+from ..rules import steps
 from ..rules.params import doubts_force, why_no_force
 from ..wire import blocks
 from ..wire.blocks import ADVISOR, Block, Message, Request, field, text_block, user_message
@@ -21,9 +22,19 @@ from . import turns
 from .facts import Facts, Flight, Plan
 from .head import Head, by_appending, by_editing, system_with_instructions, wanted_tools
 
+_ONLY_FOR_SAMPLING = ("tool_choice", "stop_sequences", "context_management")
+
 
 def send(facts: Facts, overrides: Mapping[str, Any]) -> Request:
     """Bring the history up to date, and put the request in flight. It lacks only its messages."""
+    if overrides.get("container", "") is None:
+        facts.container = None
+        facts.edit(
+            lambda messages: steps.end_running_code({"messages": messages})["messages"],
+            "Left out the code that was running.",
+        )
+    if facts.compaction:
+        return _send_for_a_summary(facts, overrides)
     is_paused = facts.state is tables.PAUSED
     offer = facts.offer_at(facts.stage) if facts.is_under_way else None
     goes_on = offer is not None and offer.action is not Action.END_TURN
@@ -42,6 +53,21 @@ def send(facts: Facts, overrides: Mapping[str, Any]) -> Request:
     flight = Flight(request, facts.head.advisor, facts.history.cursor, facts.advisor_model)
     facts.flight = flight
     flight.resumes_pause, flight.forced = is_paused and goes_on, forced
+    facts.requests += 1
+    return request
+
+
+def _send_for_a_summary(facts: Facts, overrides: Mapping[str, Any]) -> Request:
+    """The history as it stands, under the last head. Nothing is sampled, so nothing can consult."""
+    facts.move("next_request", Outcome.EXECUTOR_WORKS)
+    assert facts.head
+    _settle_history(facts, facts.head)
+    facts.plan = None
+    request = blocks.without(_request(facts, facts.head, overrides), *_ONLY_FOR_SAMPLING)
+    if "output_config" in request:
+        request["output_config"] = blocks.without(request["output_config"], "format")
+    request = facts.history.cursor.with_betas(request | {"compaction": facts.compaction})
+    facts.flight = Flight(request, None, facts.history.cursor, facts.advisor_model)
     facts.requests += 1
     return request
 
@@ -224,13 +250,25 @@ def _fold_system(facts: Facts, messages: Messages) -> list[Message]:
 
 
 def _settle_history(facts: Facts, head: Head) -> None:
-    """Leave out whatever points at a tool that this head does not declare."""
+    """Leave out what this head cannot carry: what points at other tools, and too many images."""
     has_advice = facts.history.cursor.has_advisor_blocks
     if has_advice and facts.strands_advice(head) and not facts.can_consult:
         facts.edit(edits.leave_out_advisor, "Left out the advisor's blocks, since it is off.")
     request = head.request() | {"messages": facts.history.messages}
     kept = voiding.without_void_references(request, facts.history.cursor)
     facts.edit(lambda _: kept, "Left out references to tools that are gone.")
+    limits, cursor = head.settings.limits, facts.history.cursor
+    if cursor.may_exceed(limits):
+        messages = facts.history.messages
+        newest = blocks.all_blocks(messages[_last_reply_end(messages) :])
+        spared = sum(each["type"] == "image" for each in attachments.attachments_in(newest))
+        fitted = attachments.fit(request | {"messages": messages}, limits, spared=spared)
+        facts.edit(lambda _: fitted, "Left out attachments, to keep the API's limits on them.")
+
+
+def _last_reply_end(messages: Messages) -> int:
+    replies = (i + 1 for i in reversed(range(len(messages))) if messages[i]["role"] == "assistant")
+    return next(replies, 0)
 
 
 def _params(facts: Facts, head: Head) -> Request:
@@ -240,4 +278,4 @@ def _params(facts: Facts, head: Head) -> Request:
     forces = field(params, "tool_choice", "type") in ("any", "tool")
     if forces or head.settings.advisor or head.tools:
         params = voiding.without_void_choice(params, cursor)
-    return cursor.with_betas(params)
+    return cursor.with_betas(cursor.with_compact_edit(params))

@@ -114,10 +114,10 @@ class Core:
     @property
     def allowed(self) -> tuple[str, ...]:
         """The names of the moves that are legal now."""
-        moves = tables.ALLOWED[self.state]
-        if rewinding.can_rewind(self._facts):
-            return moves
-        return tuple(name for name in moves if name != "rewind")
+        facts = self._facts
+        has_reply = facts.head and facts.history.cursor.role == "assistant"
+        needs = {"rewind": rewinding.can_rewind(facts), "compact": has_reply}
+        return tuple(name for name in tables.ALLOWED[self.state] if needs.get(name, True))
 
     @property
     def can_send(self) -> bool:

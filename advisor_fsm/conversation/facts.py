@@ -75,6 +75,8 @@ class Facts:
     results: dict[str, Block] = Factory(dict)
     force: bool = False
     cut: Cut | None = None
+    compaction: Block | None = None
+    """What `compact` has asked for, until it is answered. Input is held meanwhile."""
 
     # What the server has said.
     stop_reason: str | None = None

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from attrs import evolve
+
 from ..errors import ProtocolError
 from ..history import edits, voiding
+from ..history.content import correct_blocks, corrected, without_stray_fields
 from ..history.cursor import Cursor
 from ..history.messages import frozen_message
 from ..machine import tables
@@ -12,13 +15,15 @@ from ..machine.events import abandoned
 from ..machine.exchange import Settlement, settle
 from ..machine.failure import diagnose
 from ..machine.tables import Outcome
+from ..rules.catalog import Rule
 from ..wire import blocks
-from ..wire.blocks import Block, Message, field, is_advisor_block, is_blank
-from ..wire.frozen import FrozenDict, FrozenList
+from ..wire.blocks import Block, Message, Request, field, is_advisor_block, is_blank
+from ..wire.frozen import FrozenDict, FrozenList, freeze
 from ..wire.responses import DISCARDED, PAUSES, Response, read_response
 from . import turns
 from .facts import Facts, Flight
 from .head import Head
+from .settings import Settings, read_params, read_tools
 
 Content = Sequence[Block]
 _ONE_REQUEST_ONLY = ("compaction", "fallback_credit_token")
@@ -61,7 +66,10 @@ def receive(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
     settlement = settle(flight, response, facts.request_size)
     run = _as_sent_back(facts, content, runs_tools=stop == "tool_use")
     kept = content if run is None else blocks.all_blocks(run)
-    if stop == "tool_use" and "tool_use" in [block["type"] for block in kept]:
+    compaction = facts.compaction
+    if compaction:
+        outcome = facts.ending(settlement.spent)
+    elif stop == "tool_use" and "tool_use" in [block["type"] for block in kept]:
         outcome = Outcome.TOOLS_OWED
     elif stop in PAUSES or (stop == "tool_use" and open_calls):
         outcome = Outcome.PAUSE
@@ -71,6 +79,7 @@ def receive(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
     facts.move("receive", outcome)
     _land(facts, response, settlement)
     facts.stop_reason, facts.container = stop, response.container or facts.container
+    facts.compaction = None
     if not facts.settings.params.keys().isdisjoint(_ONE_REQUEST_ONLY):
         unset = dict.fromkeys(_ONE_REQUEST_ONLY)
         facts.settings, facts.plan = facts.settings.with_params(unset), None
@@ -81,6 +90,8 @@ def receive(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
         facts.cut = None
         summary = {"role": "assistant", "content": content}
         facts.rewrite([summary], "Replaced the history with its signed summary.")
+    elif compaction:
+        facts.record(f"No summary came, so the history stays. The response stopped with {stop}.")
     else:
         _keep(facts, content, run)
     if facts.stage == "over":
@@ -92,16 +103,19 @@ def receive(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
 
 
 def fail(facts: Facts, error: Any) -> bool:
-    flight, head = _in_flight(facts)
+    flight, _ = _in_flight(facts)
     before = facts.history.messages
-    request = head.request() | {"messages": before}
+    request = {"container": facts.container} | flight.request | {"messages": before}
     verdict = diagnose(error, request, distrust=facts.distrust, began=flight.stream.has_begun)
     response = _so_far(facts, flight)
     settlement = settle(flight, response, facts.request_size, lost=verdict.lost)
     cure, cured, ends_pause = verdict.cure, before, verdict.ends_pause
     if cure and not verdict.distrusts:
         # Held input may take the place of the request to continue, so `end_pause` adds that.
-        cured = cure.mend(request)["messages"][: -1 if ends_pause else None]
+        mended = cure.apply(request)
+        cured = mended["messages"][: -1 if ends_pause else None]
+        if facts.bound and voiding.voids_all_thinking(request, mended):
+            cured = edits.leave_out_thinking(cured)
         cured = voiding.finish(before, cured, bound=facts.bound)
         if flight.resumes_pause and flight.cursor.resumes:
             ends_pause = ends_pause or not Cursor().see(*cured).resumes
@@ -115,10 +129,30 @@ def fail(facts: Facts, error: Any) -> bool:
         _distrust(facts, "The API refused the way in which a tool was switched.")
     elif cure:
         facts.rewrite(cured, cure.repaired)
+        _cure_settings(facts, cure)
     if ends_pause:
         facts.end_pause()
     facts.move_advisor()
     return cure is not None
+
+
+def _cure_settings(facts: Facts, cure: Rule) -> None:
+    """A cure may be to a parameter or a tool, and later requests need it as well."""
+
+    def cured(request: Request) -> Request:
+        return blocks.without(cure.apply(request | {"messages": [voiding.CONTINUE]}), "messages")
+
+    def of(settings: Settings) -> Settings:
+        if (request := cured(settings.request())) == settings.request():
+            return settings
+        tools, advisor = read_tools(request.pop("tools", None))
+        return evolve(settings, params=read_params(request), tools=tools, advisor=advisor)
+
+    assert facts.head
+    head = freeze(cured({"tools": list(facts.head.tools), "system": facts.head.system}))
+    facts.head = Head(of(facts.head.settings), tuple(head.get("tools", ())), head["system"])
+    facts.settings, facts.plan = of(facts.settings), None
+    facts.container = None if facts.container in cure.subjects else facts.container
 
 
 def interrupt(facts: Facts) -> None:
@@ -131,11 +165,12 @@ def interrupt(facts: Facts) -> None:
         carried = flight.cursor.open_calls
         running = [each for each in flight.calls.advisor_ids if each in carried]
         facts.events += abandoned(running, facts.advisor_model)
-        if response and response.content:
+        if response and response.content and not facts.compaction:
             _keep_what_was_shown(facts, response.content)
     else:
         facts.move("interrupt", facts.ending())
         facts.events += abandoned(facts.history.cursor.open_calls.advisor_ids, facts.advisor_model)
+    facts.compaction = None
     if not was_over:
         facts.stop_reason = None
     if facts.history.cursor.owed:
@@ -162,7 +197,8 @@ def _is_repeat(facts: Facts, response: Response) -> bool:
 
 
 def _is_signed_summary(content: Content) -> bool:
-    return any(block["type"] == "compaction" and block.get("signature") for block in content[:1])
+    first = (block for block in content[:1] if block["type"] == "compaction")
+    return any(block.get("signature") and block.get("content") for block in first)
 
 
 def _land(facts: Facts, response: Response | None, settlement: Settlement) -> None:
@@ -194,7 +230,7 @@ def _as_sent_back(facts: Facts, content: Content, *, runs_tools: bool) -> list[M
         return None
     earlier = list(facts.history.last_run())
     signed = edits.as_the_server_kept_it([*earlier, {"role": "assistant", "content": content}])
-    run = edits.leave_out_empty_text(signed)
+    run = edits.leave_out_empty_text(correct_blocks(without_stray_fields(signed)))
     if not runs_tools:
         run = edits.leave_out_client_calls(run)
     if facts.head and facts.head.settings.executor.text_after_calls == "no":
@@ -208,7 +244,8 @@ def _needs_no_edit(content: Content, runs_tools: bool) -> bool:
         kind = block["type"]
         has_call = has_call or kind == "tool_use"
         is_late_or_blank = kind == "text" and (has_call or is_blank(block))
-        if is_late_or_blank or kind == "fallback" or "parsed_output" in block:
+        is_odd = kind == "fallback" or "parsed_output" in block or "index" in block
+        if is_late_or_blank or is_odd or (kind != "text" and corrected(block) is not block):
             return False
     return (
         bool(content)

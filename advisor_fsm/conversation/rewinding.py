@@ -62,7 +62,7 @@ def _take_back_message(facts: Facts, index: int) -> Any:
         outcome = facts.ending()
 
     facts.move("rewind", outcome)
-    facts.history, facts.plan = history, None
+    facts.history, facts.plan, facts.compaction = history, None, None
     facts.cut = facts.cut and evolve(facts.cut, start=min(facts.cut.start, len(kept)))
     facts.stop_reason = "tool_use" if history.cursor.owed else None
     facts.record(f"Took back the last input, and {len(messages) - index - 1} message(s) after it.")

@@ -8,13 +8,14 @@ from typing import Any
 import attrs
 
 from ..errors import ConfigError
+from ..history.attachments import Limits
 from ..rules.check import check_settings
 from ..spend.budget import Budget, check_budget, check_types
 from ..wire import blocks
 from ..wire.advisor import Advisor
 from ..wire.blocks import ADVISOR, Block, field, is_advisor_tool
 from ..wire.frozen import freeze_or, given
-from ..wire.models import Model, traits_of
+from ..wire.models import Model, platform_of, traits_of
 
 _frozen = partial(freeze_or, ConfigError)
 TRANSPORT = ("extra_headers", "extra_query", "timeout")
@@ -42,6 +43,10 @@ class Settings:
     @executor.default
     def _traits(self) -> Model:
         return traits_of(self.params)
+
+    @property
+    def limits(self) -> Limits:
+        return Limits.of(self.params, platform_of(self.params, self.platform))
 
     def request(self) -> Block:
         """The parameters with every tool that may be offered."""

@@ -4,8 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from attrs import field, frozen
 
+from ..errors import ConfigError
 from ..history.messages import encode
-from ..wire.blocks import Request, without
+from ..rules.contents import version_of
+from ..wire.blocks import API_VERSION, SAMPLING, Request, without
+from ..wire.frozen import given
 from .settings import TRANSPORT
 
 _HEADERS = {
@@ -42,8 +45,19 @@ def for_batch(request: Request, custom_id: str) -> Request:
     return {"requests": [entry], **without(outside, "extra_body")}
 
 
+def check_version(*sources: Request) -> None:
+    """Only a request as bytes has a version that is known here."""
+    params = {name: value for each in sources for name, value in given(each).items()}
+    if (version_of(params) or API_VERSION) >= API_VERSION:
+        for name in _body(params).keys() & SAMPLING:
+            raise ConfigError(
+                f"API version {API_VERSION} has no {name}. Leave it out, or pass "
+                "extra_headers={'anthropic-version': '2023-06-01'}."
+            )
+
+
 def as_bytes(params: Request, messages: Sequence[bytes]) -> EncodedRequest:
-    headers = {"content-type": "application/json", "anthropic-version": "2023-06-01"}
+    headers = {"content-type": "application/json", "anthropic-version": API_VERSION}
     if "betas" in params:
         headers["anthropic-beta"] = ",".join(params["betas"])
     headers |= {header: params[name] for name, header in _HEADERS.items() if name in params}

@@ -5,22 +5,24 @@ from typing import Any
 
 from attrs import evolve
 
+from ..history.content import without_surrogates
 from ..history.messages import Note
 from ..machine import tables
 from ..machine.events import Consultation
 from ..machine.tables import AdvisorState, State
+from ..rules import steps
 from ..rules.check import check_settings
 from ..spend.account import Account
 from ..spend.budget import Budget
 from ..spend.ledger import Ledger
 from ..wire import formats
 from ..wire.advisor import Advisor
-from ..wire.blocks import Block, Message, without
-from ..wire.frozen import FrozenDict, given
+from ..wire.blocks import Block, Message, is_directive, without
+from ..wire.frozen import FrozenDict, freeze, given
 from ..wire.responses import Tokens
 from ..wire.shape import block_fault
 from ..wire.stream import OpenBlock, Stream
-from .adoption import history_faults
+from .adoption import CORRECTED, correct, history_faults
 from .facts import Cut, Facts, Flight
 from .head import Head
 from .secrets import public_params, without_tokens
@@ -81,7 +83,9 @@ def _save_flight(flight: Flight) -> Block:
 
 def load(data: Mapping[str, Any]) -> Facts:
     with formats.reading(formats.Snapshot, data) as stored:
-        plain = "requests held results stop_reason container force bound distrust transcript"
+        plain = (
+            "requests held results stop_reason container force compaction bound distrust transcript"
+        )
         facts = Facts(
             _load_settings(stored["settings"]),
             head=stored["head"] and _load_head(stored["head"]),
@@ -109,12 +113,17 @@ def _load_consultation(stored: Block) -> Consultation:
 
 
 def _load_settings(stored: Block) -> Settings:
+    # An earlier release let through what these two correct.
+    stored = without_surrogates(stored)
+    stored |= {"params": steps.mend_thinking(stored["params"]), "tools": freeze(stored["tools"])}
+    stored |= {name: tuple(stored[name]) for name in ("tools", "instructions")}
     advisor = None if stored["advisor"] is None else Advisor.from_tool(stored["advisor"])
     params, budget = read_params(stored["params"]), Budget(**stored["budget"])
     return evolve(Settings(**stored), params=params, advisor=advisor, budget=budget).checked()
 
 
 def _load_head(stored: Block) -> Head:
+    stored |= freeze(without_surrogates({name: stored[name] for name in ("tools", "system")}))
     read_tools(stored["tools"])
     for problem in check_settings(given(without(stored, "settings")), None):
         if problem.severity == "error":
@@ -144,10 +153,16 @@ def _load_history(facts: Facts, messages: list[Any], notes: list[int]) -> None:
             messages[index] = FrozenDict(role=entry["role"], content=entry["content"])
     for index in notes:
         messages[index] = Note(messages[index])
-    for problem in (*history_faults({}, messages), *history_faults({}, facts.held)):
-        if problem.rule not in _MENDED_LATER.split():
+    problems = history_faults({}, messages, facts.settings.platform)
+    for problem in (*problems, *history_faults({}, facts.held)):
+        if problem.rule not in CORRECTED and problem.rule not in _MENDED_LATER.split():
             raise ValueError(problem)
+    if not all(each.get("content") or is_directive(each) for each in messages):
+        raise ValueError("a message is empty")
+    if not all(is_directive(each) or "content" in each for each in facts.transcript):
+        raise ValueError("an entry of its transcript is empty")
     facts.history.replace(messages)
+    correct(facts, problems)  # An earlier release let these through.
     responses = (each for each in facts.transcript if each.get("id") and each.get("stop_reason"))
     facts.responses = {entry["id"]: entry["content"] for entry in responses}
 
@@ -165,6 +180,7 @@ def _check_loose_ends(facts: Facts, turn: str) -> None:
         "its turn has no request": facts.is_under_way and not facts.head,
         "its turn has no messages": turn != "over" and not cursor.role,
         "a call is open after the turn": turn == "over" and cursor.open_calls,
+        "it has nothing to compact": facts.compaction and not facts.head,
         "a cut is out of range": facts.cut and facts.cut.start > len(facts.history.messages),
     }
     for fault, present in faults.items():

@@ -15,7 +15,7 @@ def add_input(facts: Facts, move: str, message: Message) -> None:
     facts.move(move, Outcome.INPUT)
     facts.transcript.append(message)
     facts.held.append(message)
-    if facts.state is tables.READY and not facts.is_under_way:
+    if facts.state is tables.READY and not (facts.is_under_way or facts.compaction):
         facts.release()
         facts.move_advisor()
 
@@ -57,12 +57,18 @@ def apply_cut(facts: Facts) -> None:
     reason = f"{'Summarised' if summary else 'Trimmed'} the history before message {start}."
     kept = trimming.cut(messages, start)
     if summary:
-        kept = [summary, *(message for message in kept if not _is_summary(message))]
+        kept = [
+            summary,
+            *(message for message in kept if not _is_replaced(message, messages[start:])),
+        ]
     facts.edit(lambda _: kept, reason)
 
 
-def _is_summary(message: Message) -> bool:
-    return isinstance(message, Note) and str(message["content"]).startswith(prompts.SUMMARY_LABEL)
+def _is_replaced(message: Message, rest: list[Message]) -> bool:
+    """Whether this is an earlier summary, or a compaction block that was only carried over."""
+    if message["role"] == "assistant":
+        return [b["type"] for b in blocks_of(message)] == ["compaction"] and message not in rest
+    return trimming.is_summary(message) and isinstance(message, Note)
 
 
 def text_of(facts: Facts) -> str:

@@ -9,7 +9,7 @@ from attrs import frozen
 
 from ..spend.ledger import Usage
 from ..spend.prices import ZERO
-from ..wire.blocks import Block, field, is_advice, is_advisor_block, is_advisor_call
+from ..wire.blocks import Block, field, is_advice, is_advisor_block, is_advisor_call, is_declined
 from ..wire.responses import Tokens
 from .tables import Transition
 
@@ -32,7 +32,8 @@ class Consultation:
 
     Attributes:
         id: The id of the advisor's call.
-        status: "started", and then how it ended. "abandoned" means that no result will come.
+        status: "started", and then how it ended. "declined" means that the advisor refused, and
+            "abandoned" that no result will come.
         advice: The advice, unless it is encrypted.
         encrypted: Whether only the server can read the advice.
         error_code: The API's code, if it failed.
@@ -42,7 +43,7 @@ class Consultation:
     """
 
     id: str
-    status: Literal["started", "advised", "cut", "failed", "abandoned"]
+    status: Literal["started", "advised", "cut", "declined", "failed", "abandoned"]
     advice: str | None = None
     encrypted: bool = False
     error_code: str | None = None
@@ -73,6 +74,8 @@ def _ending(block: Block, model: str | None) -> Consultation:
         return Consultation(
             call_id, "failed", error_code=code, model=model, tokens=Tokens(), cost=ZERO
         )
+    if is_declined(block):
+        return Consultation(call_id, "declined", model=model)
     text = field(content, "text")
     return Consultation(
         call_id,

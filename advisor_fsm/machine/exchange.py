@@ -167,7 +167,9 @@ def _or_reserved(spent: Ledger, exchange: Exchange, size: Callable[[], int]) -> 
 def _priced(consultations: list[Consultation], response: Response) -> list[Consultation]:
     """Each piece of advice has an entry in the usage. Earlier ones are of a discarded output."""
     entries = [entry for entry in response.entries if entry[0] == "advisor_message"]
-    advised = [at for at, each in enumerate(consultations) if each.status in ("advised", "cut")]
+    advised = [
+        at for at, each in enumerate(consultations) if each.status not in ("started", "failed")
+    ]
     if len(entries) >= len(advised):
         for at, (_, model, tokens) in zip(advised[::-1], entries[::-1], strict=False):
             cost = billed(model, tokens, response.usage, advising=True)

@@ -17,6 +17,7 @@ _NOT_SENT = {
     "BudgetError",
     "StoreError",
     "RepairError",
+    "UnicodeEncodeError",
 }
 """What the SDK or the middleware raises before sending. A subclass may come from a response."""
 
@@ -37,7 +38,7 @@ def diagnose(error: Any, request: Request, *, distrust: bool, began: bool = Fals
     """`error` is an exception, an error body or a message. `began` is whether a stream had."""
     refusal = Refusal.of(error)
     cure = None if began else refusal.rule_behind(request)
-    is_history_fault = bool(refusal.rules_named())
+    is_history_fault = any(rule.repaired for rule in refusal.rules_named())
     if began or (cure is None and may_have_run(error)):
         return Verdict(lost=True)
     if cure is None or (cure.is_about_switching and distrust):

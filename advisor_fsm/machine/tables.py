@@ -137,6 +137,7 @@ _CONVERSATION = (
     ("rewind", (*_WAITING, *USERS_MOVE), Outcome.ANSWER_DUE, READY),
     ("rewind", (*_WAITING, *USERS_MOVE), Outcome.TOOLS_OWED, TOOL_USE_PENDING),
     ("rewind", (PAUSED,), Outcome.PAUSE, PAUSED),
+    ("compact", USERS_MOVE, Outcome.ANSWER_DUE, READY),
     ("change", USERS_MOVE, Outcome.TURN_OVER, IDLE),
     ("change", USERS_MOVE, Outcome.BUDGET_SPENT, BUDGET_EXHAUSTED),
     ("change", MID_TURN, Outcome.NO_EFFECT, None),

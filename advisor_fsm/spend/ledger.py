@@ -32,7 +32,7 @@ class Usage:
     cost: Cost
     advisor_cost: Cost
     advisor_calls: int
-    """Consultations that gave advice."""
+    """Consultations that were billed: those that gave advice, and those that declined to."""
     unconfirmed_calls: int
     """Calls that may have been billed, in requests that were lost or broke off."""
     unpriced_calls: int
@@ -98,22 +98,23 @@ class Ledger:
             if kind == "advisor_message":
                 priced, is_reread = priced + 1, True
                 cost = billed(model, tokens, usage, advising=True)
-                self._charge(self.advisors, model, tokens, cost, ZERO)
+                self.charge(model, tokens, cost, ZERO, advising=True)
                 continue
             if kind in ("message", "fallback_message"):
                 self.context_tokens = tokens.prompt
-                if not tokens.output and (refused or served_by not in (None, model)):
+                is_declined = not tokens.output and (refused or served_by not in (None, model))
+                if is_declined and model not in response.billed_anyway:
                     continue
             # On its own, the advisor would not read the context again after a consultation.
             work, is_reread = Tokens(output=tokens.output) if is_reread else tokens, False
             cost = billed(model, tokens, usage)
             alone = billed(advisor, work, usage) if advisor else cost
-            self._charge(self.executors, model, tokens, cost, alone)
+            self.charge(model, tokens, cost, alone)
         searches = field(usage, "server_tool_use", "web_search_requests")
         if searches and type(searches) is int:
             payer = next((m for k, m, _ in entries[::-1] if k != "advisor_message"), "unknown")
             fee = searches * WEB_SEARCH
-            self._charge(self.executors, payer, Tokens(), fee, fee)
+            self.charge(payer, Tokens(), fee, fee)
         results = [block for block in content if block["type"] == ADVISOR_RESULT]
         if results or priced:
             # A discarded output may lack the results of consultations that its usage shows.
@@ -121,9 +122,11 @@ class Ledger:
             self.advisor_calls += advice
             self.unpriced_calls += max(0, advice - priced)
 
-    def _charge(
-        self, rows: dict[str, _Row], model: str, tokens: Tokens, cost: Cost, alone: Cost
+    def charge(
+        self, model: str, tokens: Tokens, cost: Cost, alone: Cost, *, advising: bool = False
     ) -> None:
+        """`alone` is what the advisor's model would have cost in its place."""
+        rows = self.advisors if advising else self.executors
         (rows.get(model) or rows.setdefault(model, _Row())).add(tokens, cost)
         self.budgeted_total += cost or ZERO
         self.advisor_only_cost = _sum(self.advisor_only_cost, alone)
