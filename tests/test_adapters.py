@@ -19,14 +19,17 @@ from langchain.agents.middleware import (
 )
 from langchain.agents.structured_output import ProviderStrategy
 from langchain_anthropic import ChatAnthropic
+from langchain_core.caches import InMemoryCache
 from langchain_core.language_models import FakeListChatModel
+from langchain_core.runnables import ConfigurableField
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+from langgraph.graph import START, MessagesState, StateGraph
 from loopback import processes, serving
 from pydantic import BaseModel
 from pydantic_ai import Agent, ModelAPIError, UsageLimitExceeded, UsageLimits
-from pydantic_ai.capabilities import ProcessHistory
+from pydantic_ai.capabilities import NativeCompaction, ProcessHistory
 from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelRequest, UserPromptPart
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.fallback import FallbackModel
@@ -191,6 +194,33 @@ def test_pydantic_ai_counts_the_tokens_of_the_governed_request():
     assert (done.usage.cost, api.advisor_calls) == (list_price(api.responses), 1)
 
 
+def test_pydantic_ais_own_compaction_is_governed_and_charged():
+    api, history = always("consult", "say"), None
+    agent = pydantic_agent(api, NativeCompaction())
+    with Scope() as scope:
+        for compact in (False, False, True):
+            history = agent.run_sync("Go.", message_history=history, compact=compact).all_messages()
+    assert "compaction" in api.requests[2]
+    assert kinds(api.requests[2]).count("advisor_tool_result") == 2
+    assert (api.refusals, scope.usage.cost) == ([], list_price(api.responses))
+
+
+def test_pydantic_ai_knows_a_conversation_before_a_reply_is_kept_and_bills_what_it_lost():
+    api = FakeAPI(
+        lambda each: Reply("consult", "say", break_after=0 if each["model"] == PLAIN else None)
+    )
+    models = FallbackModel(*(pydantic_model(api.async_client(), name) for name in (PLAIN, HAIKU)))
+    agent = Agent(models, capabilities=[AdvisorCapability(ADVISOR, Budget(max_calls=1))])
+    costs = [agent.run_sync(prompt, conversation_id="a").usage.cost for prompt in ("Go.", "Hi.")]
+    assert (api.advisor_calls, costs[0] > list_price(api.responses[:2])) == (1, True)
+
+
+def test_a_runs_own_capability_replaces_the_agents():
+    own = [AdvisorCapability(Advisor(SYSTEM))]
+    pydantic_agent(api := always("consult", "say")).run_sync("Go.", capabilities=own)
+    assert declared(api.requests[0])["model"] == SYSTEM
+
+
 def langchain_model(api, name=PLAIN, **options):
     clients = {"client": api.client(), "async_client": api.async_client()}
     return ChatAnthropic(model=name, max_tokens=1024, **clients | options)
@@ -286,7 +316,46 @@ def test_langchain_keeps_threads_apart_and_other_providers_as_they_are():
         agent.invoke({"messages": ["Hi."]}, {"configurable": {"thread_id": thread}})
     assert [bool(declared(each)) for each in api.requests] == [True, True, False, False]
     other = create_agent(FakeListChatModel(responses=["Hello."]), middleware=middleware)
-    assert other.invoke({"messages": ["Hi."]}).keys() == {"messages"}
+    assert not other.invoke({"messages": ["Hi."]})["advisor_usage"]
+
+
+def test_a_langchain_agent_in_a_graph_that_keeps_only_messages():
+    api = always("consult", "say")
+    summaries = SummarizationMiddleware(
+        langchain_model(api), trigger=("messages", 3), keep=("messages", 1)
+    )
+    for _ in range(2):
+        middleware = [summaries, AdvisorAgentMiddleware(ADVISOR, Budget(max_calls=2))]
+        graph = StateGraph(MessagesState).add_node(
+            "agent", create_agent(langchain_model(api), middleware=middleware)
+        )
+        parent = graph.add_edge(START, "agent").compile(InMemorySaver())
+        for _ in range(4):
+            parent.invoke({"messages": ["Go."]}, {"configurable": {"thread_id": "1"}})
+    assert api.advisor_calls == 4
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: model.with_fallbacks([model]),
+        lambda model: model.configurable_fields(max_tokens=ConfigurableField("size")),
+    ],
+)
+def test_langchain_governs_a_wrapped_model(wrap):
+    model = wrap(langchain_model(api := always("consult", "say")))
+    done = create_agent(model, [read], middleware=[AdvisorAgentMiddleware(ADVISOR)]).invoke(
+        {"messages": ["Go."]}
+    )
+    assert done["advisor_usage"]["advisor_calls"] == api.advisor_calls == 1
+
+
+def test_langchains_cache_shares_no_state_and_a_state_is_plain_data():
+    model = langchain_model(always("consult", "say"), cache=InMemoryCache())
+    agent = create_agent(model, middleware=[AdvisorAgentMiddleware(ADVISOR)])
+    first, second = (agent.invoke({"messages": ["Hi."]})["advisor_state"] for _ in range(2))
+    assert first["id"] != second["id"]
+    assert repr(json.loads(json.dumps(first))) == repr(first)
 
 
 def by_pydantic_ai(client, advisor=ADVISOR, name=PLAIN):

@@ -111,6 +111,17 @@ def test_a_body_may_come_in_any_pieces(size, stream):
     assert attempt.usage.estimated_cost == list_price(api.responses)
 
 
+def test_sdk_objects_may_stand_in_for_data():
+    api, governor = FakeAPI(lambda _: Reply("consult", "say")), Governor(ADVISOR)
+    attempt = governor.start(ASKED)
+    with api.client().beta.messages.stream(**attempt.request) as events:
+        for event in events:
+            attempt.feed(event)
+        reply = {"role": "assistant", "content": events.get_final_message().content}
+    second = governor.start(ASKED | {"messages": [user("Go."), reply, user("More.")]})
+    assert second.conversation_usage.cost == list_price(api.responses)
+
+
 def stored():
     return json.loads((Path(__file__).parent / "snapshots" / "state-1.json").read_bytes())
 

@@ -64,6 +64,12 @@ def test_a_request_gets_the_advisor_and_keeps_its_headers():
     assert json.loads(seen[1].content) == ASKED
 
 
+def test_a_body_does_not_grow_on_its_way():
+    body = json.dumps(ASKED | {"messages": [user("你好" * 9999)]}, ensure_ascii=False).encode()
+    through(recording(seen := []))(content=body)
+    assert len(seen[0].content) < 1.01 * len(body)
+
+
 def test_a_400_is_cured_before_the_client_sees_it():
     foreign = advice(type="advisor_redacted_result", encrypted_content="fake.other.1")
     messages = [user("Go."), assistant(call(), foreign, "Done."), user("More.")]
@@ -146,7 +152,7 @@ async def endless():
         ({}, {"json": ASKED | {"messages": 7}}, 400, "invalid_request_error"),
         ({}, {"json": ASKED, "headers": {"advisor-use": "no"}}, 400, "invalid_request_error"),
         ({}, {"path": "/v1/%2E%2E/admin"}, 400, "invalid_request_error"),
-        ({}, {"content": b" " * (2**25 + 1)}, 413, "request_too_large"),
+        ({"platform": "aws"}, {"content": b" " * (2**25 + 1)}, 413, "request_too_large"),
         ({}, {"content": endless()}, 413, "request_too_large"),
         ({"store": Store("sqlite:////absent/a.db")}, {"json": ASKED}, 503, "api_error"),
         ({"answer": raising(httpx2.ConnectError(""))}, {"json": ASKED}, 502, "api_error"),
@@ -245,6 +251,7 @@ def test_workers_share_a_store_that_holds_no_credential(url, tmp_path):
         (["--upstream", "api.example.com"], "http or https URL"),
         (["--upstream", "https://user:secret@example.com"], "no password"),
         (["--workers", "2"], "--store"),
+        (["--workers", "2", "--store", "sqlite://"], "--store"),
         (["--max-uses", "1"], "need an --advisor"),
         (["--advisor", STRONG, "--max-calls", "3"], "--max-uses"),
         (["--max-cost", "much"], "dollar amount"),

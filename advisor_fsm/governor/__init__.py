@@ -163,7 +163,7 @@ class Governor:
                 raise ConfigError(f"{key} must be a string that is not empty.")
         state = State.from_dict(options["state"]) if options.get("state") else None
         own: dict[str, Any] = {
-            "name": options.get("name") or (state and f"state {state.id}"),
+            "name": options.get("name") or (state and state.id),
             "state": state,
             "scopes": scopes_around(options.get("scopes", ())),
             "platform": self._policy.platform or options.get("platform"),

@@ -23,7 +23,7 @@ from .lineage import Retry
 from .outgoing import Outgoing
 from .records import Record
 from .replies import Reply
-from .state import State
+from .state import State, new_id
 
 
 class Attempt:
@@ -64,7 +64,7 @@ class Attempt:
         """JSON data for the host to keep, and give to `start` with the next request."""
         stage, data = self._state
         if stage != (self.is_over, self._record):
-            state = self._out.policy.state or State(data.get("id") or uuid4().hex, NOTHING)
+            state = self._out.policy.state or State(data.get("id") or new_id(uuid4()), NOTHING)
             record, retry = (
                 self._record,
                 self._retry[1] if self._retry and self._may_not_show else None,
@@ -94,12 +94,12 @@ class Attempt:
         if exchange.stream.add_piece(event) or is_ignored(event):
             return
         with suppress(ProtocolError):
-            announce(exchange.add(read_event(event)), self._out.policy.listener)
+            announce(exchange.add(event := read_event(event)), self._out.policy.listener)
             if event["type"] == "message_stop":
                 self._settle(exchange.stream.so_far(exchange.model, whole=True), lost=False)
 
     def feed_bytes(self, chunk: bytes) -> None:
-        """Take the next `chunk` of a successful HTTP response's body, whether a stream or JSON."""
+        """Take the next `chunk` of a successful HTTP body: events if the request has `stream`."""
         self._unread.append(chunk)
         if self.request.get("stream") and b"\n" in chunk:
             *lines, rest = b"".join(self._unread).split(b"\n")
@@ -158,7 +158,8 @@ class Attempt:
         out, edits, rule = self._out, self._out.edits, verdict.cure
         if not rule:
             return False
-        gone = _marks(self.request) - _marks(rule.mend(self.request))
+        cured = rule.apply(self.request)
+        gone = _marks(self.request) - _marks(cured)
         if rule.name == "bound-thinking":
             if out.can_drop_blocks and not blocks.drops_invalid_thinking(self.request):
                 out.note(drop_block=True)
@@ -166,7 +167,8 @@ class Attempt:
                 thinking.void_all_thinking(out)
         else:
             out.note(left_out=edits.left_out | gone)
-            if verdict.distrusts or not (gone or verdict.ends_pause):
+            changes_params = {**cured, "messages": None} != {**self.request, "messages": None}
+            if verdict.distrusts or changes_params or not (gone or verdict.ends_pause):
                 out.note(distrust=edits.distrust or verdict.distrusts, cures=edits.cures | {rule})
         if verdict.ends_pause:
             out.note_appended(CONTINUE)

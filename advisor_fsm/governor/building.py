@@ -29,6 +29,7 @@ def identify(
     """Check a request and find its conversation. The result is still unedited."""
     request = _with_advisor(asked, policy)
     problems, cursor = policy.examine(request)
+    asked["messages"] = request["messages"]
     if policy.limits.is_limited and advisor_in(cursor.inline_tools.values()):
         raise BudgetError("The advisor is defined inside the history. Declare it in tools instead.")
     rounds, tool = Rounds(request["messages"]), advisor_in(request.get("tools"))

@@ -11,11 +11,13 @@ from functools import partial
 from operator import eq
 from typing import Any, TypeVar
 
+from attrs import evolve
 from cattrs import BaseValidationError, cols
 from cattrs.preconf.json import make_converter
 
 from ..history.calls import OpenCalls
 from ..machine.offer import Action
+from ..machine.tables import AdvisorState
 from ..rules.catalog import RULES, Rule
 from ..spend.account import Account
 from ..wire.blocks import Block
@@ -66,11 +68,15 @@ _converter.register_unstructure_hook_factory(
 _converter.register_structure_hook_factory(
     cols.is_namedtuple, cols.namedtuple_dict_structure_factory
 )
+_converter.register_unstructure_hook(AdvisorState, str)
 _HOOKS: dict[Any, tuple[Any, Any]] = {
     Decimal: (str, lambda text, _: Decimal(text)),
     Account: (lambda _: None, lambda *_: Account()),  # Whoever reads it supplies the real one.
     Action: (lambda action: action.name, lambda name, _: Action[name]),
-    Rule: (lambda rule: rule.name, lambda name, _: RULES[name]),
+    Rule: (
+        lambda rule: [rule.name, *rule.subjects],
+        lambda words, _: evolve(RULES[words[0]], subjects=tuple(map(str, words[1:]))),
+    ),
     OpenCalls: (dict, lambda calls, _: OpenCalls(calls)),
     Block: (_as_it_is, _as_it_is),
     object: (_as_it_is, _as_it_is),

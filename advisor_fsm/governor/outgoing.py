@@ -71,6 +71,8 @@ class Policy(NamedTuple):
         if "advisor-pair" in rules and "platform" not in rules:
             raise ConfigError(str(rules["advisor-pair"]))
         repair.refuse_unmendable(problems)
+        if scan and scan.messages is not request["messages"]:
+            request["messages"] = scan.messages  # With SDK objects as data.
         return problems, scan.cursor() if scan else Cursor()
 
     def refuse_unless_repairing(self, problems: list[Problem]) -> None:
@@ -112,9 +114,16 @@ class Outgoing:
     @property
     def can_drop_blocks(self) -> bool:
         """Whether the server can be asked to leave out the thinking that an edit has voided."""
-        executor = traits_of(self.request)
-        thinking_on = blocks.field(self.request, "thinking", "type") in ("adaptive", "enabled")
-        return executor.known and executor.binds and thinking_on
+        executor, thinking = traits_of(self.request), blocks.field(self.request, "thinking", "type")
+        # On the models that bind thinking, no `thinking` means adaptive.
+        is_default = not thinking and all(
+            each.known and each.binds for each in models.executors_of(self.request)
+        )
+        return (
+            executor.known
+            and executor.binds
+            and (is_default or thinking in ("adaptive", "enabled"))
+        )
 
     def note(self, **edits: Any) -> None:
         """Change the edits in force."""
@@ -160,4 +169,6 @@ class Outgoing:
         if not self.can_drop_blocks:
             return request
         binding = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}
-        return self.cursor.with_betas({**request, "thinking": request["thinking"] | binding})
+        return self.cursor.with_betas(
+            {**request, "thinking": (request.get("thinking") or {"type": "adaptive"}) | binding}
+        )

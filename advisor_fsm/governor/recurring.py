@@ -46,7 +46,7 @@ class Recurring(NamedTuple):
             messages = edits.map_blocks(messages, lambda b, _: None if mark_of(b) in gone else b)
             request = {**request, "messages": messages}
         for rule in self.cures:
-            request = rule.mend(request)
+            request = rule.apply(request)
         return request
 
 

@@ -20,8 +20,14 @@ from ..wire.frozen import thaw
 from ..wire.shape import block_fault
 from .lineage import Lineage, name_key
 from .records import Record, Records, Standing
+from .rounds import digest
 
-_FORMAT = 1
+_FORMAT, _PREFIX = 1, "state-"
+
+
+def new_id(*seeds: object) -> str:
+    """It is the conversation's name as well. The prefix keeps it from any name of the host's."""
+    return _PREFIX + digest(*map(str, seeds)).hex()
 
 
 @frozen
@@ -42,7 +48,7 @@ class State:
             raise SnapshotError(f"The state has format {version}. Upgrade advisor_fsm to read it.")
         with suppress(codec.Unreadable):
             state = codec.read(without(data, "format"), cls)
-            if all(map(_is_well_formed, state.records)):
+            if state.id.startswith(_PREFIX) and all(map(_is_well_formed, state.records)):
                 return state
         raise SnapshotError("The conversation's state is corrupt.")
 

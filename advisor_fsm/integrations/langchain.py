@@ -2,19 +2,21 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NotRequired, Unpack
+from typing import Annotated, Any, NotRequired, Unpack
 
 from attrs import asdict
 from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse
 from langchain.agents.middleware.types import ExtendedModelResponse
 from langchain.agents.structured_output import StructuredOutputValidationError
+from langchain.chat_models.base import _ConfigurableModel
 from langchain_anthropic import ChatAnthropic
 from langchain_core.messages import AIMessage
-from langchain_core.runnables import RunnableBinding
+from langchain_core.runnables import RunnableBinding, RunnableWithFallbacks, ensure_config
+from langchain_core.runnables.configurable import DynamicRunnable
 from langgraph.types import Command
 
 from ..governor import Governor, Options
-from ..sdk.adapting import STATE, ModelCall
+from ..sdk.adapting import STATE, ModelCall, first_state
 from ..spend.budget import Budget
 from ..wire.advisor import Advisor
 from ..wire.blocks import ADVISOR_BETA
@@ -24,9 +26,14 @@ _MOST_REQUESTS = 11
 """For one step of the agent: the first, and ten pauses."""
 
 
+def _newer(_old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """With a reducer, branches that run side by side may both write."""
+    return new
+
+
 class AdvisorAgentState(AgentState[Any]):
-    advisor_state: NotRequired[dict[str, Any]]
-    advisor_usage: NotRequired[dict[str, Any]]
+    advisor_state: NotRequired[Annotated[dict[str, Any], _newer]]
+    advisor_usage: NotRequired[Annotated[dict[str, Any], _newer]]
     """The fields of the conversation's `Usage`."""
 
 
@@ -49,6 +56,16 @@ class AdvisorAgentMiddleware(AgentMiddleware[AdvisorAgentState, Any, Any]):
         **options: Unpack[Options],
     ) -> None:
         self._governor = Governor(advisor, budget, **options)
+
+    def before_agent(self, state: AdvisorAgentState, runtime: Any) -> dict[str, Any] | None:
+        """A parent graph, or a host, may keep only the messages. A summary would cut their copy."""
+        messages = state["messages"]
+        if state.get(STATE) or not messages:
+            return None
+        copies = (each.response_metadata.get(STATE) for each in reversed(messages))
+        thread = ensure_config()["configurable"].get("thread_id")
+        seeds = (thread, messages[0].id) if thread else (messages[-1].id,)
+        return {STATE: next(filter(None, copies), None) or first_state(*seeds)}
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
@@ -77,9 +94,7 @@ class _Step:
     def __init__(self, governor: Governor, request: ModelRequest[Any], client_name: str) -> None:
         self._governor, self._request, self._client_name = governor, request, client_name
         self._response, self._update = ModelResponse[Any]([]), dict[str, Any]()
-        # A host without a checkpointer may pass on only the messages.
-        copies = (each.response_metadata.get(STATE) for each in reversed(request.messages))
-        self._state: Any = request.state.get(STATE) or next(filter(None, copies), None)
+        self._state: Any = request.state.get(STATE)
         self._requests, self.is_due = 0, True
 
     @contextmanager
@@ -99,6 +114,13 @@ class _Step:
         """A copy, so that whatever else uses the model, such as a summariser, gets no advisor."""
         if isinstance(model, RunnableBinding):
             return model.model_copy(update={"bound": self._governed(model.bound)})
+        if isinstance(model, RunnableWithFallbacks):
+            first, *others = map(self._governed, model.runnables)
+            return model.model_copy(update={"runnable": first, "fallbacks": others})
+        if isinstance(model, DynamicRunnable):
+            return self._governed(model.prepare()[0])
+        if isinstance(model, _ConfigurableModel):
+            return self._governed(model._model(ensure_config()))
         if not isinstance(model, ChatAnthropic):
             return model
         client = self._call.client(getattr(model, self._client_name))
@@ -111,11 +133,16 @@ class _Step:
 
     def take(self, response: ModelResponse[Any]) -> None:
         reply = next((each for each in response.result if isinstance(each, AIMessage)), None)
+        messages = [*self._response.result, *response.result]
         if reply and self._call.attempts:
-            self._state = reply.response_metadata[STATE] = self._call.state
+            self._state = self._call.state
+            # A copy, since a cache of the model's may hold the reply for other users.
+            own = reply.model_copy(
+                update={"response_metadata": {**reply.response_metadata, STATE: self._state}}
+            )
+            messages = [own if each is reply else each for each in messages]
             usage = asdict(self._call.attempts[-1].conversation_usage)
             self._update = {STATE: self._state, "advisor_usage": usage}
-        messages = [*self._response.result, *response.result]
         self._response = ModelResponse(messages, response.structured_response)
         self.is_due = reply is not None and self._goes_on(reply)
 

@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Unpack
+from urllib.parse import quote
 
 import anyio
 import httpx2
@@ -23,7 +24,8 @@ from ..rules.refusal import Refusal
 from ..sdk import endpoints
 from ..spend.budget import Budget
 from ..wire.advisor import Advisor
-from ..wire.blocks import MAX_REQUEST_BYTES, without
+from ..wire.blocks import without
+from ..wire.models import PLATFORM_LIMITS
 
 Pairs = list[tuple[bytes, bytes]]
 _OF_ONE_HOP = {
@@ -35,6 +37,7 @@ _OF_THE_BODY = {b"content-length", b"content-encoding", b"accept-encoding"}
 _SET_BY_THE_SERVER = {b"date", b"server"}
 _TIMEOUTS = {"connect": 10, "write": 600, "read": None, "pool": None}
 """How long to wait for an answer is the client's choice, which it makes by hanging up."""
+_as_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 class _TooLarge(Exception):
@@ -156,11 +159,12 @@ class _Passage:
 
     async def _whole_body(self) -> bytes:
         content, declared = bytearray(), self._headers.get("content-length", "")
-        if declared.isdecimal() and int(declared) > MAX_REQUEST_BYTES:
+        limit, _ = PLATFORM_LIMITS[self._governor._policy.platform or "anthropic"]
+        if declared.isdecimal() and int(declared) > limit:
             raise _TooLarge
         async for chunk in self._chunks():
             content += chunk
-            if len(content) > MAX_REQUEST_BYTES:
+            if len(content) > limit:
                 raise _TooLarge
         return bytes(content)
 
@@ -179,7 +183,7 @@ class _Passage:
         headers = _passed_on(self._request.headers.raw, {*_OURS, *_OF_THE_BODY, b"anthropic-beta"})
         if betas := attempt.request.get("betas"):
             headers.append((b"anthropic-beta", ",".join(betas).encode("latin-1")))
-        content = json.dumps(without(attempt.request, "betas"), separators=(",", ":")).encode()
+        content = _as_json(without(attempt.request, "betas")).encode(errors="backslashreplace")
         async with self._sent(headers, content) as answer:
             if not answer.is_success:
                 await answer.aread()
@@ -198,7 +202,7 @@ class _Passage:
     @asynccontextmanager
     async def _sent(self, headers: Pairs, content: Any) -> AsyncIterator[httpx2.Response]:
         scope = self._request.scope
-        path = scope["raw_path"].partition(b"?")[0].removeprefix(scope["root_path"].encode())
+        path = scope["raw_path"].partition(b"?")[0].removeprefix(quote(scope["root_path"]).encode())
         if ".." in scope["path"].split("/") or not path.startswith(b"/"):
             raise httpx2.InvalidURL("A path must stay below the upstream's.")
         query = b"?" + scope["query_string"] if scope["query_string"] else b""
@@ -230,9 +234,8 @@ class _Passage:
 
 def caller_of(headers: endpoints.Headers) -> str | None:
     """The credentials. The governor keeps only digests that are made with them."""
-    found = (
-        value for name, value in headers.items() if name.endswith(("api-key", "authorization"))
-    )
+    names = (name for name in headers if name.encode("latin-1") not in _OF_ONE_HOP)
+    found = (headers[name] for name in names if name.endswith(("api-key", "authorization")))
     return " ".join(sorted({value.removeprefix("Bearer ") for value in found})) or None
 
 
@@ -247,7 +250,7 @@ def _as_the_api_would(error: Exception) -> tuple[int, dict[str, Any]]:
     if isinstance(error, ReplayNeeded):
         return 404, endpoints.thread_not_found(error)
     if isinstance(error, _TooLarge):
-        status, kind, message = 413, "request_too_large", "The request is over the API's 32 MB."
+        status, kind, message = 413, "request_too_large", "The request is over the API's limit."
     elif isinstance(error, StoreError):
         log.error("%s", error)  # Where the store is, is no business of the client's.
         status, kind, message = 503, "api_error", "The store failed, so nothing was sent."

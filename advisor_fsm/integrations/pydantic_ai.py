@@ -5,9 +5,11 @@ from contextlib import asynccontextmanager
 from copy import copy
 from dataclasses import replace
 from typing import Any, Self, Unpack
+from uuid import uuid4
 
+from attrs import Factory, define
 from pydantic_ai import RunContext
-from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, CompactionRequest
 from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.anthropic import AnthropicModel
@@ -17,12 +19,20 @@ from pydantic_ai.native_tools import AdvisorTool
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
+from ..errors import ConfigError
 from ..governor import Governor, Options
-from ..sdk.adapting import STATE, ModelCall
+from ..sdk.adapting import STATE, ModelCall, first_state
 from ..spend.budget import Budget
 from ..wire.advisor import Advisor
 
 State = Mapping[str, Any] | None
+
+
+@define
+class _Run:
+    state: State = None
+    unreported: list[ModelCall] = Factory(list)
+    """The calls since the last response. One that failed has no response to carry its cost."""
 
 
 class AdvisorCapability(AbstractCapability[Any]):
@@ -35,6 +45,9 @@ class AdvisorCapability(AbstractCapability[Any]):
         advisor, budget, **options: As for `Governor`.
     """
 
+    id = "advisor_fsm"  # So that a run's own replaces the agent's.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
     def __init__(
         self,
         advisor: Advisor | None = None,
@@ -42,7 +55,7 @@ class AdvisorCapability(AbstractCapability[Any]):
         **options: Unpack[Options],
     ) -> None:
         self._governor = Governor(advisor, budget, **options)
-        self._run_states: list[State] | None = None
+        self._run: _Run | None = None
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -51,12 +64,25 @@ class AdvisorCapability(AbstractCapability[Any]):
     async def for_run(self, ctx: RunContext[Any]) -> Self:
         """The run takes the state now, before a history processor can cut it off."""
         own = copy(self)
-        own._run_states = [_state_in(ctx.messages)]
+        own._run = _Run(_state_in(ctx.messages) or first_state(ctx.conversation_id or uuid4()))
         return own
+
+    @classmethod
+    def combine(cls, capabilities: Sequence[AbstractCapability[Any]]) -> AbstractCapability[Any]:
+        raise ConfigError("An agent takes one AdvisorCapability.")
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="outermost")
+
+    async def compact_history(self, ctx: RunContext[Any], request: CompactionRequest) -> None:
+        """Whoever compacts gets the model without its wrappers, and no hook can replace that."""
+        asked = request.conversation_request
+        governed = replace(asked, model=self.get_wrapper_model(asked.model))
+        object.__setattr__(request, "conversation_request", governed)
 
     def get_wrapper_model(self, model: Model) -> Model:
         if isinstance(model, AnthropicModel):
-            return _Governed(model, self._governor, self._run_states or [None])
+            return _Governed(model, self._governor, self._run or _Run())
         if isinstance(model, FallbackModel):
             (model := copy(model)).models = list(map(self.get_wrapper_model, model.models))
         elif isinstance(model, WrapperModel):
@@ -70,15 +96,15 @@ def _state_in(messages: Sequence[ModelMessage]) -> State:
 
 
 class _Governed(WrapperModel):
-    def __init__(self, wrapped: Model, governor: Governor, run_states: list[State]) -> None:
+    def __init__(self, wrapped: Model, governor: Governor, run: _Run) -> None:
         super().__init__(wrapped)
-        self._governor, self._run_states = governor, run_states
+        self._governor, self._run = governor, run
 
     def _call(
         self, messages: Sequence[ModelMessage], parameters: ModelRequestParameters
     ) -> tuple[ModelCall, Model, ModelRequestParameters]:
         """A copy of the model whose client is governed, and the parameters with the advisor."""
-        call = ModelCall(self._governor, self._run_states[0] or _state_in(messages))
+        call = ModelCall(self._governor, self._run.state or _state_in(messages))
         model: Any = copy(self.wrapped)
         model._provider = copy(model._provider)
         model._provider._client = call.client(model.client)
@@ -89,13 +115,16 @@ class _Governed(WrapperModel):
             parameters = replace(
                 parameters, native_tools=[*others, AdvisorTool(model=tool["model"])]
             )
+        self._run.unreported.append(call)
         return call, model, parameters
 
-    def _stamped(self, response: ModelResponse, cost: Any, state: State) -> ModelResponse:
-        self._run_states[0] = state
-        response.metadata = {**(response.metadata or {}), STATE: state}
-        if cost is not None:
-            response.usage.cost = cost
+    def _stamped(self, response: ModelResponse, call: ModelCall) -> ModelResponse:
+        self._run.state = call.state
+        response.metadata = {**(response.metadata or {}), STATE: call.state}
+        if call.cost is not None:
+            for earlier in self._run.unreported:
+                call.attempts[:0] = earlier.attempts if earlier is not call else ()
+            self._run.unreported, response.usage.cost = [], call.cost
         return response
 
     async def request(
@@ -106,7 +135,7 @@ class _Governed(WrapperModel):
     ) -> ModelResponse:
         call, model, parameters = self._call(messages, model_request_parameters)
         response = await model.request(messages, model_settings, parameters)
-        return self._stamped(response, call.cost, call.state)
+        return self._stamped(response, call)
 
     @asynccontextmanager
     async def request_stream(
@@ -122,7 +151,7 @@ class _Governed(WrapperModel):
         ) as stream:
             # pydantic-ai asks for the response so far at any time, and keeps the last one.
             so_far = stream.get
-            stream.get = lambda: self._stamped(so_far(), call.cost, call.state)  # type: ignore[method-assign]
+            stream.get = lambda: self._stamped(so_far(), call)  # type: ignore[method-assign]
             yield stream
 
     async def count_tokens(
@@ -134,6 +163,9 @@ class _Governed(WrapperModel):
         _, model, parameters = self._call(messages, model_request_parameters)
         return await model.count_tokens(messages, model_settings, parameters)
 
+    async def batch_create(self, requests: Any) -> Any:
+        raise ConfigError("AdvisorCapability cannot govern a batch, whose answer comes later.")
+
     async def compact_messages(
         self, request_context: ModelRequestContext, *, instructions: str | None = None
     ) -> ModelResponse:
@@ -142,4 +174,4 @@ class _Governed(WrapperModel):
             context.messages, context.model_request_parameters
         )
         response = await model.compact_messages(context, instructions=instructions)
-        return self._stamped(response, call.cost, call.state)
+        return self._stamped(response, call)

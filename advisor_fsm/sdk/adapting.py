@@ -9,6 +9,8 @@ from anthropic import APIRequest
 from ..errors import ConfigError
 from ..governor import Governor, RequestOptions
 from ..governor.attempt import Attempt
+from ..governor.state import State, new_id
+from ..spend.ledger import Ledger
 from ..wire.blocks import Block, Request
 from . import clients
 from .middleware import AdvisorMiddleware, without_default
@@ -17,10 +19,16 @@ STATE = "advisor_state"
 """The key under which a framework keeps a conversation's state."""
 
 
+def first_state(*seeds: object) -> dict[str, Any]:
+    """Until a reply is kept, a conversation is known by what the framework can tell of it."""
+    return State(new_id(*seeds), Ledger()).to_dict()
+
+
 class ModelCall(AdvisorMiddleware):
     """The SDK may make several attempts of one call."""
 
     def __init__(self, governor: Governor, state: Mapping[str, Any] | None) -> None:
+        # The base class would make a governor, and this shares the adapter's.
         self._governor, self._state, self._scopes = governor, state, ()
         self.attempts: list[Attempt] = []
 

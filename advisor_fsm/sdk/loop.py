@@ -156,13 +156,18 @@ def _answer(chat: Conversation, call: ToolCall, result: Any) -> None:
         raise TypeError("The tool is async, which needs arun.")
     kinds = [field(as_data(each), "type") for each in result] if isinstance(result, list) else []
     if kinds and all(kind in _RESULT_BLOCKS for kind in kinds):
-        with suppress(InvalidInput):
+        # An image that cannot be sent is an error. As JSON it would fill the context.
+        with suppress(*[InvalidInput] * ("image" not in kinds)):
             chat.add_tool_result(call.id, result)
             return
     if not isinstance(result, str):
         result = json.dumps(result, ensure_ascii=False, default=_as_json)
-    # A file name can hold lone surrogates, which no request can carry.
-    chat.add_tool_result(call.id, result.encode(errors="backslashreplace").decode())
+    chat.add_tool_result(call.id, _sendable(result))
+
+
+def _sendable(text: str) -> str:
+    """A file name can hold lone surrogates, which no request can carry."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _as_json(value: Any) -> Any:
@@ -175,7 +180,7 @@ def _error_as_result(chat: Conversation, call: ToolCall) -> Iterator[None]:
         yield
     except Exception as error:
         log.warning("The tool %r raised %s.", call.name, type(error).__name__)
-        chat.add_tool_result(call.id, f"{type(error).__name__}: {error}", is_error=True)
+        chat.add_tool_result(call.id, _sendable(f"{type(error).__name__}: {error}"), is_error=True)
 
 
 @contextmanager

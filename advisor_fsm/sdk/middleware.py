@@ -14,7 +14,7 @@ from ..errors import ConfigError, ReplayNeeded
 from ..governor import Governor, Options, RequestOptions
 from ..governor.attempt import Attempt
 from ..machine.events import log
-from ..rules.refusal import Refusal
+from ..rules.refusal import ABOUT_THE_REQUEST, Refusal
 from ..spend.account import Account
 from ..spend.around import HasAccount, scopes_around
 from ..spend.budget import Budget
@@ -67,7 +67,7 @@ class AdvisorMiddleware(anthropic.Middleware):
                 self._started(attempt)
                 with _failure_reported(attempt):
                     response = call_next(_rebuilt(request, attempt.request))
-                    if response.status_code == 400:
+                    if response.status_code in ABOUT_THE_REQUEST:
                         response.http_response.read()
                     if not _is_cured(attempt, response):
                         break
@@ -87,7 +87,7 @@ class AdvisorMiddleware(anthropic.Middleware):
                 try:
                     with _failure_reported(attempt):
                         response = await call_next(_rebuilt(request, attempt.request))
-                        if response.status_code == 400:
+                        if response.status_code in ABOUT_THE_REQUEST:
                             await response.http_response.aread()
                         if not _is_cured(attempt, response):
                             break
@@ -184,7 +184,7 @@ def _is_cured(attempt: Attempt, response: APIResponse[Any] | AsyncAPIResponse[An
     """Show the response to the governor. True if it is a 400 that one more attempt would cure."""
     http = response.http_response
     if not http.is_success:
-        return attempt.fail(Refusal(http.status_code, http.text if http.status_code == 400 else ""))
+        return attempt.fail(Refusal(http.status_code, http.text if http.is_stream_consumed else ""))
     if not attempt.is_over:
         watch(attempt, response)
     return False

@@ -36,8 +36,8 @@ class Database:
             URL.create(url.get_backend_name(), None, None, url.host, url.port, url.database)
         )
         is_sqlite = url.drivername == "sqlite"
-        self._is_in_memory = is_sqlite and url.database == engines.IN_MEMORY
-        self.identity = id(self) if self._is_in_memory else url
+        self.is_in_memory = is_sqlite and url.database == engines.IN_MEMORY
+        self.identity = id(self) if self.is_in_memory else url
         self.insert: Any = sqlite.insert if is_sqlite else postgresql.insert
         self._engine = (engines.sqlite_engine if is_sqlite else engines.postgresql_engine)(
             url, timeout
@@ -123,5 +123,5 @@ class Database:
     def close(self) -> None:
         if self._process == os.getpid():
             self._catch_up()
-            if not self._is_in_memory:
+            if not self.is_in_memory:
                 self._engine.dispose()
