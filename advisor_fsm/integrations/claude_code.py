@@ -2,22 +2,32 @@
 
 import json
 import os
+import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError
 from ..wire.advisor import Advisor
-from ..wire.models import MODELS, accepts, advisors_for, lookup
+from ..wire.models import MODELS, accepts, lookup
 
+File = str | os.PathLike[str]
 _FAMILIES = ("opus", "sonnet", "fable")
+_DISABLE = "CLAUDE_CODE_DISABLE_ADVISOR_TOOL"
+_MANAGED_FOLDER = {
+    "darwin": "/Library/Application Support/ClaudeCode",
+    "win32": "C:/Program Files/ClaudeCode",
+}.get(sys.platform, "/etc/claude-code")
 
 
 def advisor_from_claude_code(
     executor: str,
     *,
     flag: str | None = None,
-    settings: str | os.PathLike[str] | None = None,
+    settings: File | None = None,
+    project: File = ".",
+    managed: File = f"{_MANAGED_FOLDER}/managed-settings.json",
     environ: Mapping[str, str] = os.environ,
     **fields: Any,
 ) -> Advisor | None:
@@ -25,31 +35,44 @@ def advisor_from_claude_code(
 
     Args:
         executor: The main model, as an id or a family such as "sonnet".
-        flag: The value of `--advisor`, which overrides the settings.
-        settings: The settings file. The default is the user's.
-        environ: The environment, which may disable the advisor.
+        flag: The value of `--advisor`, which overrides every settings file.
+        settings: The user's settings file. By default it is in `CLAUDE_CONFIG_DIR` or `~/.claude`.
+        project: The folder whose `.claude` has settings that override the user's.
+        managed: The settings file that overrides all others.
+        environ: The environment. It may disable the advisor, as may any file's `env`.
         **fields: Further arguments of `Advisor`.
 
     Returns:
-        The advisor, or None if there is none, or the saved one cannot advise this executor.
+        The advisor, or None if there is none, or it is not one for this executor. If that came by
+        the flag, there is a warning.
 
     Raises:
-        ConfigError: The settings are unreadable, or the flag's model cannot advise this executor.
+        ConfigError: A file is unreadable, or the flag names a model that cannot advise at all.
     """
-    if environ.get("CLAUDE_CODE_DISABLE_ADVISOR_TOOL") == "1":
+    user = settings or Path(environ.get("CLAUDE_CONFIG_DIR") or "~/.claude", "settings.json")
+    local = [Path(project, ".claude", name) for name in ("settings.local.json", "settings.json")]
+    if _is_disabled(environ):
         return None
-    name = flag or _saved(Path(settings or "~/.claude/settings.json").expanduser())
+    files = [_read(Path(path).expanduser()) for path in (managed, *local, user)]
+    if any(_is_disabled(each.get("env") or {}) for each in files):
+        return None
+    name = flag or next((each["advisorModel"] for each in files if each.get("advisorModel")), None)
     if not name or name == "off":
         return None
-    if name not in _FAMILIES and "claude" not in name:
+    if "claude" not in (model := _resolve(name)):
         raise ConfigError(f"The advisor {name!r} is not a model id or one of {_FAMILIES}.")
-    advisor = Advisor(_resolve(name), **fields)
-    if accepts(lookup(_resolve(executor)), lookup(advisor.model)):
-        return advisor
+    main, advisor = lookup(_resolve(executor)), lookup(model)
+    if flag and not accepts(lookup("claude-haiku-4-5"), advisor):
+        raise ConfigError(f"{model} cannot advise any model.")
+    if accepts(main, advisor) and ("fable" in advisor.id or "fable" not in main.id):
+        return Advisor(model, **fields)
     if flag:
-        accepted = ", ".join(advisors_for(_resolve(executor))) or "none"
-        raise ConfigError(f"{advisor.model} cannot advise {executor}. Accepted: {accepted}.")
+        warnings.warn(f"{model} cannot advise {executor}, so it stays inactive.", stacklevel=2)
     return None
+
+
+def _is_disabled(environ: Mapping[str, Any]) -> bool:
+    return str(environ.get(_DISABLE)).strip().lower() in ("1", "true")
 
 
 def _resolve(name: str) -> str:
@@ -60,13 +83,16 @@ def _resolve(name: str) -> str:
     return max(family, key=lambda model: [int(n) for n in model.split("-") if n.isdigit()])
 
 
-def _saved(path: Path) -> str | None:
+def _read(path: Path) -> dict[str, Any]:
     try:
-        data = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return None
+        data = json.loads(path.read_bytes() or b"{}")
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"Cannot read the settings in {path}: {error}") from None
-    if not isinstance(data, dict) or not isinstance(data.get("advisorModel"), str | None):
-        raise ConfigError(f"{path} must hold an object whose advisorModel is a string.")
-    return data.get("advisorModel")
+    kinds = {"advisorModel": str | None, "env": dict | None}
+    if not isinstance(data, dict) or not all(isinstance(data.get(k), kinds[k]) for k in kinds):
+        raise ConfigError(
+            f"{path} must hold an object, with advisorModel as text and env as an object."
+        )
+    return data
