@@ -7,24 +7,11 @@ import pytest
 from helpers import HAIKU, STRONG, advice, assistant, conversation, holds, request, result, user
 
 from advisor_fsm import check
-from advisor_fsm.cli import files, main
+from advisor_fsm.cli import files
 from advisor_fsm.testing import FakeAPI, Reply
 
 CLEAN = request(user("Déjà vu ☃ \u2028"))
 BROKEN = request(user("Déjà vu ☃"), assistant(advice(), "A."), user("More."))
-
-
-@pytest.fixture
-def cli(tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments, **contents):
-        for name, value in contents.items():
-            data = value if isinstance(value, bytes) else json.dumps(value).encode()
-            (tmp_path / name).write_bytes(data)
-        return main(arguments), *capsys.readouterr()
-
-    return call
 
 
 def lines(*values):
@@ -125,7 +112,7 @@ def test_usage_of_responses_batch_results_and_snapshots(cli):
     chat = conversation()
     answer = FakeAPI([Reply("consult", "say")]).create(**chat.next_request())
     chat.receive(answer)
-    results = [{"custom_id": "1", "result": {"type": "succeeded", "message": answer}}]
+    results = [{"custom_id": "1", "result": {"type": "succeeded", "message": answer | {"id": "b"}}}]
     results.append({"custom_id": "2", "result": {"type": "expired"}})
     status, out, _ = cli(
         "usage", "--json", "a", "b", "c", a=answer, b=lines(*results), c=chat.to_dict()

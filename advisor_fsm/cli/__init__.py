@@ -71,9 +71,12 @@ def _parser() -> ArgumentParser:
             sub.add_argument("--json", action="store_true", help="print JSON, for tools")
         if name in ("check", "repair"):
             sub.add_argument("--platform", choices=PLATFORMS, help="where the request will go")
+            sub.add_argument("--api-version", metavar="V", help="its header anthropic-version")
         if name in ("check", "usage"):
             sub.add_argument("files", nargs="+", metavar="FILE", help="JSON (Lines); - is stdin")
-        if name in ("repair", "diagram"):
+        if name in ("repair", "trim"):
+            sub.add_argument("file", metavar="FILE", help="JSON or JSON Lines; - is stdin")
+        if name in ("repair", "trim", "diagram"):
             sub.add_argument("-o", "--output", help="a file to write, instead of standard output")
         return sub
 
@@ -81,9 +84,11 @@ def _parser() -> ArgumentParser:
     check = command("check", histories.check_files, "find what the API would refuse in requests")
     check.add_argument("--strict", action="store_true", help="treat disputed rules as errors")
     repair = command("repair", histories.repair_file, "mend requests, losing no text or result")
-    repair.add_argument("file", metavar="FILE", help="JSON or JSON Lines; - is stdin")
     repair.add_argument("--error", help="the API's error message, for faults that do not show")
-    command("usage", costs.usage, "add up the true cost of responses and snapshots")
+    trim = command("trim", histories.trim_file, "leave out the oldest messages of requests")
+    trim.add_argument("--max-messages", type=int, metavar="N")
+    trim.add_argument("--max-tokens", type=int, metavar="N", help="by a rough, high estimate")
+    command("usage", costs.usage, "add up the true cost of responses, streams and transcripts")
     models = command("models", costs.models, "list the models, or an executor's accepted advisors")
     models.add_argument("executor", nargs="?", metavar="EXECUTOR")
     serving.add_arguments(command("proxy", serving.proxy, "serve the API with the advisor added"))
@@ -101,6 +106,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     if getattr(args, "output", None) == "-":
         args.output = None
+    sys.stderr = sys.stderr or io.StringIO()
+    if sys.stdout is None:
+        sys.stdout = io.StringIO()
+        if not getattr(args, "output", None) and args.run is not serving.proxy:
+            complain("Standard output is closed, so there is nowhere to write.")
+            return UNREADABLE
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

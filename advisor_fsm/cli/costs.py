@@ -1,67 +1,29 @@
 """The commands `usage` and `models`."""
 
+import os
 from argparse import Namespace
-from collections.abc import Iterator
 from decimal import Decimal
-from typing import Any
+from pathlib import Path
 
-from attrs import asdict, astuple, evolve
+from attrs import asdict, astuple
 
-from ..conversation import snapshot
-from ..spend.ledger import Ledger
-from ..wire.blocks import field, is_advisor_block
 from ..wire.models import MODELS, advisors_for, lookup
-from ..wire.responses import Response, read_response
-from .files import Document, Unreadable, read
 from .output import CLEAN, PROBLEMS, Trouble, complain, say, say_json, say_table
-
-
-def _spend_in(document: Document) -> Iterator[Ledger | Response]:
-    kind, value = document.kind, document.value
-    if kind == "messages":
-        for each in value:
-            if isinstance(each, list):
-                raise Unreadable("expected a response or a snapshot; found: a list of lists")
-            yield from _spend_in(Document(document.source, each))
-    elif kind == "snapshot":
-        yield snapshot.load(value).ledger
-    elif kind == "response":
-        yield _response(value)
-    elif kind == "batch result":
-        if field(value, "result", "type") == "succeeded":
-            yield _response(value["result"].get("message"))
-    elif kind != "error":
-        raise Unreadable(f"expected a response or a snapshot; found: {kind}")
-
-
-def _response(value: Any) -> Response:
-    if field(value, "usage") is None:
-        raise Unreadable("the response has no usage")
-    response = read_response({"content": [], **value}, "unknown", streamed=True)
-    return evolve(response, content=list(filter(is_advisor_block, response.content)))
-
-
-def _total(spend: list[Ledger | Response]) -> Ledger:
-    """Responses do not name an advisor that was not consulted, so the first one found is taken."""
-    entries = (entry for each in spend if isinstance(each, Response) for entry in each.entries)
-    advisor = next((model for kind, model, _ in entries if kind == "advisor_message"), None)
-    ledger = Ledger()
-    for each in spend:
-        if isinstance(each, Ledger):
-            ledger.add(each)
-        else:
-            ledger.record(each, advisor)
-    return ledger
+from .spending import Spending
 
 
 def usage(args: Namespace) -> int:
-    spend, trouble = list[Ledger | Response](), Trouble()
+    trouble = Trouble()
+    spending = Spending(trouble.report)
     for path in args.files:
-        for document in read(path, trouble.report):
-            with trouble.about(document.source):
-                spend += _spend_in(document)
-    status = trouble.status
-    total = _total(spend).summary()
+        inside = sorted(Path(path).rglob("*.jsonl")) if os.path.isdir(path) else [path]
+        if not inside:
+            trouble.report(f"{path}: the folder has no .jsonl file")
+        for each in inside:
+            spending.add_file(str(each))
+    if not (spending.is_understood or trouble.status):
+        trouble.report("Nothing here is a response, so there is no cost to report.")
+    status, total = trouble.status, spending.total().summary()
     if status and not total.by_model:
         return status
     if args.json:

@@ -12,10 +12,16 @@ from attrs import frozen
 from ..conversation import Conversation
 from ..errors import AdvisorError
 from ..wire.blocks import MAX_MESSAGES, field
+from .formats import TRANSCRIPT, foreign_format, kind_of
 
 _PROGRESS_EVERY = 200
-MAX_VALUE_CHARS = 128 * 1024 * 1024
-"""Four times the API's limit on a request. A JSON Lines file may be of any length."""
+_NOT_A_REQUEST = (
+    "this is a Claude Code transcript, not a request: Claude Code builds each request anew. "
+    "`advisor-fsm usage` reads it."
+)
+_WHAT_IS_NEEDED = "Give what was sent to Anthropic's Messages API, or what came back from it."
+MAX_VALUE_CHARS = 256 * 1024 * 1024
+"""Twice the API's limit on a request. A JSON Lines file may be of any length."""
 
 
 class Unreadable(AdvisorError):
@@ -40,25 +46,7 @@ class Document:
 
     @property
     def kind(self) -> str:
-        value = self.value
-        if isinstance(value, list):
-            first = value[0] if value else None
-            is_request = field(first, "messages") or field(first, "params")
-            return "list of requests" if is_request else "messages"
-        keys = value.keys() if isinstance(value, dict) else ()
-        if "format" in keys and "transcript" in keys:
-            return "snapshot"
-        if "custom_id" in keys:
-            return "batch result" if "result" in keys else "batch entry"
-        if isinstance(field(value, "requests"), list):
-            return "batch"
-        if field(value, "type") == "error":
-            return "error"
-        if "usage" in keys or "stop_reason" in keys:
-            return "response"
-        if "role" in keys:
-            return "message"
-        return "request" if "messages" in keys or "model" in keys else "other value"
+        return kind_of(self.value)
 
 
 Report = Callable[[Unreadable], None]
@@ -74,7 +62,10 @@ def read(path: str, report: Report = _raise) -> Iterator[Document]:
     try:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as binary:
             text = io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)[:4]))
-            yield from _values(name, text, report)
+            for document in _values(name, text, report):
+                if document.kind != TRANSCRIPT and (maker := foreign_format(document.value)):
+                    raise Unreadable(f"{name}: this is in the format of {maker}. {_WHAT_IS_NEEDED}")
+                yield document
     except (OSError, UnicodeError) as error:
         report(Unreadable(f"{name}: {getattr(error, 'strerror', None) or error}"))
     except Unreadable as error:
@@ -87,6 +78,9 @@ def _values(name: str, text: io.TextIOWrapper, report: Report) -> Iterator[Docum
     if not start:
         raise Unreadable(f"{name}: the file is empty")
     number, first = start[0]
+    if first.startswith(("event:", "data:", ":", "HTTP/")):
+        yield from _events(name, chain(start, lines), report)
+        return
     second = start[-1][1]
     first_is_cut = not first.rstrip().endswith(("[", ":", ",")) and second.startswith("{")
     if len(start) == 1 or not (_is_json(first) or (first_is_cut and _is_json(second))):
@@ -99,6 +93,20 @@ def _values(name: str, text: io.TextIOWrapper, report: Report) -> Iterator[Docum
             yield Document(f"{name}:{number}", _parse(name, line, number), is_line=True)
         except Unreadable as error:
             report(error)
+
+
+def _events(name: str, lines: Iterator[tuple[int, str]], report: Report) -> Iterator[Document]:
+    """The data of a stream of server-sent events."""
+    has_data = False
+    for number, line in lines:
+        if line.startswith("data:") and line[5:].strip() != "[DONE]":
+            has_data = True
+            try:
+                yield Document(f"{name}:{number}", _parse(name, line[5:], number), is_line=True)
+            except Unreadable as error:
+                report(error)
+    if not has_data:
+        raise Unreadable(f"{name}: not JSON, and no event of a stream")
 
 
 def _lines(name: str, text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
@@ -144,11 +152,22 @@ def _parse(name: str, text: str, first_line: int) -> Any:
 
 def documents(path: str, report: Report = _raise) -> Iterator[Document]:
     """`read`, with a file of one message a line gathered into one list of messages."""
-    messages: list[Any] = []
+    name, spoken = "<stdin>" if path == "-" else path, list[Document]()
     for document in read(path, report):
-        if document.kind != "message":
+        first = document.value[0] if document.kind == "messages" and document.value else None
+        if TRANSCRIPT in (document.kind, kind_of(first)):
+            report(Unreadable(f"{name}: {_NOT_A_REQUEST}"))
+            return
+        if document.kind == "stream event":
+            report(Unreadable(f"{name}: this is a response's stream, not a request. Try `usage`."))
+            return
+        if document.kind != "message" and not (
+            document.kind == "response" and "role" in document.value
+        ):
             yield document
-        elif len(messages) <= MAX_MESSAGES:
-            messages.append(document.value)
-    if messages:
-        yield Document("<stdin>" if path == "-" else path, messages)
+        elif len(spoken) <= MAX_MESSAGES:
+            spoken.append(document)
+    if any(each.kind == "message" for each in spoken):
+        yield Document(name, [each.value for each in spoken])
+    else:
+        yield from spoken[:1]

@@ -1,4 +1,4 @@
-"""The commands `check` and `repair`."""
+"""The commands `check`, `repair` and `trim`."""
 
 import json
 import os
@@ -6,7 +6,8 @@ import shutil
 import sys
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -14,7 +15,9 @@ from typing import Any
 from ..errors import AdvisorError, RepairError
 from ..rules.catalog import Problem
 from ..rules.check import check
-from ..rules.repair import repair
+from ..rules.repair import Change, Repair, try_repair
+from ..rules.trim import trim
+from ..wire.blocks import field
 from .files import Document, Unreadable, documents
 from .output import CLEAN, PROBLEMS, UNREADABLE, JsonList, Trouble, complain, say
 
@@ -54,7 +57,12 @@ def check_files(args: Namespace) -> int:
                 for source, request in _requests(document):
                     problems: list[Problem] = []
                     if request is not _NO_REQUEST:
-                        problems = check(request, args.strict, platform=args.platform)
+                        problems = check(
+                            request,
+                            args.strict,
+                            platform=args.platform,
+                            api_version=args.api_version,
+                        )
                     counts.update(["checked", *(problem.severity for problem in problems)])
                     listing.add({"source": source, "problems": list(map(_fields, problems))})
                     for problem in () if args.json else problems:
@@ -69,16 +77,48 @@ def _fields(record: Any) -> dict[str, str]:
     return {name: getattr(record, name) for name in names if hasattr(record, name)}
 
 
+Edit = Callable[[Any], Repair]
+
+
 def repair_file(args: Namespace) -> int:
+    uncured: list[str | None] = []
+
+    def edit(request: Any) -> Repair:
+        mended = try_repair(request, args.error, args.platform, args.api_version)
+        uncured.append(mended.uncured)
+        return mended
+
+    refusal = "A snapshot is cured by fail(error), not by this command."
+    return _rewrite(args, edit, refusal if args.error or args.platform else None, uncured)
+
+
+def trim_file(args: Namespace) -> int:
+    def edit(request: Any) -> Repair:
+        shorter = trim(request, max_messages=args.max_messages, max_tokens=args.max_tokens)
+        before, after = (field(each, "messages") or each for each in (request, shorter))
+        change = Change("trim", "messages", f"Kept {len(after)} of {len(before)} messages.")
+        return Repair(shorter, [change] * (before != after))
+
+    if (args.max_messages, args.max_tokens) == (None, None):
+        raise Unreadable("Give --max-messages or --max-tokens.")
+    return _rewrite(args, edit, "A snapshot is trimmed by chat.trim(), not by this command.", [])
+
+
+def _rewrite(
+    args: Namespace, edit: Edit, no_snapshots: str | None, uncured: list[str | None]
+) -> int:
+    """`edit` fills `uncured`. An error belongs to one request, so one cure in a file is enough."""
     refuse_overwrite(args.output, args.file)
-    # Nothing is written until all is mended, so that a failure leaves no half of a file.
+    # Nothing is written until all is done, so that a failure leaves no half of a file.
     with TemporaryFile("w+", encoding="ascii") as spool:
+        has_changed = False
         for document in documents(args.file):
             try:
-                value, changes = _repaired(document, args)
+                value, changes = _edited(document, edit, no_snapshots)
             except AdvisorError as error:
                 complain(f"{document.source}: {error}")
                 return PROBLEMS if isinstance(error, RepairError) else UNREADABLE
+            has_changed = has_changed or bool(changes)
             if args.json:
                 value = {"request": value, "changes": [_fields(change) for change in changes]}
             for change in () if args.json else changes:
@@ -87,13 +127,17 @@ def repair_file(args: Namespace) -> int:
                 spool.write(json.dumps(value, indent=None if document.is_line else 2) + "\n")
             except RecursionError:
                 raise Unreadable(f"{document.source}: the JSON is nested too deeply") from None
-        spool.seek(0)
-        if not args.output:
-            shutil.copyfileobj(spool, sys.stdout)
-            return CLEAN
-        with open(args.output, "w", encoding="ascii") as output:
-            shutil.copyfileobj(spool, output)
-    return CLEAN
+        if is_uncured := bool(uncured) and all(uncured):
+            complain(f"{args.file}: {uncured[0]}")
+        if has_changed or not is_uncured:
+            spool.seek(0)
+            with (
+                open(args.output, "w", encoding="ascii")
+                if args.output
+                else nullcontext(sys.stdout) as output
+            ):
+                shutil.copyfileobj(spool, output)
+    return PROBLEMS if is_uncured else CLEAN
 
 
 def refuse_overwrite(output: str | None, path: str | None) -> None:
@@ -103,17 +147,17 @@ def refuse_overwrite(output: str | None, path: str | None) -> None:
             raise Unreadable("The output would overwrite the input. Choose another path.")
 
 
-def _repaired(document: Document, args: Namespace) -> tuple[Any, list[Any]]:
+def _edited(document: Document, edit: Edit, no_snapshots: str | None) -> tuple[Any, list[Any]]:
     kind, value = document.kind, document.value
     if kind == "snapshot":
         chat = document.conversation()
-        if args.error or args.platform:
-            raise Unreadable("A snapshot is cured by fail(error), not by this command.")
+        if no_snapshots:
+            raise Unreadable(no_snapshots)
         return chat.to_dict(), []
     if kind == "list of requests":
-        items = [_repaired(item, args) for item in document.items()]
+        items = [_edited(item, edit, no_snapshots) for item in document.items()]
         return [item for item, _ in items], [change for _, own in items for change in own]
-    done = [repair(each, args.error, platform=args.platform) for _, each in _requests(document)]
+    done = [edit(each) for _, each in _requests(document)]
     changes = [change for each in done for change in each.changes]
     if kind == "batch entry":
         return {**value, "params": done[0].request}, changes

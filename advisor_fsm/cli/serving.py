@@ -34,7 +34,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def proxy(args: Namespace) -> int:
     args.store = args.store or os.environ.get(_STORE)
-    if args.workers < 1 or (args.workers > 1 and not args.store):
+    is_shared = args.store and not Store(args.store)._database.is_in_memory
+    if args.workers < 1 or (args.workers > 1 and not is_shared):
         raise ConfigError("--workers must be 1, or else more with a --store for them to share.")
     if not 0 <= args.port < 2**16:
         raise ConfigError("--port must be from 0 to 65535.")

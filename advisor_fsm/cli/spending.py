@@ -1,0 +1,171 @@
+"""Gathering spend from files, in which one response may stand many times, and in pieces."""
+
+from decimal import Decimal
+from typing import Any
+
+from attrs import evolve
+
+from ..conversation import snapshot
+from ..errors import ProtocolError
+from ..spend.ledger import Ledger
+from ..wire.blocks import ADVISOR_RESULT, Block, field, is_advice
+from ..wire.models import dollars
+from ..wire.responses import Response, Tokens, read_response
+from ..wire.stream import Stream, is_ignored
+from .files import Document, Report, Unreadable, read
+from .formats import TRANSCRIPT
+
+_TOTALS = ("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
+
+
+class Spending:
+    def __init__(self, report: Report) -> None:
+        self.is_understood, self._report = False, report
+        self._responses: dict[object, Response] = {}
+        self._ledgers: list[Ledger] = []
+        self._runs: dict[object, tuple[Block, list[object]]] = {}
+        """For each run in Claude Code's `stream-json`, its last result and its responses' ids."""
+
+    def add_file(self, path: str) -> None:
+        self._stream, self._unsettled = Stream(), list[object]()
+        self._is_transcript, faults = False, 0
+        for document in read(path, self._report):
+            try:
+                self._add(document)
+            except (Unreadable, ProtocolError, ValueError) as error:
+                self._report(Unreadable(f"{document.source}: {error}"))
+                if (faults := faults + 1) > _MOST_FAULTS:
+                    self._report(Unreadable(f"{path}: the rest of the file is not read"))
+                    break
+        self._end_stream(path)
+        if self._unsettled:
+            self._report(
+                Unreadable(f"{path}: it ends before its result, so most output is missing")
+            )
+
+    def _add(self, document: Document) -> None:
+        kind, value = document.kind, document.value
+        if kind == "messages" and not any(isinstance(each, list) for each in value):
+            for item in document.items():
+                self._add(item)
+        elif kind == "snapshot":
+            self._ledgers.append(snapshot.load(value).ledger)
+            self.is_understood = True
+        elif kind == "response":
+            self._add_response(value)
+        elif kind == "batch result" and field(value, "result", "type") == "succeeded":
+            self._add_response(value["result"].get("message"))
+        elif kind in ("batch result", "error"):
+            self.is_understood = True
+        elif kind == "stream event":
+            self._add_event(value, document.source)
+        elif kind == TRANSCRIPT:
+            self._add_line(value)
+        elif kind == "message" and value["role"] == "assistant":
+            raise Unreadable("the assistant's message has no usage")
+        elif kind != "message" and not (self._is_transcript and field(value, "type")):
+            raise Unreadable(f"expected responses, a transcript or a snapshot; found: {kind}")
+
+    def _add_response(self, value: Any) -> object:
+        """A later copy of a response has the right usage, and may have other blocks."""
+        usage = field(value, "usage")
+        if not isinstance(usage, dict) or not usage.keys() & {"input_tokens", "iterations"}:
+            raise Unreadable("the response has no usage in tokens")
+        response = read_response({"content": [], **value}, "unknown", streamed=True)
+        key = response.id or object()
+        earlier = self._responses[key].content if key in self._responses else ()
+        results = (b for b in (*earlier, *response.content) if b["type"] == ADVISOR_RESULT)
+        content = list({block["tool_use_id"]: block for block in results}.values())
+        self._responses[key], self.is_understood = evolve(response, content=content), True
+        return key
+
+    def _add_event(self, event: Block, source: str) -> None:
+        if event["type"] == "message_start":
+            self._end_stream(source)
+        if not (self._stream.add_piece(event) or is_ignored(event)):
+            self._stream.add(event)
+        if event["type"] == "message_stop":
+            self._end_stream(source)
+
+    def _end_stream(self, source: str) -> None:
+        stream, self._stream = self._stream, Stream()
+        if field(stream.message, "usage"):
+            self._add_response(stream.response())
+        if stream.has_begun and not field(stream.message, "stop_reason"):
+            self._report(
+                Unreadable(f"{source}: a stream breaks off, so most of its cost is missing")
+            )
+
+    def _add_line(self, line: Block) -> None:
+        self._is_transcript, message = True, line.get("message")
+        # Claude Code writes its own notices as responses of this model.
+        if line["type"] == "assistant" and field(message, "model") != "<synthetic>":
+            key = self._add_response(message)
+            if "session_id" in line or "parent_tool_use_id" in line:
+                self._unsettled.append(key)
+        elif line["type"] == "result":
+            if not isinstance(totals := line.get("modelUsage"), dict):
+                raise Unreadable("the result has no modelUsage")
+            _rows_of(totals)
+            # A run that takes several prompts has a result for each, with the totals so far.
+            run = str(line.get("session_id") or id(self._stream))
+            earlier, ids = self._runs.get(run, (line, []))
+            if _cost_of(earlier) > _cost_of(line):
+                self._runs[object()], ids = self._runs[run], []  # It was resumed by a new process.
+            self._runs[run], self._unsettled = (line, [*ids, *self._unsettled]), []
+            self.is_understood = True
+
+    def total(self) -> Ledger:
+        """Responses do not name an advisor that was not consulted, so the first found is taken."""
+        ledger, responses = Ledger(), dict(self._responses)
+        advisor = next(iter(_advisors_in(list(responses.values()))), None)
+        for result, ids in self._runs.values():
+            ledger.add(
+                _spent_by(result, [responses.pop(each) for each in ids if each in responses])
+            )
+        for each in self._ledgers:
+            ledger.add(each)
+        for response in responses.values():
+            ledger.record(response, advisor)
+        return ledger
+
+
+_MOST_FAULTS = 20
+
+
+def _advisors_in(responses: list[Response]) -> list[str]:
+    entries = (entry for response in responses for entry in response.entries)
+    return [model for kind, model, _ in entries if kind == "advisor_message"]
+
+
+def _rows_of(totals: Block) -> list[tuple[str, Tokens, Decimal]]:
+    rows = [
+        (model, [field(row, name) or 0 for name in _TOTALS], row) for model, row in totals.items()
+    ]
+    if any(type(count) is not int for _, counts, _ in rows for count in counts):
+        raise Unreadable("the result's modelUsage holds a count that is not one")
+    return [(model, Tokens(*counts), dollars(field(row, "costUSD"))) for model, counts, row in rows]
+
+
+def _cost_of(result: Block) -> Decimal:
+    return sum((cost for *_, cost in _rows_of(result["modelUsage"])), Decimal(0))
+
+
+def _spent_by(result: Block, responses: list[Response]) -> Ledger:
+    """Claude Code's own totals, since its lines have placeholders for the tokens written."""
+    last = read_response({"content": [], "usage": result.get("usage")}, "unknown", streamed=True)
+    executors = {
+        model for each in responses for kind, model, _ in each.entries if kind == "message"
+    }
+    advisors = set(_advisors_in([*responses, last])) - executors
+    shown = sum(is_advice(block) for each in responses for block in each.content)
+    ledger = Ledger(advisor_calls=max(shown, len(_advisors_in([last]))), advisor_only_cost=None)
+    rows = _rows_of(result["modelUsage"])
+    if shown and not advisors:
+        advisors = {model for model, *_ in rows} - executors
+    for model, tokens, cost in rows:
+        ledger.charge(
+            model, tokens, cost.quantize(Decimal("1e-10")), None, advising=model in advisors
+        )
+    ledger.context_tokens = last.entries[-1][2].prompt if last.entries else 0
+    return ledger
