@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from advisor_fsm import Governor, Store
+from advisor_fsm.cli import main
 
 # No framework may report on the tests, or fetch anything.
 os.environ |= dict.fromkeys(("LANGSMITH_TRACING", "LANGCHAIN_TRACING_V2"), "false")
@@ -70,3 +71,16 @@ def url(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path / 'store.db'}"
     return request.getfixturevalue("server").new_database()
+
+
+@pytest.fixture
+def cli(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, **contents):
+        for name, value in contents.items():
+            data = value if isinstance(value, bytes) else json.dumps(value).encode()
+            (tmp_path / name).write_bytes(data)
+        return main(arguments), *capsys.readouterr()
+
+    return call

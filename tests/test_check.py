@@ -8,6 +8,7 @@ from helpers import (
     BETA,
     BINDING,
     HAIKU,
+    PLAIN,
     STRONG,
     SYSTEM,
     advice,
@@ -33,6 +34,7 @@ from advisor_fsm.history.cursor import Cursor
 from advisor_fsm.rules.catalog import RULES
 from advisor_fsm.rules.check import survey
 from advisor_fsm.testing import strategies
+from advisor_fsm.testing.pictures import picture
 
 GO = user("Go.")
 SHORT, LONG = {"type": "ephemeral"}, {"type": "ephemeral", "ttl": "1h"}
@@ -59,9 +61,54 @@ def dropped(model):
     return request(GO, assistant(thinking(), *pair(), "Done."), GO, tools=[], model=model)
 
 
+def answered(*blocks, **fields):
+    return request(GO, assistant(use()), user(result(content=list(blocks), **fields)))
+
+
+CODE = call(name="code_execution"), use(caller={"type": "code", "tool_id": "srvtoolu_1"})
+CITATION = {"type": "web_search_result_location", "url": "a"}
+VERSION = {"anthropic-version": "2026-10-21"}
+HEAVY = {"type": "document", "source": {"type": "base64", "data": "AAAA" * 2**23}}
 FAULTS = {
+    "unknown-field": (request(user(text() | {"novel": 1})), "messages.0.content.0.novel"),
+    "stray-field": (request(GO | {"id": "msg_1"}), "messages.0.id"),
+    "lone-surrogate": (request(user("a\ud83c")), "messages.0.content.0.text"),
+    "api-version": (request(GO, top_k=5, extra_headers=VERSION), "top_k"),
+    "call-input": (
+        request(GO, assistant(use(input="{}")), user(result())),
+        "messages.1.content.0.input",
+    ),
+    "call-name": (
+        request(GO, assistant(use(name="n" * 201)), user(result())),
+        "messages.1.content.0.name",
+    ),
+    "empty-error": (answered(is_error=True), "messages.2.content.0"),
+    "error-not-text": (answered(picture(), is_error=True), "messages.2.content.0"),
+    "mixed-reference": (
+        answered({"type": "tool_reference", "tool_name": "read"}, text()),
+        "messages.2.content.0",
+    ),
+    "unsigned-thinking": (request(GO, assistant(thinking(""), "A."), GO), "messages.1.content.0"),
+    "empty-compaction": (
+        request(GO, assistant({"type": "compaction", "content": ""}, "A."), GO),
+        "messages.1.content.0",
+    ),
+    "compaction-strategy": (
+        request(GO, assistant({"type": "compaction", "content": "S."}), GO),
+        "messages.1.content.0",
+    ),
+    "media-type": (answered(picture(label="image/jpeg")), "messages.2.content.0.content.0"),
+    "unusable-image": (request(user(picture(1, 8001))), "messages.0.content.0"),
+    "many-images": (request(user(*[picture()] * 101), model=HAIKU), "messages.0.content.0"),
+    "large-among-many": (request(user(*[picture()] * 20, picture(2001))), "messages.0.content.20"),
+    "heavy-attachments": (request(user(HEAVY), model=f"anthropic.{PLAIN}", tools=[]), "messages"),
+    "stranded-citation": (
+        request(GO, assistant(text() | {"citations": [CITATION]}), GO),
+        "messages.1.content.0",
+    ),
+    "container-missing": (request(GO, assistant(*CODE), user(result())), "container"),
     "shape": (request(user({"type": "text", "text": 5})), "messages.0.content.0.text"),
-    "too-large": (request(user("x" * 2**25, "y")), "messages"),
+    "too-large": (request(user("x" * 2**27, "y")), "messages"),
     "unknown-model": (request(GO, model="claude-new"), "model"),
     "advisor-definition": (advised(max_tokens=100), "tools.0.max_tokens"),
     "max-uses": (advised(max_uses=0), "tools.0.max_uses"),
@@ -178,7 +225,12 @@ FINE = {
     ),
     "a pause": request(GO, assistant("Hm.", call())),
     "a pause with no open call": request(GO, assistant(*pair(), "So far. ")),
-    "a compaction": request(GO, assistant({"type": "compaction", "content": "Summary."})),
+    "a compaction": request(
+        GO,
+        assistant({"type": "compaction", "content": "Summary."}),
+        context_management={"edits": [{"type": "compact_20260112"}]},
+    ),
+    "a compaction on demand": request(GO, assistant("A."), compaction={"type": "summarize"}),
     "an effort message anywhere": request(
         {"role": "system", "content": [], "output_config": {"effort": "low"}}, GO, model=SYSTEM
     ),
@@ -272,7 +324,10 @@ def test_any_json_value_gets_problems_and_never_an_exception(value):
 
 
 @settings(max_examples=settings.default.max_examples * 5)
-@given(st.sampled_from(sorted(FAULTS.keys() - {"too-large"})), st.data())
+@given(
+    st.sampled_from(sorted(FAULTS.keys() - {"too-large", "heavy-attachments", "many-images"})),
+    st.data(),
+)
 def test_any_value_in_any_place_is_judged_and_then_mended_or_refused(rule, data):
     mutant = json.loads(json.dumps(FAULTS[rule][0]))
     container, key = data.draw(st.sampled_from(list(places(mutant))))

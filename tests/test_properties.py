@@ -59,7 +59,7 @@ def named(name, *arguments):
 SEND = named("next_request", st.sampled_from(["dict", "bytes", "previewed"] * 4 + ["compact"]))
 ANSWER = named("answer", REPLIES) | named("stream", REPLIES, st.integers(1, 12))
 INPUT = named("add_user", st.booleans())
-RESULT = named("add_tool_result", st.integers(0, 3))
+RESULT = named("add_tool_result", st.integers(0, 3), st.booleans())
 UPSET = st.one_of(
     named("queue_user"),
     named("fail", st.sampled_from([None, 429, 529])),
@@ -68,6 +68,8 @@ UPSET = st.one_of(
     named("reload"),
     named("lose", REPLIES),
     named("subagent"),
+    named("compact"),
+    named("add_images", st.sampled_from(["many", "many", "large"])),
 )
 CHANGE = st.one_of(
     named("set_executor", EXECUTORS),

@@ -115,7 +115,8 @@ def test_the_error_cures_foreign_advice_and_spares_readable_advice():
     sent = request(GO, assistant(*pair(), *foreign, "A."), GO)
     mended = repair(sent, "Advisor tool result content could not be processed.")
     assert mended.request["messages"][1] == assistant(*pair(), "A.")
-    assert repair(sent, "Overloaded").changes == []
+    with pytest.raises(RepairError, match="not cured"):
+        repair(sent, "Overloaded")
 
 
 def test_the_error_cures_bound_thinking():

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import Model
 from .script import Reading, Reply
-from .server_view import Json, ServerView, dig, is_advisor
+from .server_view import Json, ServerView, dig, every_block, is_advisor
 from .signing import Signer
 
 Serial = Callable[[], str]
@@ -75,6 +75,18 @@ class Composer(ServerView):
     def _say(self, text: str) -> None:
         self._add({"type": "text", "text": text or f"Simulated text {self.serial()}."})
 
+    def _cite(self, text: str) -> None:
+        """Text that cites the oldest search result, if there is one."""
+        blocks = [*every_block(self.request["messages"]), *self.content]
+        found = [b["content"] for b in blocks if b["type"] == "web_search_tool_result"]
+        block: Json = {"type": "text", "text": text or f"Simulated text {self.serial()}."}
+        for result in [each[0] for each in found if each and isinstance(each, list)][:1]:
+            source = {"url": result["url"], "title": "A page", "encrypted_index": "fake"}
+            block["citations"] = [
+                {"type": "web_search_result_location", "cited_text": "", **source}
+            ]
+        self._add(block)
+
     def _empty(self, _: str) -> None:
         self._add({"type": "text", "text": ""})
 
@@ -117,6 +129,10 @@ class Composer(ServerView):
 
     def _answer(self, call: Json, detail: str) -> None:
         content: Any = []
+        if call["name"] == "web_search":
+            url = f"https://example.org/{call['id']}"
+            found = {"type": "web_search_result", "url": url, "title": "A page"}
+            content = [found | {"encrypted_content": f"fake.{self.account}.{self.serial()}"}]
         kind = f"{'mcp' if call['type'] == 'mcp_tool_use' else call['name']}_tool_result"
         if kind == "advisor_tool_result":
             content = self._advice(detail)
@@ -129,7 +145,7 @@ class Composer(ServerView):
         tool = self.tools["advisor"]
         if tool.get("max_uses") is not None and self.used >= tool["max_uses"]:
             detail = "max_uses_exceeded"
-        if detail not in ("", "cut"):
+        if detail not in ("", "cut", "declined"):
             return {"type": "advisor_tool_result_error", "error_code": detail}
         self._bill_executor("message")
         self._bill(
@@ -138,7 +154,7 @@ class Composer(ServerView):
             min(1600, tool.get("max_tokens") or 1600),
             tool["model"],
         )
-        stop = {"stop_reason": "max_tokens" if detail else "end_turn"}
+        stop = {"stop_reason": {"cut": "max_tokens", "declined": "refusal"}.get(detail, "end_turn")}
         if Model.named(tool["model"]).encrypts_advice:
             blob = f"fake.{self.account}.{self.serial()}"
             return {"type": "advisor_redacted_result", "encrypted_content": blob, **stop}

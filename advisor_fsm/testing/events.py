@@ -36,7 +36,10 @@ def _in_pieces(block: Json) -> tuple[Json, list[Json]]:
 
     kind = block["type"]
     if kind == "text":
-        return {**block, "text": ""}, deltas("text_delta", "text", block["text"])
+        cited = [
+            {"type": "citations_delta", "citation": each} for each in block.get("citations", ())
+        ]
+        return {"type": kind, "text": ""}, [*cited, *deltas("text_delta", "text", block["text"])]
     if kind == "thinking":
         signature = {"type": "signature_delta", "signature": block["signature"]}
         pieces = deltas("thinking_delta", "thinking", block["thinking"])

@@ -78,6 +78,14 @@ def scenarios() -> Iterator[Scenario]:
         yield Scenario(f"server tools on {model}", _setup(model), _SERVER)
     for removal in ("refused", "ignored"):
         yield Scenario(f"removal {removal}", _setup(binding, advisor_removal=removal), _QUEUED)
+    plainly = (("next_request",), *_answers(Reply("think", "say")))
+    images = (*plainly, ("add_images", "many"), ("add_images", "large"), ("rewind",))
+    yield Scenario("images", _setup(binding), images)
+    searches = _answers(Reply("search", "think", "cite"), Reply("cite"), Reply("consult:declined"))
+    yield Scenario("citations", _setup(binding), (*plainly, *searches, ("add_user",), ("trim", 3)))
+    for model in (plain, binding):
+        summaries = (*_QUEUED, ("compact",), ("fail",), ("rewind",))
+        yield Scenario(f"compaction on {model}", _setup(model), summaries)
     yield Scenario("max_uses per request", _setup(plain, max_uses_per="request"), _QUEUED)
     hosts = product(("faithful", "drops", "trims"), (plain, binding))
     for host, model in (*hosts, ("faithful", unknown)):

@@ -28,6 +28,17 @@ _ERROR_TYPES = {
     529: "overloaded_error",
 }
 
+_FOREIGN = {
+    "advisor_tool_result": (
+        "Advisor tool result content could not be processed.",
+        "foreign-advice",
+    ),
+    "web_search_tool_result": (
+        "Invalid `encrypted_content` in `search_result` block",
+        "foreign-search",
+    ),
+}
+
 
 class FakeAPIError(Exception):
     """An error response. Like the SDK's errors, it has a `status_code` and a `body`.
@@ -77,6 +88,7 @@ class FakeAPI:
         self._lock = RLock()
         self._threads: dict[str, Json] = {}
         self._paused: dict[bytes, list[bytes]] = {}
+        self._has_compacted_unasked = False
         self._cut_calls: set[str] = set()
 
     @property
@@ -122,12 +134,13 @@ class FakeAPI:
         """Answer `request` as `reply` or else the script says. Return that and the response."""
         with self._lock:
             try:
+                headers = request.get("extra_headers")
                 self.requests.append(request := self._sharing_messages(_plain(request)))
                 whole = self._with_thread(request)
                 for name in ("model", "max_tokens"):
                     if name not in whole:
                         raise FakeAPIError(400, f"{name}: Field required", "shape")
-                signer = self.judge(whole)
+                signer = self.judge(whole | {"extra_headers": headers})
             except FakeAPIError as error:
                 error.request = request
                 self.refusals.append(error)
@@ -144,7 +157,7 @@ class FakeAPI:
         """Raise the `FakeAPIError` that the API would answer `request` with, if any."""
         for problem in check({"betas": [], **request}, strict=True):
             if self._is_enforced(problem, request):
-                status = 413 if problem.rule == "too-large" else 400
+                status = 413 if problem.rule in ("too-large", "heavy-attachments") else 400
                 raise FakeAPIError(status, f"{problem.path}: {problem.api_words}", problem.rule)
         for block in every_block(request["messages"]):
             if fault := self._hidden_fault(block):
@@ -166,6 +179,8 @@ class FakeAPI:
             "max-uses": reading.zero_max_uses_refused,
             "system-while-open": reading.system_while_open_refused,
             "bound-thinking-risk": reading.always_binds,
+            # A script may compact where the request did not ask, which is not the client's fault.
+            "compaction-strategy": not self._has_compacted_unasked,
             "prefill": reading.text_pause_is_prefill or _ending(request) not in self._paused,
         }
         return problem.severity == "error" and switches.get(problem.rule, True)
@@ -175,14 +190,19 @@ class FakeAPI:
         kind = block["type"]
         if kind == "tool_use" and block["id"] in self._cut_calls:
             return f"The `tool_use` {block['id']} was cut off and cannot be sent back.", "cut-call"
-        if kind == "advisor_tool_result":
-            blob = str(dig(block, "content", "encrypted_content"))
-            if blob.startswith("fake.") and not blob.startswith(f"fake.{self.account}."):
-                return "Advisor tool result content could not be processed.", "foreign-advice"
+        found = block.get("content")
+        blobs = [
+            dig(each, "encrypted_content") for each in (found if type(found) is list else [found])
+        ]
+        if kind in _FOREIGN and any(map(self._is_foreign, blobs)):
+            return _FOREIGN[kind]
         refused = self.reading.advisor_removal == "refused" and switched_tool(block) == "advisor"
         if refused:
             return f"`{kind}` is not supported for the tool 'advisor'.", "removal-refused"
         return None
+
+    def _is_foreign(self, blob: object) -> bool:
+        return str(blob).startswith("fake.") and not str(blob).startswith(f"fake.{self.account}.")
 
     def _sharing_messages(self, request: Json) -> Json:
         """Keep one copy of a history that is sent again and again."""
@@ -223,6 +243,8 @@ class FakeAPI:
             self._paused[_ending({"messages": after})] = _tools(request)
         if stop in ("max_tokens", "model_context_window_exceeded"):
             self._cut_calls |= {block["id"] for block in content if block["type"] == "tool_use"}
+        if "compact_" not in str(request.get("context_management")) and "compaction" not in request:
+            self._has_compacted_unasked |= any(block["type"] == "compaction" for block in content)
         if "thread" in request:
             fixed = ("tools", "system", "tool_choice")
             kept: Json = {name: request[name] for name in fixed if name in request}

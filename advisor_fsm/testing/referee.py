@@ -15,10 +15,12 @@ from attrs import Factory, define, evolve
 from .. import AdvisorError, ConfigError, Conversation, InvalidTransition, State, Transition
 from .fake_api import FakeAPI, FakeAPIError
 from .judge import Judge, Move, Setup
+from .pictures import picture
 from .script import Reply
-from .server_view import Json, ServerView, dig, every_block
+from .server_view import Json, ServerView, blocks_in, dig, every_block
 
-_MOVES = {"stream": "feed", "answer": "receive", "lose": "fail"}
+_MOVES = {"stream": "feed", "answer": "receive", "lose": "fail", "add_images": "queue_user"}
+_IMAGES = {"many": [picture(label="image/jpeg")] * 10, "large": [picture(2001, 1)]}
 
 
 def start(setup: Setup) -> Conversation:
@@ -85,9 +87,22 @@ class Referee(Judge):
     def queue_user(self) -> None:
         self._give(self.chat.queue_user, "user")
 
-    def add_tool_result(self, position: int = 0) -> None:
+    def add_images(self, which: str) -> None:
+        self._give(lambda text: self.chat.queue_user([*blocks_in(text), *_IMAGES[which]]), "user")
+
+    def add_tool_result(self, position: int = 0, is_error: bool = False) -> None:
+        """An error has an image too, unless the call is one that code has made."""
         ids = [call.id for call in self.chat.pending_tool_calls] or ["none"]
-        self._give(lambda text: self.chat.add_tool_result(ids[position % len(ids)], text), "result")
+        image = [picture()] * (is_error and not self._now().open_calls)
+
+        def answer(text: str) -> None:
+            content = [*blocks_in(text), *image] if image else text
+            self.chat.add_tool_result(ids[position % len(ids)], content, is_error)
+
+        self._give(answer, "result")
+
+    def compact(self) -> None:
+        self.chat.compact()
 
     def next_request(self, form: str = "dict") -> None:
         chat = self.chat
@@ -208,11 +223,14 @@ class Referee(Judge):
         inputs = [i for i, shape in enumerate(shapes) if shape[:2] == ("user", False)]
         spent = saved["ledger"]["advisor_calls"] + saved["ledger"]["unconfirmed_calls"]
         waiting = [saved[name] for name in ("turn", "force", "bound", "distrust")]
+        images = [b for b in every_block([*messages, *saved["held"]]) if b["type"] == "image"]
         return (
             (chat.state, chat.advisor_state, "rewind" in chat.allowed, *waiting),
             (max((chat.budget.max_calls or 0) - spent, -1), min(view.used, 3)),
             saved["flight"] and (saved["flight"]["forced"], self.events is not None),
-            (bool(saved["held"]), len(saved["results"])),
+            (bool(saved["held"]), len(saved["results"]), bool(saved["compaction"])),
+            (min((len(images) + 9) // 10, 3), _IMAGES["large"][0] in images),
+            any("citations" in block for block in every_block(messages)),
             saved["cut"] and bool(saved["cut"]["summary"]),
             frozenset(call["name"] for call in view.open_calls.values()),
             (len(chat.pending_tool_calls), frozenset(view.switched.items())),

@@ -8,7 +8,18 @@ import attrs
 
 from .. import ConfigError
 
-PARTS = ("say", "think", "empty", "call", "consult", "search", "program", "compact", "fallback")
+PARTS = (
+    "say",
+    "think",
+    "empty",
+    "call",
+    "consult",
+    "search",
+    "program",
+    "compact",
+    "fallback",
+    "cite",
+)
 
 
 @attrs.frozen(init=False, repr=False)
@@ -80,7 +91,7 @@ class Reading:
 COMMON_PARTS = ("say", "think", "consult", "call", "consult:open")
 RARE_PARTS = (
     *("consult:cut", "consult:overloaded", "search", "search:open"),
-    *("program", "empty", "compact", "fallback"),
+    *("program", "empty", "compact", "fallback", "cite", "consult:declined"),
 )
 ODD_STOPS = (
     *("pause_turn", "end_turn", "max_tokens", "refusal", "stop_sequence", "tool_use"),

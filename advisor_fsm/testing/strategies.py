@@ -10,6 +10,7 @@ from .. import Advisor, Budget, advisors_for
 from .events import events_of
 from .fake_api import FakeAPI
 from .judge import Setup, tool
+from .pictures import picture
 from .referee import Referee, start
 from .script import COMMON_PARTS, ODD_STOPS, RARE_PARTS, Reading, Reply
 from .server_view import Json, blocks_in
@@ -101,9 +102,30 @@ def histories(draw: st.DrawFn) -> Json:
     return deepcopy(referee.request)
 
 
+def spoilt_blocks() -> st.SearchStrategy[Json]:
+    """Blocks that the API refuses for what they hold."""
+    call = {"type": "tool_use", "id": "toolu_spoilt", "name": "read", "input": {}}
+    error = {"type": "tool_result", "tool_use_id": call["id"], "is_error": True}
+    citation = {"type": "web_search_result_location", "url": "https://example.org/gone"}
+    text: Json = {"type": "text", "text": "Spoilt."}
+    reference = {"type": "tool_reference", "tool_name": "read"}
+    spoilt: list[Json] = [
+        *(picture(label="image/jpeg"), picture(8001, 1), picture(label="image/bmp")),
+        *(call | {"input": []}, call | {"name": "n" * 201}, call | {"partial_json": ""}),
+        *(error, error | {"content": [picture()]}, error | {"content": [reference, text]}),
+        *(text | {"index": 0}, text | {"citations": [citation]}),
+        {"type": "document", "source": {"type": "text", "data": "Cut \ud83c"}},
+        {"type": "thinking", "thinking": "Unsigned."},
+        {"type": "compaction", "content": ""},
+    ]
+    return st.sampled_from(spoilt).map(deepcopy)
+
+
 @st.composite
 def broken_histories(draw: st.DrawFn) -> Json:
     """Valid requests after one to four deletions, duplications, splices, reorderings or trims.
+
+    What is spliced in is text, or one of `spoilt_blocks`.
 
     Some damage happens to be harmless. Filter with `check` if you need only faults.
     """
@@ -115,7 +137,7 @@ def broken_histories(draw: st.DrawFn) -> Json:
         if draw(st.booleans()):
             message = messages[draw(st.integers(0, len(messages) - 1))]
             target = message["content"] = list(blocks_in(message["content"]))
-            spliced = blocks_in(spliced["content"])[0]
+            spliced = draw(st.just(blocks_in(spliced["content"])[0]) | spoilt_blocks())
         if target:
             at, to = (draw(st.integers(0, len(target) - 1)) for _ in range(2))
             draw(st.sampled_from(_DAMAGE))(target, at, to, spliced)

@@ -41,6 +41,9 @@ def transport_for(api: "FakeAPI") -> httpx2.MockTransport:
         request["betas"] = http_request.headers.get("anthropic-beta", "").replace(",", " ").split()
         if path.endswith("count_tokens"):
             return httpx2.Response(200, json=api.count_tokens(**request))
+        request["extra_headers"] = {
+            "anthropic-version": http_request.headers.get("anthropic-version")
+        }
         if not request.get("stream"):
             return httpx2.Response(200, json=api.create(**request))
         stream = _EventStream(api.stream(**request))

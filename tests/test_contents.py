@@ -1,0 +1,472 @@
+"""What a block may hold: by `check` and `repair`, in a `Conversation`, and from an error."""
+
+import base64
+import io
+import json
+from decimal import Decimal
+
+import pypdf
+import pytest
+from conftest import shared
+from helpers import (
+    BETA,
+    BINDING,
+    HAIKU,
+    PLAIN,
+    SYSTEM,
+    advice,
+    assistant,
+    call,
+    conversation,
+    declared,
+    holds,
+    kinds,
+    request,
+    response,
+    result,
+    roles,
+    send,
+    step,
+    text,
+    thinking,
+    tool,
+    use,
+    user,
+)
+
+from advisor_fsm import (
+    Advisor,
+    ConfigError,
+    Conversation,
+    Governor,
+    InvalidInput,
+    InvalidTransition,
+    RepairError,
+    SnapshotError,
+    State,
+    check,
+    repair,
+    trim,
+)
+from advisor_fsm.sdk import run
+from advisor_fsm.testing import FakeAPI, FakeAPIError, Reply
+from advisor_fsm.testing.pictures import picture
+from advisor_fsm.wire import media
+
+GO = user("Go.")
+
+
+def encoded(kind, label, data):
+    source = {"type": "base64", "media_type": label, "data": base64.b64encode(data).decode()}
+    return {"type": kind, "source": source}
+
+
+def pdf(pages, padding=0):
+    writer, file = pypdf.PdfWriter(), io.BytesIO()
+    for _ in range(pages):
+        writer.add_blank_page(72, 72)
+    writer.add_metadata({"/Padding": "x" * padding})
+    writer.write(file)
+    return encoded("document", "application/pdf", file.getvalue())
+
+
+def padded(size):
+    return encoded(
+        "image", "image/png", base64.b64decode(picture()["source"]["data"]) + bytes(size)
+    )
+
+
+def errors(sent, **options):
+    return [each.rule for each in check(sent, True, **options) if each.severity == "error"]
+
+
+def images_in(sent):
+    return json.dumps(sent).count('"type": "image"')
+
+
+def reported():
+    fillings = {
+        "@BIG_PNG@": padded(8_000_000)["source"]["data"],
+        "@PDF_101@": pdf(101)["source"]["data"],
+    }
+    for path in sorted(shared("reported").glob("*.json")):
+        saved = path.read_text("utf-8")
+        for mark, filling in fillings.items():
+            saved = saved.replace(mark, filling)
+        yield path.stem, json.loads(saved)
+
+
+def test_each_reported_fault_is_predicted_or_cured_with_nothing_lost():
+    for name, case in reported():
+        sent, is_refused = case["request"], case["api"] == "rejects"
+        assert bool(errors(sent)) == (is_refused and case["visible_in_request"]), name
+        if errors(sent):
+            with pytest.raises(FakeAPIError):
+                FakeAPI().create(**sent)
+        if name == "prompt-too-long":
+            with pytest.raises(RepairError, match=r"trim.*rewind"):
+                repair(sent, case["api_error"])
+        elif is_refused:
+            mended = repair(sent, case["api_error"])
+            assert (errors(mended.request), mended.uncured) == ([], None), name
+            assert all(holds(mended.request, words) for words in case["must_keep"]), name
+            assert images_in(mended.request) == (name == "image-wrong-media-type"), name
+
+
+JPEG = b"\xff\xd8" + (b"\xff\xe1\xff\xff" + bytes(65533)) * 3 + b"\xff\xc0\0\x11\x08\0\x07\0\x09"
+WEBP = b"RIFF\0\0\0\0WEBPVP8X\n\0\0\0\0\0\0\0\x08\0\0\x06\0\0"
+
+
+@pytest.mark.parametrize(
+    ("data", "kind"),
+    [
+        (JPEG + bytes(30), "jpeg"),
+        (b"GIF89a\x09\0\x07\0" + bytes(30), "gif"),
+        (WEBP + bytes(30), "webp"),
+    ],
+    ids=["jpeg", "gif", "webp"],
+)
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes])
+def test_a_header_is_read_in_each_format_and_only_once(data, kind, encode, monkeypatch):
+    image = {"type": "image", "source": {"type": "base64", "data": encode(data).decode()}}
+    assert media.image_of(image) == (f"image/{kind}", 9, 7)
+    monkeypatch.setattr(media, "_decoded", None)
+    assert media.image_of(json.loads(json.dumps(image))).side == 9
+
+
+@pytest.mark.parametrize(
+    ("images", "model", "kept"),
+    [
+        ([picture(2001, 1)] * 20, PLAIN, 20),
+        ([picture(2001, 1), *[picture()] * 30], PLAIN, 30),
+        ([*[picture()] * 30, picture(2001, 1)], PLAIN, 30),
+        ([picture(2001, 1)] * 22, PLAIN, 20),
+        ([picture()] * 103, HAIKU, 100),
+        ([picture()] * 601, PLAIN, 600),
+    ],
+)
+def test_the_fewest_images_are_left_out(images, model, kept):
+    assert images_in(repair(request(user(*images), model=model)).request) == kept
+
+
+def test_each_platform_has_its_limits_and_all_of_a_request_counts():
+    photo = {"model": PLAIN, "messages": [user(padded(4_500_000))]}
+    assert (errors(photo), errors(photo, platform="vertex")) == ([], ["unusable-image"])
+    album = {"model": PLAIN, "messages": [user(*[padded(3_000_000)] * 6)]}
+    assert images_in(repair(album, platform="bedrock").request) == 5
+    bulk = "x" * 2**25
+    for sent in (
+        request(GO, assistant(use(input={"a": bulk})), user(result())),
+        request(GO, assistant(call(), advice(type="advisor_result", text=bulk), "A."), GO),
+        request(GO, tools=[tool("read") | {"description": bulk}]),
+    ):
+        assert (errors(sent), errors(sent, platform="aws")) == ([], ["too-large"])
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        request({"role": "user", "content": "a\ud83c"}),
+        request(GO, assistant(use(input={"a\ud83c": 1})), user(result())),
+        request(GO, assistant(use()), user(result(content=[text("a\ud83c")]))),
+        request(GO, assistant(thinking() | {"thinking": "\udc00"}, "A."), GO),
+        request(GO, system="a\ud83c"),
+        request(GO, tools=[tool("read") | {"description": "a\ud83c"}]),
+    ],
+)
+def test_a_lone_surrogate_is_found_anywhere(sent):
+    assert errors(sent) == ["lone-surrogate"]
+    assert "\ufffd" in json.dumps(repair(sent).request, ensure_ascii=False)
+
+
+def test_the_api_version_is_judged_only_where_it_is_known():
+    sent = request(user(text() | {"citations": []}), temperature=0)
+    assert errors(sent) == errors(sent, api_version="2023-06-01") == []
+    assert errors(sent, api_version="2026-10-21") == ["api-version"]
+    with pytest.raises(Exception, match="temperature: Extra inputs"):
+        FakeAPI().client().messages.create(
+            model=PLAIN, max_tokens=9, messages=[GO], extra_body={"temperature": 0}
+        )
+    assert conversation().next_request_bytes().headers["anthropic-version"] == "2026-10-21"
+    with pytest.raises(ConfigError, match="no temperature"):
+        conversation(temperature=0).next_request_bytes()
+    older = conversation(temperature=0, extra_headers={"anthropic-version": "2023-06-01"})
+    assert older.next_request_bytes().headers["anthropic-version"] == "2023-06-01"
+
+
+@pytest.mark.parametrize(
+    ("model", "kind", "mended"),
+    [
+        (HAIKU, "adaptive", {"type": "enabled", "budget_tokens": 2048}),
+        ("claude-fable-5", "disabled", None),
+        (PLAIN, "between_tools", {"type": "adaptive"}),
+        ("claude-sonnet-5-5", "between_tools", {"type": "between_tools"}),
+        (BINDING, "disabled", {"type": "disabled"}),
+    ],
+)
+def test_each_model_gets_a_type_of_thinking_that_it_takes(model, kind, mended):
+    sent = request(GO, model=model, max_tokens=4096, tools=[], thinking={"type": kind})
+    assert repair(sent).request.get("thinking") == mended
+
+
+def test_a_fallback_has_its_own_thinking():
+    sent = request(GO, thinking={"type": "adaptive"}, fallbacks=[{"model": HAIKU}])
+    mended = repair(sent).request
+    assert (errors(sent), mended["thinking"]) == (["thinking-mode"], {"type": "adaptive"})
+    assert mended["fallbacks"] == [{"model": HAIKU, "thinking": {"type": "disabled"}}]
+
+
+CUT = encoded("image", "image/png", base64.b64decode(picture()["source"]["data"])[:36])
+SEARCH = [
+    call("srvtoolu_9", "web_search"),
+    {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_9", "content": [{"url": "a"}]},
+]
+CITED = text("Cited.") | {"citations": [{"type": "web_search_result_location", "url": "a"}]}
+HIDDEN = {
+    "Could not process image": ([user(picture(), CUT, "Go.")], CUT["source"]["data"] + '"'),
+    "messages.0.content.2.image.source.base64.data: The file format is invalid or unsupported": (
+        [user(picture()), user("And.", picture(9))],
+        picture(9)["source"]["data"],
+    ),
+    "image exceeds 1 MB maximum: 2000 bytes > 1000 bytes": (
+        [user(picture(), padded(1500))],
+        "AAAA" * 99,
+    ),
+    "A maximum of 100 PDF pages may be provided.": (
+        [user(picture(), pdf(60, 1), pdf(60))],
+        pdf(60, 1)["source"]["data"],
+    ),
+    "messages.1.content.0.text.novel: Extra inputs are not permitted": (
+        [user(picture()), assistant(text() | {"novel": 1}), GO],
+        "novel",
+    ),
+    "each thinking block must contain thinking": (
+        [user(picture()), assistant(thinking("empty") | {"thinking": ""}, "A."), GO],
+        "empty",
+    ),
+    "Invalid `data` in `redacted_thinking` block": (
+        [user(picture()), assistant({"type": "redacted_thinking", "data": "other"}, "A."), GO],
+        "other",
+    ),
+    "Invalid `encrypted_content` in `search_result` block": (
+        [user(picture()), assistant(*SEARCH, CITED), GO],
+        "web_search",
+    ),
+    "tools[1]: unknown variant `advisor_20260301`": ([user(picture())], "advisor"),
+    "the advisor tool is not available": (
+        [user(picture()), assistant(call(), advice(), "A.", call("srvtoolu_2"))],
+        "advisor_",
+    ),
+    "Container container_1 has expired.": ([user(picture())], "container_1"),
+    "temperature: Extra inputs are not permitted": ([user(picture())], "temperature"),
+    "tools.0.custom.novel: Extra inputs are not permitted": ([user(picture())], "novel"),
+}
+WORDINGS = [
+    lambda words: FakeAPIError(400, words),
+    lambda words: words.replace("`", ""),
+    lambda words: {"error": {"message": "Provider error", "metadata": {"raw": json.dumps(words)}}},
+]
+
+
+@pytest.mark.parametrize("reword", WORDINGS)
+@pytest.mark.parametrize("words", HIDDEN)
+def test_what_only_the_error_shows_is_cured_by_every_way_in_and_stays_cured(words, reword):
+    (messages, culprit), error = HIDDEN[words], reword(words)
+    sent = request(*messages, container="container_1", temperature=0, betas=[BETA])
+    if words.startswith("tools.0"):
+        sent["tools"][0] |= {"novel": 1}
+    send(chat := Conversation.from_request(sent))
+    first = (governor := Governor()).start(sent)
+    assert (chat.fail(error), first.fail(error)) == (True, True)
+    second = governor.start(sent, first)
+    second.receive(response("Done.", more := use("toolu_5"), stop="tool_use"))
+    later = [*messages, assistant("Done.", more), user(result("toolu_5"))]
+    cured = [repair(sent, error).request, step(chat, "Done."), second.request]
+    chat.add_user("More.")
+    for each in (*cured, send(chat), governor.start(sent | {"messages": later}).request):
+        assert (culprit in json.dumps(each), errors(each)) == (False, [])
+        assert holds(each, picture()["source"]["data"])
+
+
+@pytest.mark.parametrize("words", ["inference_geo: Extra inputs are not permitted", "Novel."])
+def test_an_error_that_is_not_cured_says_so(words):
+    with pytest.raises(RepairError, match="not cured"):
+        repair(request(GO, inference_geo="us"), words)
+    assert "not cured" in repair(request(user(result()), inference_geo="us"), words).uncured
+
+
+def test_a_conversation_corrects_what_it_can_and_refuses_what_it_cannot():
+    as_url = picture()
+    as_url["source"]["data"] = "data:image/png;base64," + as_url["source"]["data"]
+    chat = conversation(prompt=[picture(label="image/jpg"), as_url, text() | {"index": 0}])
+    odd = [{"type": "compaction", "content": ""}, {"type": "thinking", "thinking": "Unsigned."}]
+    step(chat, *odd, use(name="n" * 201), stop="tool_use")
+    reference = {"type": "tool_reference", "tool_name": "read"}
+    for content in (
+        [picture(8001, 1)],
+        [encoded("image", "image/png", b"II*\0")],
+        [reference, text()],
+    ):
+        with pytest.raises(InvalidInput, match=r"8001 by 1|image/tiff|nothing else"):
+            chat.add_tool_result("toolu_1", content)
+    chat.add_tool_result("toolu_1", [picture()], is_error=True)
+    assert (images_in(sent := send(chat)), holds(sent, "The tool failed")) == (3, True)
+    assert holds(chat.transcript, "n" * 201)
+
+
+@pytest.mark.parametrize("model", [PLAIN, BINDING])
+def test_a_later_image_outlaws_an_earlier_one_and_never_itself(model):
+    api, chat = FakeAPI(lambda _: Reply("think", "say")), conversation(model, prompt=None)
+    for image in (picture(2001, 1), *[picture()] * 22, picture(2002, 1)):
+        chat.add_user([image])
+        chat.receive(api.create(**chat.next_request()))
+        assert holds(api.requests[-1]["messages"][-1], image["source"]["data"])
+    assert [images_in(each) for each in api.requests[19:]] == [20, 20, 21, 22, 20]
+    assert images_in(chat.transcript) == 24
+
+
+def test_no_lone_surrogate_gets_into_a_conversation():
+    def read():
+        raise OSError("No file a\udc80.")
+
+    chat = conversation()
+    document = {"type": "document", "source": {"type": "text", "data": "\ud83c"}}
+    for move, content in (
+        ("add_instruction", "\ud83c"),
+        ("replace_history", "\ud83c"),
+        ("add_user", [document]),
+    ):
+        with pytest.raises(InvalidInput, match="surrogate"):
+            getattr(chat, move)(content)
+    with pytest.raises(ConfigError, match="half of a character"):
+        conversation(system="\ud83c")
+    assert run(chat, FakeAPI([Reply("call")]).client(), {"read": read})
+
+
+def test_a_snapshot_with_what_is_now_refused_opens_and_is_corrected():
+    saved = conversation("claude-fable-5", prompt=[picture(), text()], advisor=None).to_dict()
+    saved["settings"]["params"]["thinking"] = {"type": "disabled"}
+    saved["settings"]["instructions"] = ["a\ud83c"]
+    saved["transcript"][0]["content"][0]["source"]["media_type"] = "image/gif"
+    assert images_in(send(Conversation.from_dict(saved))) == 1
+
+
+def test_a_snapshot_with_an_emptied_message_is_refused():
+    step(chat := conversation(), "A.")
+    (saved := chat.to_dict())["transcript"][-1]["content"] = []
+    with pytest.raises(SnapshotError, match="empty"):
+        Conversation.from_dict(saved)
+
+
+def test_a_cut_renumbers_or_drops_each_citation():
+    def document(words):
+        return {"type": "document", "source": {"type": "text", "data": words}}
+
+    cites = [{"type": "char_location", "document_index": index} for index in (0, 1)]
+    answer = assistant(CITED, text() | {"citations": cites})
+    history = [user(document("a")), assistant(*SEARCH, "A."), user(document("b")), answer, GO]
+    assert trim(history, max_messages=3)[1] == assistant(
+        "Cited.", text() | {"citations": cites[:1]}
+    )
+
+
+def test_an_attachment_has_its_real_weight():
+    history = [user(padded(3_000_000), pdf(10, 2_000_000)), assistant("A."), GO]
+    assert [len(trim(history, max_tokens=limit)) for limit in (31_000, 29_000)] == [3, 1]
+
+
+def test_trim_keeps_the_summary_and_the_switches_in_force():
+    summary = {"type": "compaction", "content": "Postgres."}
+    history = [GO, assistant(summary, "A."), *[GO, assistant("A.")] * 5, GO]
+    assert trim(history, max_messages=4) == [assistant(summary), *history[-3:]]
+    chat = conversation(BINDING, tools=[tool("read"), tool("write")])
+    step(chat, "A.")
+    chat.replace_history("Postgres.")
+    chat.remove_tools("write")
+    for number in range(40):
+        (chat.disable_advisor if number % 2 else chat.enable_advisor)()
+        chat.add_user("Go.")
+        step(chat, "A.")
+        chat.trim(max_messages=8)
+        assert len(chat.messages) <= 8
+    assert (holds(chat.messages, "Postgres."), holds(chat.messages, "write is switched off")) == (
+        True,
+        True,
+    )
+
+
+@pytest.mark.parametrize("model", [PLAIN, BINDING])
+def test_compact_is_a_move_of_the_users(model):
+    api, chat = (
+        FakeAPI(lambda _: Reply("think", "consult", "say")),
+        conversation(model, 1, max_calls=1),
+    )
+    with pytest.raises(InvalidTransition):
+        chat.compact()
+    run(chat, api.client())
+    chat.compact("Keep the names.")
+    chat.add_user("Verbatim.")
+    chat = Conversation.from_dict(chat.to_dict())
+    run(chat, api.client())
+    _, asked, after = api.requests
+    assert (asked["compaction"]["instructions"], roles(asked)[-1]) == (
+        "Keep the names.",
+        "assistant",
+    )
+    assert (kinds(after)[:2], after["messages"][1]["content"]) == (
+        ["compaction", "text"],
+        "Verbatim.",
+    )
+    assert "compact-2026-09-04" in set(asked["betas"]) & set(after["betas"])
+    chat.compact()
+    run(chat, api.client())
+    assert (chat.state, kinds(chat.messages), api.advisor_calls) == (
+        State.BUDGET_EXHAUSTED,
+        ["compaction"],
+        1,
+    )
+
+
+def test_a_compaction_that_fails_leaves_the_history():
+    step(chat := conversation(), "A.")
+    before = chat.messages
+    chat.compact()
+    step(chat, {"type": "compaction", "content": None}, stop="max_tokens")
+    assert (chat.state, chat.messages) == (State.IDLE, before)
+
+
+def test_a_container_can_be_dropped():
+    step(chat := conversation(), "A.", container={"id": "container_1"})
+    for overrides in ({"container": None}, {}):
+        chat.add_user("More.")
+        assert "container" not in send(chat, **overrides)
+        chat.receive(response("A."))
+
+
+def test_declined_advice_is_billed_and_is_no_advice():
+    api, chat = (
+        FakeAPI([Reply("consult:declined", "say")]),
+        conversation(advisor=Advisor(SYSTEM), max_calls=1),
+    )
+    run(chat, api.client())
+    (declined,) = chat.consultations
+    assert (declined.status, declined.advice, declined.cost > 0) == ("declined", None, True)
+    chat.add_user("More.")
+    assert (declared(sent := send(chat)), holds(sent, "Simulated advice")) == (None, False)
+
+
+@pytest.mark.parametrize(("category", "cost"), [("bio", Decimal("0.003")), ("cyber", 0)])
+def test_only_some_refusals_are_billed(category, cost):
+    refused = {"type": "message", "model": PLAIN, "input_tokens": 1000, "output_tokens": 0}
+    step(chat := conversation(), stop="refusal", usage=refused, stop_details={"category": category})
+    assert chat.usage.cost == cost
+    hop = {"type": "fallback", "from": {"model": PLAIN}, "trigger": {"category": category}}
+    usage = {"iterations": [refused, {"type": "fallback_message", "model": SYSTEM}]}
+    step(chat := conversation(), hop, "A.", usage=usage)
+    assert chat.usage.cost == cost
+
+
+def test_no_thinking_parameter_is_adaptive_on_a_binding_model():
+    sent = request(user(result()), assistant(thinking(), "A."), GO, model=BINDING, tools=[])
+    governed = Governor().start(sent).request
+    assert (governed["thinking"]["type"], "thinking" in kinds(governed)) == ("adaptive", True)
