@@ -59,7 +59,7 @@ def advisor_from_claude_code(
     name = flag or next((each["advisorModel"] for each in files if each.get("advisorModel")), None)
     if not name or name == "off":
         return None
-    if "claude" not in (model := _resolve(name)):
+    if name == "haiku" or "claude" not in (model := _resolve(name)):
         raise ConfigError(f"The advisor {name!r} is not a model id or one of {_FAMILIES}.")
     main, advisor = lookup(_resolve(executor)), lookup(model)
     if flag and not accepts(lookup("claude-haiku-4-5"), advisor):
