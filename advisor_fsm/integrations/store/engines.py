@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import threading
 from collections.abc import Generator
 from contextlib import suppress
 from math import ceil
@@ -10,7 +11,7 @@ from typing import Any
 from weakref import WeakSet
 
 from sqlalchemy import URL, Engine, QueuePool, create_engine, event, make_url
-from sqlalchemy.exc import ArgumentError
+from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from ...errors import ConfigError
 
@@ -51,12 +52,28 @@ def read_url(text: Any) -> URL:
     return URL.create(driver, database=path if path == IN_MEMORY else os.path.abspath(path))
 
 
+class _FairPool(QueuePool):
+    """A thread that has just used the connection waits behind those that are asking for it."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._turnstile = threading.Lock()
+
+    def connect(self) -> Any:
+        if not self._turnstile.acquire(timeout=self.timeout()):
+            raise SQLAlchemyError("its connection is busy")
+        try:
+            return super().connect()
+        finally:
+            self._turnstile.release()
+
+
 def sqlite_engine(url: URL, timeout: float) -> Engine:
     # It has one writer at a time, so threads do better to queue for one connection.
     engine = create_engine(
         url,
         paramstyle="named",
-        poolclass=QueuePool,
+        poolclass=_FairPool,
         pool_size=1,
         max_overflow=0,
         pool_timeout=timeout,
