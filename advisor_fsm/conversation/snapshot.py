@@ -28,7 +28,10 @@ from .head import Head
 from .secrets import public_params, without_tokens
 from .settings import Settings, read_params, read_tools
 
-_MENDED_LATER = "prefill-whitespace cache-limit cache-order unknown-reference too-large"
+_MENDED_LATER = {
+    *("prefill-whitespace", "cache-limit", "cache-order", "unknown-reference", "too-large"),
+    *("many-images", "large-among-many", "heavy-attachments"),
+}
 _EDGES = {f"{e.source} {e.move} {e.dest}": e for e in tables.CONVERSATION.edges.values()}
 
 
@@ -155,14 +158,15 @@ def _load_history(facts: Facts, messages: list[Any], notes: list[int]) -> None:
         messages[index] = Note(messages[index])
     problems = history_faults({}, messages, facts.settings.platform)
     for problem in (*problems, *history_faults({}, facts.held)):
-        if problem.rule not in CORRECTED and problem.rule not in _MENDED_LATER.split():
+        if problem.rule not in CORRECTED | _MENDED_LATER:
             raise ValueError(problem)
     if not all(each.get("content") or is_directive(each) for each in messages):
         raise ValueError("a message is empty")
     if not all(is_directive(each) or "content" in each for each in facts.transcript):
         raise ValueError("an entry of its transcript is empty")
     facts.history.replace(messages)
-    correct(facts, problems)  # An earlier release let these through.
+    # An earlier release let these through.
+    correct(facts, [problem for problem in problems if problem.rule not in _MENDED_LATER])
     responses = (each for each in facts.transcript if each.get("id") and each.get("stop_reason"))
     facts.responses = {entry["id"]: entry["content"] for entry in responses}
 
