@@ -281,7 +281,7 @@ class Conversation(Core):
         """Take back the last user input or round of results, and all after it. The spend stays.
 
         Returns:
-            The content that was taken back.
+            The content that was taken back. If that was `compact`, its instructions.
 
         Raises:
             InvalidTransition: A request is in flight, or there is no input to take back.

@@ -1,4 +1,4 @@
-"""Taking back the host's last input: held text, this round's results, or a message."""
+"""Taking back the host's last input: held text, this round's results, a compaction or a message."""
 
 from typing import Any
 
@@ -15,15 +15,22 @@ _STAYS = {tables.READY: Outcome.ANSWER_DUE, tables.PAUSED: Outcome.PAUSE}
 
 
 def can_rewind(facts: Facts) -> bool:
-    return bool(facts.held or facts.results) or _last_input(facts.history) is not None
+    is_waiting = bool(facts.held or facts.results or facts.compaction)
+    return is_waiting or _last_input(facts.history) is not None
 
 
 def rewind(facts: Facts) -> Any:
     index = _last_input(facts.history)
+    taken: Any
     # Straight after a failure, the input to take back is the one that was sent.
-    if facts.held and not (facts.has_just_failed and index is not None):
+    if facts.compaction and (facts.has_just_failed or not facts.held):
+        facts.move("rewind", facts.ending())
+        taken, facts.compaction = facts.compaction.get("instructions"), None
+        facts.record("Took back the request for a summary.")
+    elif facts.held and not (facts.has_just_failed and index is not None):
         outcome = _STAYS.get(facts.state, Outcome.TOOLS_OWED)
-        outcome = facts.ending(held=facts.held[1:]) if facts.stage == "over" else outcome
+        is_over = facts.stage == "over" and not facts.compaction
+        outcome = facts.ending(held=facts.held[1:]) if is_over else outcome
         facts.move("rewind", outcome)
         taken = facts.held.pop()["content"]
         facts.record("Took back input that was held.")
@@ -62,7 +69,7 @@ def _take_back_message(facts: Facts, index: int) -> Any:
         outcome = facts.ending()
 
     facts.move("rewind", outcome)
-    facts.history, facts.plan, facts.compaction = history, None, None
+    facts.history, facts.plan = history, None
     facts.cut = facts.cut and evolve(facts.cut, start=min(facts.cut.start, len(kept)))
     facts.stop_reason = "tool_use" if history.cursor.owed else None
     facts.record(f"Took back the last input, and {len(messages) - index - 1} message(s) after it.")

@@ -196,7 +196,10 @@ class Referee(Judge):
 
     def rewind(self) -> None:
         taken = json.dumps(self.chat.rewind())
-        self.require("<" in taken, "rewind returned something that the host never gave.")
+        was_compaction = taken == "null" and self.saved["compaction"]
+        self.require(
+            "<" in taken or was_compaction, "rewind returned something that the host never gave."
+        )
         left = json.dumps(_history(self.chat.to_dict()))
         self.undelivered = frozenset(mark for mark in self.undelivered if mark not in taken)
         answers_gone = {text for text in self.must_stay if text[0] != "<" and text not in left}
