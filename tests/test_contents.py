@@ -470,3 +470,76 @@ def test_no_thinking_parameter_is_adaptive_on_a_binding_model():
     sent = request(user(result()), assistant(thinking(), "A."), GO, model=BINDING, tools=[])
     governed = Governor().start(sent).request
     assert (governed["thinking"]["type"], "thinking" in kinds(governed)) == ("adaptive", True)
+
+
+DAMAGED = "Could not process image"
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        f"messages.0.content.2.image.source.base64.data: {DAMAGED}. See the documentation.",
+        f"Model Group=pdf-reader: messages[0].content[2]: {DAMAGED}",
+        {"Message": f"messages.0.content.2: {DAMAGED}"},
+        {"errors": [{"message": f"messages.0.content.2: {DAMAGED}"}]},
+    ],
+)
+def test_an_error_about_one_image_takes_that_image_alone(error):
+    mended = repair(request(user(pdf(1), picture(2, 2), picture(3, 3))), error).request
+    assert [b["type"] for b in mended["messages"][0]["content"]] == ["document", "image", "text"]
+
+
+@pytest.mark.parametrize("path", ["[0].tool_result.content[1]", ".0.content.1"])
+def test_a_position_inside_a_result_is_used_however_it_is_spelt(path):
+    shots = result("a") | {"content": [picture(side, 1) for side in (1, 2, 3)]}
+    asked = request(GO, assistant(use("a")), user(shots))
+    mended = repair(asked, f"messages.2.content{path}.image.source: {DAMAGED}").request
+    parts = mended["messages"][2]["content"][0]["content"]
+    assert [part["type"] for part in parts] == ["image", "text", "image"]
+
+
+def test_citations_follow_documents_that_change_places():
+    first, second = ({"type": "document", "source": {"type": "text", "data": d}} for d in "AB")
+    cited = text("A.") | {"citations": [{"type": "char_location", "document_index": 0}]}
+    late = user(first, result("a") | {"content": [second]})
+    mended = repair([GO, assistant(use("a")), late, assistant(cited), GO]).request
+    assert mended[3]["content"][0]["citations"][0]["document_index"] == 1
+
+
+def test_what_only_a_stray_field_says_is_kept():
+    streamed = use("a") | {"input": {}, "partial_json": '{"path": "x"}'}
+    output = {"type": "tool_result", "tool_use_id": "a", "text": "14"}
+    mended = repair([user(picture() | {"text": "A cat."}), assistant(streamed), user(output)])
+    assert [each["content"] for each in mended.request] == [
+        [picture(), text("A cat.")],
+        [use("a") | {"input": {"path": "x"}}],
+        [{"type": "tool_result", "tool_use_id": "a", "content": [text("14")]}],
+    ]
+
+
+def with_data(data):
+    return picture() | {"source": picture()["source"] | {"data": data}}
+
+
+@pytest.mark.parametrize("data", ["shots/a.png", base64.b64encode(b"<html>404</html>").decode()])
+def test_a_path_or_a_web_page_is_no_image(data):
+    assert [each.rule for each in check([user(with_data(data))])] == ["unusable-image"]
+    with pytest.raises(InvalidInput, match="an image is"):
+        conversation().add_user([with_data(data)])
+
+
+def test_base64_that_went_through_str_is_corrected():
+    slip = with_data(str(picture()["source"]["data"].encode()))
+    assert repair([user(slip)]).request == [user(picture())]
+
+
+def test_rewind_takes_back_a_refused_compaction_and_no_more():
+    chat, api = Conversation(PLAIN, 100), FakeAPI()
+    chat.add_user("Go.")
+    chat.receive(api.create(**chat.next_request()))
+    chat.compact("Briefly.")
+    chat.queue_user("Wait.")
+    assert (chat.rewind(), chat.state) == ("Wait.", State.READY)
+    chat.next_request()
+    assert not chat.fail("compaction: Extra inputs are not permitted")
+    assert (chat.rewind(), chat.state, len(chat.messages)) == ("Briefly.", State.IDLE, 2)

@@ -10,6 +10,7 @@ from conftest import shared
 from helpers import PLAIN, assistant, list_price, request, result, user
 from test_cli import lines
 
+from advisor_fsm.cli.formats import foreign_format
 from advisor_fsm.testing import FakeAPI, Reply
 
 ASKED = request(user("Go."), betas=["advisor-tool-2026-03-01"])
@@ -142,3 +143,9 @@ def test_a_closed_standard_output_gives_no_traceback():
         ["sh", "-c", '"$0" -m advisor_fsm models >&-', sys.executable], capture_output=True
     )
     assert (done.returncode, b"Traceback" in done.stderr) == (2, False)
+
+
+def test_a_plain_request_for_openai_is_named():
+    asked = {"model": "gpt-4o", "messages": [{"role": "system", "content": "Hi."}, user("Go.")]}
+    assert foreign_format(asked) == "OpenAI"
+    assert foreign_format(asked | {"messages": [user("Go.")]}) is None

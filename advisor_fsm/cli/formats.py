@@ -1,5 +1,6 @@
 """Telling what a JSON value is, in the API's formats and in those of other tools."""
 
+import re
 from typing import Any
 
 from ..wire.blocks import field
@@ -8,6 +9,7 @@ from ..wire.stream import EVENTS
 TRANSCRIPT = "line of a Claude Code transcript"
 _OF_CLAUDE_CODE = {"sessionId", "session_id", "parentUuid", "leafUuid", "snapshot", "modelUsage"}
 _OPENAI_PARTS = ("image_url", "input_text", "output_text", "input_image", "function_call")
+_OPENAI_MODEL = r"(openai/)?(gpt-|chatgpt|o\d)"
 _LANGCHAIN_TYPES = ("human", "ai", "AIMessageChunk", "constructor")
 
 
@@ -70,8 +72,15 @@ def _maker_of(value: dict[str, Any]) -> str | None:
         str(value.get("object")).startswith(("chat.completion", "response")),
         "choices" in value or value.get("tool_calls") or value.keys() >= {"model", "input"},
         value.get("role") in ("tool", "function", "developer"),
+        re.match(_OPENAI_MODEL, str(value.get("model"))) and _starts_with_system(value),
         any(kind in _OPENAI_PARTS for kind in types),
         isinstance(tools, list) and any(field(tool, "type") == "function" for tool in tools),
         field(value, "usage", "prompt_tokens") and not field(value, "usage", "input_tokens"),
     )
     return "OpenAI" if any(signs) else None
+
+
+def _starts_with_system(request: dict[str, Any]) -> bool:
+    """The model alone proves nothing, since gateways serve any model in Anthropic's format."""
+    messages = request.get("messages")
+    return isinstance(messages, list) and any(field(m, "role") == "system" for m in messages[:1])

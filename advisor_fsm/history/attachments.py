@@ -33,6 +33,8 @@ class Limits(NamedTuple):
             return None
         if not data:
             return "is empty"
+        if not found.media_type and not media.starts_as_base64(data):
+            return "is not base64"
         if (kind := found.media_type or image["source"].get("media_type")) not in media.IMAGE_TYPES:
             return f"is {str(kind)[:40]}, not JPEG, PNG, GIF or WebP"
         if found.side > media.MAX_SIDE:

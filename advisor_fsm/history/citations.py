@@ -1,7 +1,10 @@
 """Citations, which point at a search result by its URL, and at other sources by their number."""
 
+import json
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 
+from ..wire import media
 from ..wire.blocks import At, Block, Message, all_blocks, blocks_of, field, without
 from .edits import Messages, located, map_blocks
 
@@ -67,11 +70,18 @@ def following(before: Messages, after: Messages) -> list[Message]:
 
 
 def _moves(old: list[Block], new: list[Block]) -> dict[int, int]:
-    """For each source that stays, its old number and its new one. Edits cut the oldest."""
-    if len(old) == len(new):
-        return {number: number for number in range(len(old))}
-    moves, rest = {}, len(new)
+    """For each source that stays, its old number and its new one. Of twins, the newest stay."""
+    places, moves = defaultdict(list), {}
+    for number, block in enumerate(new):
+        places[_identity(block)].append(number)
     for number in reversed(range(len(old))):
-        if rest and field(old[number], "source") == field(new[rest - 1], "source"):
-            moves[number] = rest = rest - 1
+        if found := places[_identity(old[number])]:
+            moves[number] = found.pop()
+    if len(old) == len(new):  # None is gone, so the others were corrected where they stood.
+        rest = sorted(number for found in places.values() for number in found)
+        moves |= zip([n for n in range(len(old)) if n not in moves], rest, strict=True)
     return moves
+
+
+def _identity(block: Block) -> str:
+    return media.data_of(block) or json.dumps(block.get("source"), sort_keys=True, default=str)

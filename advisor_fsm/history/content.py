@@ -10,7 +10,7 @@ from typing import Any
 from .. import prompts
 from ..wire import blocks
 from ..wire.blocks import Block, Message, as_blocks, blocks_of, text_block, without
-from .edits import Messages, edit_blocks, map_blocks
+from .edits import Messages, edit_blocks
 
 MAX_NAME = 200
 _OWN_FIELDS = {
@@ -50,17 +50,39 @@ def stray_fields(kind: str, holder: Block) -> Collection[str]:
 
 
 def without_stray_fields(messages: Messages) -> list[Message]:
-    def change(block: Block, _: object = None) -> Block:
-        if block["type"] == "tool_result" and isinstance(parts := block.get("content"), list):
-            block = (
-                block if (kept := list(map(change, parts))) == parts else {**block, "content": kept}
-            )
-        return without(block, *stray) if (stray := stray_fields(block["type"], block)) else block
+    result = []
+    for message in messages:
+        if stray := stray_fields("message", message):
+            message = without(message, *stray)
+        result.append(_with_tidy_content(message))
+    return result
 
-    return [
-        without(each, *stray) if (stray := stray_fields("message", each)) else each
-        for each in map_blocks(messages, change)
-    ]
+
+def _with_tidy_content(holder: Block) -> Block:
+    if not isinstance(old := holder.get("content"), list):
+        return holder
+    new = [each for block in old for each in _tidied(block)]
+    return holder if new == old else {**holder, "content": new}
+
+
+def _tidied(block: Block) -> list[Block]:
+    """Without stray fields. What only such a field says is moved to where the model reads it."""
+    kind = block["type"]
+    block = _with_tidy_content(block) if kind == "tool_result" else block
+    if not (stray := stray_fields(kind, block)):
+        return [block]
+    rest = without(block, *stray)
+    if kind == "tool_use":
+        pieces = block.get("partial_json") or block.get("__json_buf")
+        return [{**rest, "input": _as_object(pieces)} if pieces and not rest["input"] else rest]
+    said = [block[name] for name in ("text", "content") if name in stray]
+    known = [each.get("text") for each in (rest, *as_blocks(rest.get("content")))]
+    texts = [text_block(each) for each in said if isinstance(each, str) and each.strip()]
+    if not (texts := [each for each in texts if each["text"] not in known]):
+        return [rest]
+    if kind == "tool_result":
+        return [{**rest, "content": [*blocks_of(rest), *texts]}]
+    return [rest] if kind in blocks.THINKING or kind.endswith("tool_use") else [rest, *texts]
 
 
 def without_field(value: Any, place: str, holder: str, name: str) -> Any:

@@ -12,7 +12,9 @@ from ..wire import blocks, media
 from ..wire.blocks import Block, Request, all_blocks, field
 
 Aim = Callable[[Request, str], list[str]]
-_POSITION = re.compile(r"messages[.\[](\d{1,6})\]?(?:\.content[.\[](\d{1,6})\]?(\S*))?")
+_POSITION = re.compile(r"messages\.(\d{1,6})(?:\.content\.(\d{1,6})(\S*))?")
+_KIND_IN_PATH = re.compile(r".*\.(image|pdf|document)\.source", re.IGNORECASE)
+_KIND_IN_WORDS = re.compile(r"(?<![\w=/-])(image|pdf|document)s?(?![\w/-])", re.IGNORECASE)
 _EXTRA_FIELD = re.compile(r"([\w.\-]{1,200}): Extra inputs are not permitted", re.IGNORECASE)
 _LIMITS: dict[str, Callable[[Block], int]] = {
     r"(\d{1,9}) pixels": lambda block: media.image_of(block).side,
@@ -23,7 +25,8 @@ _LIMITS: dict[str, Callable[[Block], int]] = {
 
 def at_attachments(request: Request, words: str) -> list[str]:
     """The fingerprints of the fewest attachments that are sure to include the one that is meant."""
-    is_pdf, is_url = re.search("pdf|document", words, re.IGNORECASE), "download" in words
+    kind = _KIND_IN_PATH.match(words.replace("\n", " ")) or _KIND_IN_WORDS.search(words)
+    is_pdf, is_url = kind and kind[1].lower() != "image", "unable to download" in words.lower()
     kinds = ["document"] if is_pdf else ["image", "document"] if is_url else ["image"]
 
     def candidates(content: list[Block]) -> list[Block]:
@@ -60,7 +63,7 @@ def _places(request: Request, words: str) -> Iterator[list[Block]]:
     for message in (*merged, messages[index : index + 1]):
         content = list(all_blocks(message))
         named = content[int(position[2]) :][:1] if position[2] else []
-        if inner := re.match(r"\.tool_result\.content\.(\d{1,6})", position[3] or ""):
+        if inner := re.match(r"(?:\.tool_result)?\.content\.(\d{1,6})", position[3] or ""):
             yield [
                 part
                 for each in named

@@ -33,7 +33,7 @@ class Refusal(NamedTuple):
             # The API's own body comes with an error status. A gateway's says nothing of that.
             kind = field(error, "error", "type")
             status: Any = 504 if kind == "timeout_error" else 400 if kind else None
-            return cls(status, _words_in(error))
+            return cls(status, _words_in(error) or str(error))
         response = getattr(error, "response", None)
         status = getattr(error, "status_code", None) or getattr(response, "status_code", None)
         text = _words_in(getattr(error, "body", None)) or error or ""
@@ -44,8 +44,8 @@ class Refusal(NamedTuple):
 
     @property
     def words(self) -> str:
-        """Gateways drop, escape and replace quotation marks, so none are kept."""
-        return _unquoted(self.text[:_LONGEST])
+        """Gateways change quotation marks, so none are kept, and some write `a.0` as `a[0]`."""
+        return re.sub(r"(?<=[\w\]])\[(\d+)\]", r".\1", _unquoted(self.text[:_LONGEST]))
 
     def rules_named(self) -> list[Rule]:
         words = self.words if self.status in ABOUT_THE_REQUEST else ""

@@ -23,10 +23,12 @@ _STARTS = {
     "image/tiff": rb"II\*\0|MM\0\*",
     "image/heif": rb"....ftyp",
     "image/svg+xml": rb"<svg|<\?xml",
+    "text/html": rb"(?i)\s*<(!doctype|html)",
     "application/pdf": rb"%PDF",
 }
 _ENDS = {"image/jpeg": b"\xff\xd9", "image/png": b"IEND", "image/gif": b";"}
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,")
+_BASE64 = re.compile(r"[\w+/=\s-]*", re.ASCII)
 _PATCH, _LARGEST_IMAGE, _PAGE = 28, 4_784, 3_000
 """An image has a token for each square of so many pixels, and is scaled down to so many tokens. A
 page of a PDF has about so many."""
@@ -51,8 +53,13 @@ def data_of(block: Block) -> str | None:
 
 
 def bare(data: str) -> str:
-    """Base64 without the start of a data URL, which other APIs take."""
+    """Base64 without the start of a data URL, or the marks that `str` puts around bytes."""
+    data = data[2:-1] if data.startswith("b'") and data.endswith("'") else data
     return data[found.end() :] if (found := _DATA_URL.match(data)) else data
+
+
+def starts_as_base64(data: str) -> bool:
+    return bool(_BASE64.fullmatch(bare(data)[:200]))
 
 
 def _once(read: Callable[[str], T]) -> Callable[[str], T]:
