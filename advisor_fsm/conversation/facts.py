@@ -190,7 +190,9 @@ class Facts:
 
     def request_size(self) -> int:
         assert self.flight
-        return request_size(self.flight.request, self.history.messages, self.ledger.context_tokens)
+        if known := self.ledger.context_tokens:
+            return request_size(self.flight.request, self.history.messages, known)
+        return request_size(self.flight.request, [], self.history.rough_size())
 
     def abandon(self) -> None:
         """Count the request of a subagent that is gone as lost."""

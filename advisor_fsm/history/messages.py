@@ -8,7 +8,7 @@ from attrs import Factory, define
 
 from ..wire.blocks import Message, blocks_of, reply_start
 from ..wire.frozen import MAX_DEPTH, FrozenDict, copy_fields, freeze
-from . import caching
+from . import caching, trimming
 from .cursor import Cursor
 
 encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -31,6 +31,8 @@ class History:
     _marked: list[int] = Factory(list)
     """The indexes of the messages that hold cache breakpoints."""
     _encoded: list[bytes] = Factory(list)
+    _measured: tuple[int, int] = (0, 0)
+    """How many messages have been measured, and their tokens."""
 
     def append(self, message: Message) -> None:
         messages = self.messages
@@ -51,14 +53,14 @@ class History:
         moved = self.messages[start:]
         del self.messages[start:], self._encoded[start:]
         self._marked = [index for index in self._marked if index < start]
-        self.cursor.role = ""
+        self.cursor.role, self._measured = "", (0, 0)
         for each in (message, *moved):
             self.append(each)
 
     def replace(self, messages: Iterable[Message]) -> None:
         """Start again from an edited history. This is the only step that reads all of it."""
         frozen = [frozen_message(message) for message in messages]
-        self.messages, self._marked, self._encoded = [], [], []
+        self.messages, self._marked, self._encoded, self._measured = [], [], [], (0, 0)
         self.cursor = Cursor(revision=self.cursor.revision + 1)
         for message in frozen:
             self.append(message)
@@ -82,5 +84,11 @@ class History:
         """Each message as JSON. None is encoded twice."""
         self._encoded += [encode(each).encode() for each in self.messages[len(self._encoded) :]]
         return self._encoded
+
+    def rough_size(self) -> int:
+        """A high estimate of its tokens. No message is measured twice."""
+        count, tokens = self._measured
+        self._measured = len(self.messages), tokens + trimming.rough_size(self.messages[count:])
+        return self._measured[1]
 
     copy = copy_fields
