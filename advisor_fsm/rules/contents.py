@@ -60,6 +60,8 @@ class Contents:
             if content.is_unsigned(block):
                 self.add("unsigned-thinking", at)
             self.unmeasured.append(block)
+        elif kind in ("server_tool_use", blocks.ADVISOR_RESULT):
+            self.unmeasured.append(block)
         elif kind != "tool_use":
             self._rare_block(block, at, role)
 
