@@ -225,3 +225,11 @@ def test_an_adopted_history_goes_on_under_any_budget(valid, budget, rewound):
         run(chat, api.client())
     assert api.refusals == []
     assert budget.max_calls is None or api.advisor_calls <= max(0, budget.max_calls - earlier)
+
+
+def test_a_subagent_may_spend_a_budget_that_was_raised_in_flight():
+    referee = Referee(Setup("claude-haiku-4-5", Advisor("claude-sonnet-4-6", 1), Budget(1)))
+    turn = [("add_user",), ("next_request",)]
+    raised = [("set_budget", Budget(2)), ("subagent",), ("answer", Reply("consult", "say"))]
+    assert all(map(referee.play, [*turn, *raised]))
+    assert referee.chat.usage.advisor_calls == 2

@@ -54,6 +54,8 @@ class Judge:
     advice_lost: int = 0
     """In responses of which nothing arrived. It counts against the ceiling all the same."""
     ceiling: float = inf
+    limit: float = inf
+    """The budget that the ceiling was worked out from."""
     was_refused: bool = False
     judged: int = 0
     """The requests that the last move built."""
@@ -87,6 +89,7 @@ class Judge:
         excess = self._max_uses() * (self.setup.reading.max_uses_per == "request")
         limit += self.advice_lost if excess else 0  # Only a response can show such a server.
         self.ceiling = limit + excess if self.advice <= limit else self.advice
+        self.limit = limit
 
     def _may_go_back(self, block: Json) -> bool:
         """Verbatim, or else as advice in text, a call that lost its caller, or text cut short."""

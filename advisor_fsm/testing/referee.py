@@ -190,6 +190,8 @@ class Referee(Judge):
         limit = self.chat.budget.max_calls
         is_within = limit is None or not api.advisor_calls or self.advice <= limit
         self.require(is_within, "Promise 4: a subagent passed the budget.")
+        if limit is None or limit > self.limit:  # It was raised since the last request was sent.
+            self.ceiling += api.advisor_calls
 
     def interrupt(self) -> None:
         self.chat.interrupt()
