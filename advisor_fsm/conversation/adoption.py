@@ -9,7 +9,6 @@ from ..history.cursor import Cursor
 from ..history.messages import frozen_message
 from ..machine.events import consultations_in, ended
 from ..machine.tables import State
-from ..rules import steps
 from ..rules.catalog import RULES, Problem
 from ..rules.check import check, errors_in
 from ..spend import estimates
@@ -38,8 +37,7 @@ def correct(facts: Facts, problems: list[Problem]) -> None:
     """Mend those of the problems that are among `CORRECTED`, and log each."""
     for name in sorted(CORRECTED.intersection(problem.rule for problem in problems)):
         rule, request = RULES[name], facts.settings.request() | {"messages": facts.history.messages}
-        subjects = [facts.settings.platform] * (rule.mend is steps.fit_attachments)
-        mended = rule.mend(request, *subjects)["messages"]
+        mended = rule.mend_on(facts.settings.platform, request)["messages"]
         facts.edit(lambda _: mended, f"{rule.repaired} [{name}]")  # noqa: B023 (called at once)
 
 

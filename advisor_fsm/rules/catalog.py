@@ -30,6 +30,11 @@ class Rule:
     subjects: tuple[str, ...] = ()
     """What `aim` has found. A rule that has them is the cure of one error."""
 
+    def mend_on(self, platform: str | None, request: Request) -> Request:
+        """Mend what `check` found. Only the limits on attachments depend on the platform."""
+        needs_platform = self.mend is steps.fit_attachments
+        return self.mend(request, platform) if needs_platform else self.mend(request)
+
     def apply(self, request: Request) -> Request:
         return self.mend(request, *self.subjects)
 

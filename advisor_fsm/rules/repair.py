@@ -14,7 +14,6 @@ from ..wire import blocks
 from ..wire.blocks import Request, all_blocks, without
 from ..wire.frozen import MAX_DEPTH, freeze_or, given, thaw
 from ..wire.models import traits_of
-from . import steps
 from .catalog import RULES, Problem
 from .check import errors_in, under_version
 from .refusal import Refusal
@@ -158,8 +157,7 @@ def _mend_each(
     for rule in RULES.values():
         if found := [problem for problem in problems if problem.rule == rule.name]:
             if rule.mend is not last_step:
-                subjects = [platform] * (rule.mend is steps.fit_attachments)
-                draft, last_step = rule.mend(draft, *subjects), rule.mend
+                draft, last_step = rule.mend_on(platform, draft), rule.mend
             changes += [Change(rule.name, p.path, rule.repaired) for p in found if rule.repaired]
     return draft
 
