@@ -5,12 +5,13 @@ import logging
 from . import prompts
 from .conversation import Conversation
 from .conversation.core import ToolCall
-from .conversation.shapes import EncodedRequest
+from .conversation.shapes import CreateParams, EncodedRequest
 from .diagrams import diagram
 from .errors import (
     AdvisorError,
     BudgetError,
     ConfigError,
+    IncompleteTurn,
     InvalidInput,
     InvalidTransition,
     ProtocolError,
@@ -20,6 +21,7 @@ from .errors import (
     StaleResponse,
     StepLimitError,
     StoreError,
+    Suspended,
 )
 from .governor import Governor
 from .governor.attempt import Attempt
@@ -50,9 +52,11 @@ __all__ = [
     "ConfigError",
     "Consultation",
     "Conversation",
+    "CreateParams",
     "EncodedRequest",
     "Event",
     "Governor",
+    "IncompleteTurn",
     "InvalidInput",
     "InvalidTransition",
     "Listener",
@@ -71,6 +75,7 @@ __all__ = [
     "StepLimitError",
     "Store",
     "StoreError",
+    "Suspended",
     "Tokens",
     "ToolCall",
     "Transition",

@@ -1,17 +1,14 @@
 """The library's errors. A caller's mistake and a misbehaving server raise different ones."""
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class AdvisorError(Exception):
-    """The base of every error here. One that refuses a move also says what is possible."""
+    """The base of every error here. One that refuses a move has the `state` and `allowed` moves."""
 
     state: str | None = None
     allowed: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        reason = super().__str__()
-        if self.state is None:
-            return reason
-        return f"{reason} (state: {self.state}; allowed moves: {', '.join(self.allowed)})"
 
 
 class ConfigError(AdvisorError, ValueError):
@@ -24,6 +21,12 @@ class InvalidInput(AdvisorError, ValueError):
 
 class InvalidTransition(AdvisorError):
     """The move is not legal now."""
+
+    def __str__(self) -> str:
+        reason = super().__str__()
+        if self.state is None:
+            return reason
+        return f"{reason} (state: {self.state}; allowed moves: {', '.join(self.allowed)})"
 
 
 class StaleResponse(InvalidTransition):
@@ -44,6 +47,24 @@ class RepairError(AdvisorError):
 
 class StepLimitError(AdvisorError):
     """`run` stopped at one of its limits. The conversation can go on."""
+
+
+class IncompleteTurn(AdvisorError):
+    """`run` has no whole answer: the model refused or was cut off, or the turn was interrupted.
+
+    Attributes:
+        stop_reason: The last response's, or None after `interrupt`.
+        text: As much of the answer as the conversation has kept.
+    """
+
+    stop_reason: str | None = None
+    text: str = ""
+
+
+class Suspended(AdvisorError):
+    """`run` waits for a decision on its `calls`, a list of `ToolCall`. It can be run again."""
+
+    calls: Sequence[Any] = ()
 
 
 class BudgetError(AdvisorError):

@@ -72,7 +72,7 @@ def test_every_field_of_the_advisor_is_sent():
         (lambda: Advisor(STRONG, max_uses=0), "1 or more"),
         (lambda: Advisor(STRONG, caching={"type": "forever"}), "ephemeral"),
         (lambda: Advisor(f"anthropic/{STRONG}"), f"use '{STRONG}'"),
-        (lambda: conversation(platform="bedrock"), "Claude Platform on AWS"),
+        (lambda: conversation(platform="bedrock"), "client_side=True"),
         (lambda: conversation("claude-sonnet-4-6@20260217"), "vertex"),
         (lambda: conversation(platform="moon"), "Use one of"),
         (lambda: conversation(tools=[tool("advisor")]), "Rename"),

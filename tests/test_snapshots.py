@@ -56,7 +56,7 @@ def test_a_stored_snapshot_opens_whole(state):
     chat = Conversation.from_dict(saved)
     assert (chat.state, chat.to_dict() | {"format": 1}) == (state, Including(saved))
     newer = stored(f"../format-2/{state.lower()}")
-    assert Conversation.from_dict(newer).to_dict() == newer
+    assert Conversation.from_dict(newer).to_dict() | {"format": 2} == Including(newer)
     assert holds(chat.messages, "Build a worker pool")
 
 
@@ -141,7 +141,7 @@ def test_an_oversized_result_can_be_saved_and_then_taken_back():
     ("damage", "cause"),
     [
         (lambda saved: saved.clear(), "not a snapshot"),
-        (lambda saved: saved.update(format=3), "Upgrade"),
+        (lambda saved: saved.update(format=99), "Upgrade"),
         (lambda saved: saved.update(state="READY"), "cannot be in READY"),
         (lambda saved: saved.update(novel=1), "novel"),
         (lambda saved: saved["ledger"].pop("advisor_calls"), "advisor_calls"),
@@ -172,3 +172,13 @@ def test_a_wrong_value_anywhere_gives_only_the_librarys_errors(state, wrong):
                 chat.next_request()
         container[key] = right
     assert refused > 50
+
+
+def test_a_consultation_in_flight_opens_whole():
+    saved = stored("../format-3/client_side")
+    chat = Conversation.from_dict(saved)
+    assert (chat.state, chat.advisor.client_side, chat.to_dict()) == (
+        State.AWAITING_ADVISOR,
+        True,
+        saved,
+    )

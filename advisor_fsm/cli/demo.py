@@ -50,7 +50,7 @@ def story(chat: Conversation) -> Iterator[Request]:
             if chat.state is State.AWAITING_ADVISOR and not typed:
                 chat.queue_user(INTERJECTION)
                 typed = True
-            yield request
+            yield dict(request)
             for call in chat.pending_tool_calls:
                 chat.add_tool_result(call.id, "class Pool: ...")
 

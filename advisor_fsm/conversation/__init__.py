@@ -1,7 +1,7 @@
 """The moves."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from ..errors import ConfigError, InvalidInput, InvalidTransition
@@ -12,12 +12,24 @@ from ..spend.account import LOCK, Claim
 from ..spend.budget import Budget, check_budget, tightest
 from ..wire import stream
 from ..wire.advisor import Advisor
-from ..wire.blocks import MAX_MESSAGES, Request
+from ..wire.blocks import MAX_MESSAGES, Message, Request, without
 from ..wire.frozen import given
-from . import adoption, building, changes, flights, inputs, rewinding, secrets, shapes, turns
+from . import (
+    adoption,
+    building,
+    changes,
+    flights,
+    forgetting,
+    inputs,
+    rewinding,
+    secrets,
+    shapes,
+    turns,
+)
 from .core import Core, move
 from .facts import Facts
-from .settings import Settings, read_params, read_tools
+from .settings import Settings, read_params, read_tools, runnables_in
+from .spelling import refuse_near_misses
 
 Content = str | Sequence[Any]
 
@@ -31,7 +43,7 @@ class Conversation(Core):
     Args:
         model: The executor, which is the model that answers.
         max_tokens: The limit on each of the executor's responses.
-        tools: Tool definitions, as dicts or SDK objects.
+        tools: Tool definitions, as dicts or SDK objects. `run` calls those that are runnable.
         advisor: The model that the executor may consult.
         budget: Limits on the consultations and the cost. By default there are none.
         platform: Where requests go, such as "bedrock". By default it is read from the model id.
@@ -56,6 +68,8 @@ class Conversation(Core):
         listener: Listener | None = None,
         **params: Any,
     ) -> None:
+        refuse_near_misses(params)
+        tools = list(tools) if isinstance(tools, Iterator) else tools
         own, declared = read_tools(tools)
         if advisor and declared:
             raise ConfigError("The advisor is given twice. Leave it out of tools.")
@@ -63,7 +77,8 @@ class Conversation(Core):
             raise ConfigError("max_tokens must be a whole number.")
         params = read_params({"model": model, "max_tokens": max_tokens, **params})
         settings = Settings(params, own, advisor or declared, budget or Budget(), platform=platform)
-        self._start(Facts(settings.checked(warn=True)).begin(State.IDLE), listener)
+        facts = Facts(settings.checked(warn=True)).begin(State.IDLE)
+        self._start(facts, listener, runnables_in(tools or ()))
 
     @classmethod
     def from_request(
@@ -90,7 +105,7 @@ class Conversation(Core):
             ConfigError: The request's settings cannot work.
         """
         facts = adoption.adopt(request, budget or Budget(), platform)
-        return cls.__new__(cls)._start(facts, listener)
+        return cls.__new__(cls)._start(facts, listener, runnables_in(request.get("tools") or ()))
 
     @move("add_user")
     def add_user(self, content: Content) -> None:
@@ -118,11 +133,12 @@ class Conversation(Core):
         turns.add_input(self._facts, "queue_user", inputs.user_input(content, self._facts.settings))
 
     @move("next_request")
-    def next_request(self, /, **overrides: Any) -> Request:
+    def next_request(self, /, **overrides: Any) -> shapes.CreateParams:
         """Build the next request, which is then in flight.
 
         Args:
-            **overrides: Parameters for this request alone.
+            **overrides: Parameters for this request alone. A client-side advisor's request takes
+                only `stream`, `betas` and those that a subagent inherits.
 
         Returns:
             The keywords for `client.beta.messages.create`.
@@ -132,7 +148,7 @@ class Conversation(Core):
             ConfigError: An override would edit the history or break a rule.
             BudgetError: `max_total_cost` is reached.
         """
-        request: Request = self._send(overrides, as_bytes=False)
+        request: shapes.CreateParams = self._send(overrides, as_bytes=False)
         return request
 
     @move("next_request")
@@ -242,8 +258,8 @@ class Conversation(Core):
         """
         facts = self._facts
         call = facts.history.cursor.owed.get(id) if isinstance(id, str) else None
-        if call is None or id in facts.results:
-            fault = "is not pending" if call is None else "has its result already"
+        if call is None or id in facts.results or facts.is_advisors(call):
+            fault = "has its result already" if id in facts.results else "is not pending"
             pending = [each.id for each in self.pending_tool_calls]
             raise InvalidInput(f"The call {id!r} {fault}. Results are owed for {pending}.")
         turns.add_result(facts, inputs.tool_result(call, content, is_error, facts.settings))
@@ -259,7 +275,8 @@ class Conversation(Core):
                 one.
 
         Returns:
-            Whether the cause has been cured, so that sending again is worthwhile at once.
+            Whether it is worthwhile to go on at once. That is so if the cause has been cured, or if
+            a client-side advisor failed, for which the executor gets an error result.
 
         Raises:
             InvalidTransition: No request is in flight.
@@ -272,23 +289,31 @@ class Conversation(Core):
     def interrupt(self) -> None:
         """Abandon the turn, as a Stop button does. Legal in every state.
 
-        Owed results become errors, open server calls are left out, and streamed text is kept.
+        Owed results become errors, open server calls are left out, and streamed text is kept. It is
+        safe from any thread while `run` or `arun` drives the conversation, and stops that at once.
         """
         flights.interrupt(self._facts)
+        if stop_run := self._stop_run:
+            self._stop_run = None
+            stop_run()
 
     @move("rewind")
-    def rewind(self) -> Any:
+    def rewind(self, turns: int | None = None) -> Any:
         """Take back the last user input or round of results, and all after it. The spend stays.
 
+        Args:
+            turns: Take back this many whole turns instead. Each user input begins one.
+
         Returns:
-            The content that was taken back. If that was `compact`, its instructions.
+            What was taken back: of several turns the first input, of `compact` its instructions.
 
         Raises:
             InvalidTransition: A request is in flight, or there is no input to take back.
+            InvalidInput: The history has fewer turns.
         """
         if "rewind" not in self.allowed:
             raise InvalidTransition("There is no input to take back.")
-        return rewinding.rewind(self._facts)
+        return rewinding.rewind(self._facts, turns)
 
     @move("compact")
     def compact(self, instructions: str | None = None) -> None:
@@ -307,19 +332,30 @@ class Conversation(Core):
         self._facts.compaction = given({"type": "summarize", "instructions": asked})
 
     @move("set_executor")
-    def set_executor(self, /, model: str, *, advisor: Advisor | None = None, **params: Any) -> None:
+    def set_executor(
+        self,
+        /,
+        model: str,
+        *,
+        advisor: Advisor | None = None,
+        platform: str | None = None,
+        **params: Any,
+    ) -> None:
         """Switch the executor, from the first request that may change it.
 
         Args:
             model: The new executor.
             advisor: A new advisor, if the present one cannot advise it.
+            platform: Where requests go from now on. A paused turn is then ended and asked to go on.
             **params: Parameters to replace. None unsets one.
 
         Raises:
             ConfigError: The API would refuse the new settings.
         """
-        params = self._facts.settings.with_params({**params, "model": model}).params
-        changes.change(self._facts, params=params, advisor=advisor or self.advisor, warn=True)
+        refuse_near_misses(params)
+        settings = self._facts.settings.with_params({**params, "model": model})
+        changed = given({"advisor": advisor, "platform": platform})
+        changes.change(self._facts, params=settings.params, warn=True, **changed)
 
     @move("set_advisor")
     def set_advisor(self, advisor: Advisor | None) -> None:
@@ -382,6 +418,7 @@ class Conversation(Core):
             ConfigError: A definition is malformed, or its name is taken.
         """
         changes.add_tools(self._facts, tools)
+        self._runnables = {**self._runnables, **runnables_in(tools)}
 
     @move("remove_tools")
     def remove_tools(self, *names: str) -> None:
@@ -394,6 +431,7 @@ class Conversation(Core):
             ConfigError: No tool has one of these names.
         """
         changes.remove_tools(self._facts, names)
+        self._runnables = without(self._runnables, *names)
 
     @move("add_instruction")
     def add_instruction(self, text: str) -> None:
@@ -439,6 +477,18 @@ class Conversation(Core):
         """
         changes.replace_history(self._facts, inputs.nonblank(summary, "A summary"))
 
+    @move("forget")
+    def forget(self) -> list[Message]:
+        """Drop what the history no longer holds from `transcript` and `consultations`, and `path`.
+
+        Call it after a trim or a summary, so that a long conversation stays small. `usage` stays.
+
+        Returns:
+            The entries of the transcript that were dropped, oldest first.
+        """
+        changes.change(self._facts)
+        return forgetting.forget(self._facts)
+
     def subagent(
         self, model: str, *, advisor: Advisor | bool | None = True, **settings: Any
     ) -> Self:
@@ -474,7 +524,10 @@ class Conversation(Core):
     def _send(self, overrides: Request, claim: Claim | None = None, *, as_bytes: bool) -> Any:
         if as_bytes:
             shapes.check_version(self._facts.settings.params, overrides)
-        request, history = self._build(overrides, claim), self._facts.outgoing()
+        request = self._build(overrides, claim)
+        if "messages" in request:  # A client-side advisor's.
+            return shapes.whole_as_bytes(request) if as_bytes else request
+        history = self._facts.outgoing()
         if as_bytes:
             return shapes.as_bytes(request, history.encoded())
         return request | {"messages": list(history.messages)}
@@ -485,6 +538,7 @@ class Conversation(Core):
         if may_be_too_long and len(self.messages) > MAX_MESSAGES:
             raise InvalidTransition(f"The history is over {MAX_MESSAGES:,} messages. Call trim.")
         if overrides:
+            refuse_near_misses(overrides)
             drops_container = overrides.get("container", "") is None
             building.check_overrides(facts, overrides := given(overrides))
             overrides |= {"container": None} if drops_container else {}

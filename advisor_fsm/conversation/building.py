@@ -17,8 +17,8 @@ from ..rules import steps
 from ..rules.params import doubts_force, why_no_force
 from ..wire import blocks
 from ..wire.blocks import ADVISOR, Block, Message, Request, field, text_block, user_message
-from ..wire.frozen import freeze
-from . import turns
+from ..wire.frozen import freeze, given
+from . import consulting, turns
 from .facts import Facts, Flight, Plan
 from .head import Head, by_appending, by_editing, system_with_instructions, wanted_tools
 
@@ -26,21 +26,28 @@ _ONLY_FOR_SAMPLING = ("tool_choice", "stop_sequences", "context_management")
 
 
 def send(facts: Facts, overrides: Mapping[str, Any]) -> Request:
-    """Bring the history up to date, and put the request in flight. It lacks only its messages."""
-    if overrides.get("container", "") is None:
-        facts.container = None
-        facts.edit(
-            lambda messages: steps.end_running_code({"messages": messages})["messages"],
-            "Left out the code that was running.",
-        )
+    """Bring the history up to date, and put the request in flight.
+
+    The executor's request lacks its messages, which are those of `facts.outgoing()`.
+    """
+    is_advisor_called = bool(facts.history.cursor.owed)
+    refusal = consulting.why_not(facts) if is_advisor_called else None
+    if is_advisor_called and not refusal:
+        return consulting.send(facts, overrides)
     if facts.compaction:
         return _send_for_a_summary(facts, overrides)
     is_paused = facts.state is tables.PAUSED
+    if overrides.get("container", "") is None:
+        _leave_the_container(facts)
     offer = facts.offer_at(facts.stage) if facts.is_under_way else None
+    if offer and _has_failed_over(facts):
+        offer = Offer(offer.state, Action.END_TURN)
     goes_on = offer is not None and offer.action is not Action.END_TURN
     is_consulting = goes_on and facts.history.cursor.open_calls.advisor_ids
 
     facts.move("next_request", Outcome.ADVISOR_WORKS if is_consulting else Outcome.EXECUTOR_WORKS)
+    if refusal:
+        consulting.refuse_all(facts, *refusal)
     goes_on = offer is not None and _carry_on(facts, offer)
     asked = facts.force and not goes_on
     forced = not goes_on and _catch_up(facts, overrides)
@@ -51,15 +58,33 @@ def send(facts: Facts, overrides: Mapping[str, Any]) -> Request:
     elif asked and "tool_choice" not in overrides:
         request.pop("tool_choice", None)  # It could stand in the way of the reminder.
     flight = Flight(request, facts.head.advisor, facts.history.cursor, facts.advisor_model)
-    facts.flight = flight
     flight.resumes_pause, flight.forced = is_paused and goes_on, forced
-    facts.requests += 1
+    facts.take_off(flight)
     return request
+
+
+def _leave_the_container(facts: Facts) -> None:
+    facts.container = None
+    facts.edit(
+        lambda messages: steps.end_running_code({"messages": messages})["messages"],
+        "Left out the code that was running.",
+    )
+
+
+def _has_failed_over(facts: Facts) -> bool:
+    """Whether the next request may go where the last one's model or advisor does not exist."""
+    head, settings = facts.head, facts.settings
+    assert head
+    return head.settings.where != settings.where or bool(head.advisor and settings.is_client_side)
 
 
 def _send_for_a_summary(facts: Facts, overrides: Mapping[str, Any]) -> Request:
     """The history as it stands, under the last head. Nothing is sampled, so nothing can consult."""
     facts.move("next_request", Outcome.EXECUTOR_WORKS)
+    if overrides.get("container", "") is None:
+        _leave_the_container(facts)
+    if _has_failed_over(facts):
+        _declare(facts, facts.offer_at("over"))
     assert facts.head
     _settle_history(facts, facts.head)
     facts.plan = None
@@ -67,8 +92,7 @@ def _send_for_a_summary(facts: Facts, overrides: Mapping[str, Any]) -> Request:
     if "output_config" in request:
         request["output_config"] = blocks.without(request["output_config"], "format")
     request = facts.history.cursor.with_betas(request | {"compaction": facts.compaction})
-    facts.flight = Flight(request, None, facts.history.cursor, facts.advisor_model)
-    facts.requests += 1
+    facts.take_off(Flight(request, None, facts.history.cursor, facts.advisor_model))
     return request
 
 
@@ -76,7 +100,8 @@ def preview(facts: Facts, overrides: Mapping[str, Any]) -> Request:
     """The next request, built on a copy."""
     facts = facts.copy()
     if facts.state in tables.SENDABLE:
-        return send(facts, overrides) | {"messages": facts.outgoing().messages}
+        request = send(facts, overrides)
+        return {"messages": facts.outgoing().messages, **request}
     facts.advisor_state = tables.ON  # Until there is new input, the last turn keeps its advice.
     _catch_up(facts, overrides)
     return {"messages": facts.history.messages}
@@ -97,6 +122,7 @@ def check_overrides(facts: Facts, overrides: Mapping[str, Any]) -> None:
         "drop_block must stay on once it is sent, so set it with set_executor.": drops(changed)
         and not drops(settings.params),
         "tool_choice asks for a tool that is not on offer.": forces
+        and not facts.history.cursor.owed
         and "tool_choice" not in preview(facts, overrides),
     }
     for fault, present in faults.items():
@@ -188,7 +214,7 @@ def _force(facts: Facts, overrides: Mapping[str, Any]) -> bool:
         facts.force = facts.can_consult  # It waits for what others have reserved.
         facts.record("No consultation was forced in this request, because the advisor is off.")
         return False
-    facts.force = False
+    facts.force, facts.used = False, 0  # It starts a new turn, as the reminder does on the server.
     offer, params = facts.offer_at("open"), {**settings.params, **overrides}
     is_refused = why_no_force(params) or doubts_force(params) or not settings.executor.forced_choice
     has_room = offer.action is Action.OFFER and (offer.max_uses is None or offer.max_uses > used)
@@ -207,11 +233,15 @@ def _declare(facts: Facts, offer: Offer) -> Offer:
     if not appended and facts.history.cursor.has_system:
         edit = edits.leave_out_tool_changes if facts.terms.appends else partial(_fold_system, facts)
         facts.edit(edit, "Rewrote the system messages, to fit the model and the declared tools.")
-    old = facts.head
+    old, ended_with_results = facts.head, facts.history.cursor.role == "user"
     if old and voiding.voids_all_thinking(old.request(), head.request()):
         if facts.bound:
             facts.edit(edits.leave_out_thinking, "Left out the thinking bound to the old tools.")
         facts.bound = False
+    if old and head.advisor and not old.advisor:
+        facts.edit(edits.leave_out_client_advisor, "Turned the client-side advice into text.")
+        if ended_with_results and facts.history.cursor.role != "user" and facts.stage != "over":
+            facts.end_pause()
     before, now = (each.settings.executor.text_after_calls for each in (old or head, head))
     if now == "no" and before != now:
         facts.edit(edits.text_before_calls, "Moved text before the tool calls, for this model.")
@@ -252,7 +282,8 @@ def _fold_system(facts: Facts, messages: Messages) -> list[Message]:
 def _settle_history(facts: Facts, head: Head) -> None:
     """Leave out what this head cannot carry: what points at other tools, and too many images."""
     has_advice = facts.history.cursor.has_advisor_blocks
-    if has_advice and facts.strands_advice(head) and not facts.can_consult:
+    will_be_back = facts.can_consult and not head.settings.is_client_side
+    if has_advice and facts.strands_advice(head) and not will_be_back:
         facts.edit(edits.leave_out_advisor, "Left out the advisor's blocks, since it is off.")
     request = head.request() | {"messages": facts.history.messages}
     kept = voiding.without_void_references(request, facts.history.cursor)
@@ -273,7 +304,10 @@ def _last_reply_end(messages: Messages) -> int:
 
 def _params(facts: Facts, head: Head) -> Request:
     params, cursor = head.request(), facts.history.cursor
-    if head.settings.advisor:
+    if head.settings.is_client_side:
+        betas = [beta for beta in params.get("betas", ()) if beta != blocks.ADVISOR_BETA]
+        params = given(params | {"betas": betas or None})
+    elif head.settings.advisor:
         params["betas"] = list(dict.fromkeys([*params.get("betas", ()), blocks.ADVISOR_BETA]))
     forces = field(params, "tool_choice", "type") in ("any", "tool")
     if forces or head.settings.advisor or head.tools:

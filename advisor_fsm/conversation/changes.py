@@ -14,7 +14,7 @@ from ..spend.budget import Budget, needs_fixed_uses
 from ..wire.advisor import Advisor
 from . import turns
 from .facts import Cut, Facts
-from .settings import TRANSPORT, read_tools
+from .settings import ROUTING, read_tools
 
 
 def change(facts: Facts, *, warn: bool = False, **fields: Any) -> None:
@@ -31,7 +31,8 @@ def change(facts: Facts, *, warn: bool = False, **fields: Any) -> None:
 def set_budget(facts: Facts, budget: Budget) -> None:
     settings, advisor = facts.settings, facts.settings.advisor
     would_be_raised = (facts.head and facts.head.advisor) or not (advisor and advisor.max_uses)
-    if advisor and would_be_raised and needs_fixed_uses(settings.executor, settings.params):
+    is_fixed = needs_fixed_uses(settings.executor, settings.params) and not settings.is_client_side
+    if advisor and would_be_raised and is_fixed:
         # A larger budget must not raise `max_uses`, which would be an edit to the tools.
         advisor = evolve(advisor, max_uses=settings.budget.max_uses(advisor))
     change(facts, advisor=advisor, budget=budget)
@@ -95,16 +96,9 @@ def _cut(facts: Facts, cut: Cut | None) -> None:
         facts.move_advisor()
 
 
-_INHERITED = (
-    *("max_tokens", "inference_geo", "service_tier", "billing_policy", "metadata"),
-    *("workspace_id", "user_profile_id", *TRANSPORT),
-)
-"""What a subagent takes over: where its requests run and who pays, and the one required limit."""
-
-
 def inherited(facts: Facts, advisor: Advisor | bool | None) -> dict[str, Any]:
     return {
-        **{name: facts.settings.params.get(name) for name in _INHERITED},
+        **{name: facts.settings.params.get(name) for name in ("max_tokens", *ROUTING)},
         "platform": facts.settings.platform,
         "advisor": (facts.terms.advisor if advisor is True else advisor) or None,
         "budget": facts.limits(facts.settings),

@@ -17,21 +17,28 @@ from ..spend.budget import Budget
 from ..spend.ledger import Ledger, Usage
 from ..wire.advisor import Advisor
 from ..wire.blocks import Message, Request
+from ..wire.frozen import FrozenDict
 from . import building, changes, rewinding, secrets, snapshot, turns
 from .facts import Facts
+from .spelling import refuse_near_misses
 
 P = ParamSpec("P")
 R = TypeVar("R")
 C = TypeVar("C", bound="Core")
+_NONE = FrozenDict()
 
 
 @frozen
 class ToolCall:
-    """A call of one of the host's tools: its `id`, the tool's `name`, and the `input`."""
+    """A call of one of the host's tools: its `id`, the tool's `name`, and the `input`.
+
+    `toolset_name` is set for a member of one of the API's toolsets, such as "browser".
+    """
 
     id: str
     name: str
     input: Mapping[str, Any]
+    toolset_name: str | None = None
 
 
 def move(
@@ -63,10 +70,14 @@ def move(
 
 
 class Core:
-    __slots__ = ("__weakref__", "_facts", "_lock", "listener")
+    __slots__ = ("__weakref__", "_facts", "_lock", "_runnables", "_stop_run", "listener")
 
-    def _start(self, facts: Facts, listener: Listener | None) -> Self:
+    def _start(
+        self, facts: Facts, listener: Listener | None, runnables: Mapping[str, Any] = _NONE
+    ) -> Self:
         self._facts, self._lock, self.listener = facts, RLock(), listener
+        self._runnables = runnables
+        self._stop_run: Callable[[], object] | None = None  # Set while `run` drives it.
         return self
 
     def _take_news(self) -> Sequence[Event | str]:
@@ -96,6 +107,11 @@ class Core:
                 elif facts.stage != "in flight":
                     facts.move_advisor()
         return facts
+
+    @property
+    def _is_consulting(self) -> bool:
+        """Whether the request in flight is a client-side advisor's."""
+        return bool((flight := self._facts.flight) and flight.consults)
 
     def _preview(self) -> Request:
         with self._lock:
@@ -133,8 +149,11 @@ class Core:
     def pending_tool_calls(self) -> list[ToolCall]:
         """The calls that still need `add_tool_result`, in the executor's order."""
         facts = self._facts
-        owed = (call for id, call in facts.history.cursor.owed.items() if id not in facts.results)
-        return [ToolCall(call["id"], call["name"], call["input"]) for call in owed]
+        return [
+            ToolCall(id, call["name"], call["input"], call.get("toolset_name"))
+            for id, call in facts.history.cursor.owed.items()
+            if id not in facts.results and not facts.is_advisors(call)
+        ]
 
     @property
     def text(self) -> str:
@@ -149,8 +168,8 @@ class Core:
     @property
     def messages(self) -> list[Message]:
         """The history as it would be sent, with the changes that are waiting. It is read-only."""
-        facts, is_waiting = self._facts, self.state in (*tables.IN_FLIGHT, tables.TOOL_USE_PENDING)
-        if is_waiting or not (facts.held or facts.history.messages):
+        facts, is_waiting = self._facts, self.state in tables.IN_FLIGHT
+        if is_waiting or facts.history.cursor.owed or not (facts.held or facts.history.messages):
             return list(facts.history.messages)
         return cast(list[Message], self._preview()["messages"])
 
@@ -226,6 +245,7 @@ class Core:
         """
         facts = snapshot.load(data)
         if params:
+            refuse_near_misses(params)
             facts.settings = facts.settings.overridden(params).checked()
             if facts.head:
                 settings = facts.head.settings.overridden(params).checked()
@@ -237,7 +257,7 @@ class Core:
         """An independent conversation in the same state, with the same listener."""
         with self._lock:
             facts = self._current().apart() if self._facts.is_shared else self._facts.copy()
-            return type(self).__new__(type(self))._start(facts, self.listener)
+            return type(self).__new__(type(self))._start(facts, self.listener, self._runnables)
 
     __deepcopy__ = __copy__
 

@@ -6,7 +6,7 @@ from typing import Self
 from attrs import Factory, define, evolve, field, frozen
 
 from .. import prompts
-from ..history import edits, voiding
+from ..history import edits, trimming, voiding
 from ..history.messages import History, Note
 from ..machine import offer, tables
 from ..machine.events import Consultation
@@ -17,7 +17,7 @@ from ..spend.account import LOCK, Account, Claim, least
 from ..spend.budget import Budget, share_of, tightest
 from ..spend.estimates import Estimate
 from ..spend.ledger import Ledger
-from ..wire.blocks import Block, Message, advisor_in, user_message
+from ..wire.blocks import ADVISOR, Block, Message, advisor_in, user_message
 from ..wire.frozen import FrozenDict, copy_fields, freeze
 from .head import Head
 from .settings import Settings
@@ -65,6 +65,8 @@ class Facts:
     plan: Plan | None = None
     flight: Flight | None = None
     requests: int = 0
+    used: int = 0
+    """The consultations since the last user input, which a client-side `max_uses` limits."""
     bound: bool = False
     """Whether the history may hold thinking that is signed over all that precedes it."""
 
@@ -73,6 +75,7 @@ class Facts:
     held_past_turn: bool = False
     """Whether the turn ended with that input held, so that without it the user would speak next."""
     results: dict[str, Block] = Factory(dict)
+    """The host's, and a client-side advisor's."""
     force: bool = False
     cut: Cut | None = None
     compaction: Block | None = None
@@ -190,9 +193,13 @@ class Facts:
 
     def request_size(self) -> int:
         assert self.flight
+        assert self.head
+        # A client-side advisor reads the executor's head, and the results that have come so far.
+        request = self.head.request() if self.flight.consults else self.flight.request
+        results = trimming.rough_size([*self.results.values()])
         if known := self.ledger.context_tokens:
-            return request_size(self.flight.request, self.history.messages, known)
-        return request_size(self.flight.request, [], self.history.rough_size())
+            return request_size(request, self.history.messages, known + results)
+        return request_size(request, [], self.history.rough_size() + results)
 
     def abandon(self) -> None:
         """Count the request of a subagent that is gone as lost."""
@@ -222,6 +229,10 @@ class Facts:
         twin.is_shared = False
         return twin
 
+    def take_off(self, flight: Flight) -> None:
+        self.flight = flight
+        self.requests += 1
+
     def settle(self, spent: Ledger) -> None:
         """End the flight, and charge it."""
         assert self.flight
@@ -235,6 +246,7 @@ class Facts:
             else:
                 self.account.settle(None, spent)
         self.flight = None
+        self.used += spent.budgeted_calls
 
     @property
     def ledger(self) -> Ledger:
@@ -269,6 +281,20 @@ class Facts:
         """Whether the next request must carry on as the last one began."""
         return self.state is tables.PAUSED or bool(self.history.cursor.open_calls)
 
+    def is_advisors(self, call: Block) -> bool:
+        """Whether a client call is the client-side advisor's, which the library answers."""
+        is_named = call["name"] == ADVISOR and not call.get("toolset_name")
+        return bool(is_named and self.head and self.head.settings.is_client_side)
+
+    def consultations_due(self) -> list[str]:
+        """The ids of such calls that have no result yet."""
+        owed = self.history.cursor.owed.items()
+        return [id for id, call in owed if self.is_advisors(call) and id not in self.results]
+
+    def hosts_results(self) -> list[Block]:
+        owed = self.history.cursor.owed
+        return [result for id, result in self.results.items() if not self.is_advisors(owed[id])]
+
     @property
     def has_just_failed(self) -> bool:
         moves = (edge.move for edge in reversed(self.path) if edge.move != "change")
@@ -286,7 +312,7 @@ class Facts:
     def strands_advice(self, head: Head) -> bool:
         """Whether the advisor's blocks could not be sent under this head."""
         is_declared = head.advisor or advisor_in(self.history.cursor.inline_tools.values())
-        return not (is_declared or self.terms.keeps_blocks)
+        return not (is_declared or (self.terms.keeps_blocks and not head.settings.is_client_side))
 
     def record(self, text: str) -> None:
         self.transcript.append(FrozenDict(role="log", content=text))
@@ -311,6 +337,14 @@ class Facts:
         self.history.replace(messages)
         self.record(reason)
 
+    def scale_context(self, before: list[Message]) -> None:
+        """After a cut, estimate the context from the last count and the share that is left."""
+        if self.head and self.ledger.context_tokens:
+            head = request_size(self.head.request(), [], 0) + 1
+            old, new = (head + trimming.context_size(m) for m in (before, self.history.messages))
+            with LOCK:
+                self.ledger.context_tokens = self.ledger.context_tokens * new // old or 1
+
     def leave_out_open_calls(self, why: str) -> None:
         if calls := self.history.cursor.open_calls:
             self.edit(edits.leave_out_open_calls, f"Left out {len(calls)} open call(s). {why}")
@@ -319,6 +353,7 @@ class Facts:
         """Pass the held input on to the history."""
         for message in self.held:
             self.history.append(message)
+            self.used = 0
         self.held.clear()
 
     def end_pause(self) -> None:

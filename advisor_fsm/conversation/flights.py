@@ -13,14 +13,14 @@ from ..history.messages import frozen_message
 from ..machine import tables
 from ..machine.events import abandoned
 from ..machine.exchange import Settlement, settle
-from ..machine.failure import diagnose
+from ..machine.failure import advisor_error_code, diagnose, may_have_run, was_not_sent
 from ..machine.tables import Outcome
 from ..rules.catalog import Rule
 from ..wire import blocks
 from ..wire.blocks import Block, Message, Request, field, is_advisor_block, is_blank
 from ..wire.frozen import FrozenDict, FrozenList, freeze
 from ..wire.responses import DISCARDED, PAUSES, Response, read_response
-from . import turns
+from . import consulting, turns
 from .facts import Facts, Flight
 from .head import Head
 from .settings import Settings, read_params, read_tools
@@ -37,7 +37,7 @@ def _in_flight(facts: Facts) -> tuple[Flight, Head]:
 
 def feed(facts: Facts, event: Block) -> None:
     flight, _ = _in_flight(facts)
-    if _may_concern_the_advisor(event):
+    if not flight.consults and _may_concern_the_advisor(event):
         # A stray result is refused now, because it would count even if the stream then broke.
         flight.calls.after_response(filter(is_advisor_block, flight.stream.started_by(event)))
         is_consulting = bool(flight.calls_after(event).advisor_ids)
@@ -64,13 +64,20 @@ def receive(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
         raise ProtocolError(f"The response {response.id!r} has been received before.")
     open_calls = flight.cursor.calls_after_response(content)
     settlement = settle(flight, response, facts.request_size)
+    if flight.consults:
+        facts.move("receive", Outcome.ADVISOR_ANSWERED)
+        _land(facts, response, settlement)
+        consulting.answer(facts, settlement.ended[0])
+        facts.move_advisor()
+        return
     run = _as_sent_back(facts, content, runs_tools=stop == "tool_use")
     kept = content if run is None else blocks.all_blocks(run)
     compaction = facts.compaction
     if compaction:
         outcome = facts.ending(settlement.spent)
-    elif stop == "tool_use" and "tool_use" in [block["type"] for block in kept]:
-        outcome = Outcome.TOOLS_OWED
+    elif stop == "tool_use" and (calls := [b for b in kept if b["type"] == "tool_use"]):
+        is_for_advisor = all(map(facts.is_advisors, calls))
+        outcome = Outcome.ADVISOR_CALLED if is_for_advisor else Outcome.TOOLS_OWED
     elif stop in PAUSES or (stop == "tool_use" and open_calls):
         outcome = Outcome.PAUSE
     else:
@@ -89,7 +96,9 @@ def receive(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
     elif stop == "compaction" and _is_signed_summary(content) and not flight.cursor.open_calls:
         facts.cut = None
         summary = {"role": "assistant", "content": content}
+        before = facts.history.messages
         facts.rewrite([summary], "Replaced the history with its signed summary.")
+        facts.scale_context(before)
     elif compaction:
         facts.record(f"No summary came, so the history stays. The response stopped with {stop}.")
     else:
@@ -104,6 +113,8 @@ def receive(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
 
 def fail(facts: Facts, error: Any) -> bool:
     flight, _ = _in_flight(facts)
+    if flight.consults:
+        return _fail_consultation(facts, flight, error)
     before = facts.history.messages
     request = {"container": facts.container} | flight.request | {"messages": before}
     verdict = diagnose(error, request, distrust=facts.distrust, began=flight.stream.has_begun)
@@ -136,6 +147,21 @@ def fail(facts: Facts, error: Any) -> bool:
     return cure is not None
 
 
+def _fail_consultation(facts: Facts, flight: Flight, error: Any) -> bool:
+    """The executor gets an error result, unless the fault is the host's and nothing was sent."""
+    lost = flight.stream.has_begun or may_have_run(error)
+    settlement = settle(flight, None, facts.request_size, lost=lost)
+    is_still_due = not lost and was_not_sent(error)
+
+    facts.move("fail", Outcome.ANSWER_DUE)
+    _land(facts, None, settlement)
+    facts.record("The advisor's request failed.")
+    if not is_still_due:
+        consulting.answer_with_error(facts, flight, advisor_error_code(error), lost=lost)
+    facts.move_advisor()
+    return not is_still_due
+
+
 def _cure_settings(facts: Facts, cure: Rule) -> None:
     """A cure may be to a parameter or a tool, and later requests need it as well."""
 
@@ -164,8 +190,9 @@ def interrupt(facts: Facts) -> None:
         _land(facts, response, settlement)
         carried = flight.cursor.open_calls
         running = [each for each in flight.calls.advisor_ids if each in carried]
-        facts.events += abandoned(running, facts.advisor_model)
-        if response and response.content and not facts.compaction:
+        running = [flight.consults] if flight.consults else running
+        facts.events += abandoned(running, flight.advisor_model)
+        if response and response.content and not (facts.compaction or flight.consults):
             _keep_what_was_shown(facts, response.content)
     else:
         facts.move("interrupt", facts.ending())
@@ -203,11 +230,12 @@ def _is_signed_summary(content: Content) -> bool:
 
 def _land(facts: Facts, response: Response | None, settlement: Settlement) -> None:
     """End the flight, and record what came of it."""
+    role = "advisor" if facts.flight and facts.flight.consults else "assistant"
     facts.settle(settlement.spent)
     facts.events += settlement.events
     if response:
         content, stop = response.content, response.stop_reason
-        entry = FrozenDict(role="assistant", content=content, id=response.id, stop_reason=stop)
+        entry = FrozenDict(role=role, content=content, id=response.id, stop_reason=stop)
         facts.transcript.append(entry)
         facts.consultations += settlement.ended
         if response.id and stop:

@@ -38,6 +38,9 @@ class Head:
 
 
 def wanted_tools(settings: Settings, offer: Offer) -> list[Block]:
+    if settings.advisor and settings.advisor.client_side:
+        # It stays whatever the budget, because the library answers the calls that cannot run.
+        return [*settings.tools, freeze(settings.advisor.to_tool())]
     if not settings.advisor or offer.action is not Action.OFFER:
         return list(settings.tools)
     advisor = given(settings.advisor.to_tool() | {"max_uses": offer.max_uses})

@@ -19,6 +19,11 @@ from ..wire.models import Model, platform_of, traits_of
 
 _frozen = partial(freeze_or, ConfigError)
 TRANSPORT = ("extra_headers", "extra_query", "timeout")
+ROUTING = (
+    *("inference_geo", "service_tier", "billing_policy", "metadata"),
+    *("workspace_id", "user_profile_id", *TRANSPORT),
+)
+"""Where requests run and who pays. Subagents and a client-side advisor take these over."""
 _OWNED = ("messages", "model", "system", "tools", "fallbacks")
 _CHANGE_THE_RULES = {
     "thread": "server-held threads",
@@ -45,8 +50,17 @@ class Settings:
         return traits_of(self.params)
 
     @property
+    def where(self) -> str:
+        """The platform, whether it was named or not."""
+        return platform_of(self.params, self.platform)
+
+    @property
     def limits(self) -> Limits:
-        return Limits.of(self.params, platform_of(self.params, self.platform))
+        return Limits.of(self.params, self.where)
+
+    @property
+    def is_client_side(self) -> bool:
+        return bool(self.advisor and self.advisor.client_side)
 
     def request(self) -> Block:
         """The parameters with every tool that may be offered."""
@@ -154,3 +168,9 @@ def read_tools(tools: Any) -> tuple[tuple[Block, ...], Advisor | None]:
     if len(advisors) > 1:
         raise ConfigError("tools holds two advisors. Keep one.")
     return tuple(t for t in frozen if not is_advisor_tool(t)), next(iter(advisors), None)
+
+
+def runnables_in(tools: Iterable[Any]) -> dict[str, Any]:
+    """The SDK's tools that bring their own function, by name. A toolset goes by its family."""
+    runnable = (tool for tool in tools if hasattr(tool, "call"))
+    return {getattr(tool, "toolset_name", None) or tool.name: tool for tool in runnable}

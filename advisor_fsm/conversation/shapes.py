@@ -1,13 +1,14 @@
 """The next request in the shapes that other endpoints and raw HTTP clients take."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
 
 from attrs import field, frozen
 
 from ..errors import ConfigError
 from ..history.messages import encode
 from ..rules.contents import version_of
-from ..wire.blocks import API_VERSION, SAMPLING, Request, without
+from ..wire.blocks import API_VERSION, SAMPLING, Params, Request, without
 from ..wire.frozen import given
 from .settings import TRANSPORT
 
@@ -23,6 +24,46 @@ _COUNTED = (
 )
 
 
+class _Required(TypedDict):
+    model: str
+    max_tokens: int
+    messages: list[Any]
+
+
+class CreateParams(_Required, total=False):
+    """The keywords for `client.beta.messages.create` or `stream`, as a plain dict.
+
+    It leaves `stream` out, so that a type checker can tell what `create` returns.
+    """
+
+    system: Any
+    tools: Any
+    tool_choice: Any
+    thinking: Any
+    betas: Any
+    billing_policy: Any
+    cache_control: Any
+    compaction: Any
+    container: Any
+    context_management: Any
+    diagnostics: Any
+    fallback_credit_token: Any
+    fallbacks: Any
+    inference_geo: Any
+    mcp_servers: Any
+    metadata: Any
+    output_config: Any
+    service_tier: Any
+    speed: Any
+    stop_sequences: Any
+    user_profile_id: Any
+    workspace_id: Any
+    extra_headers: Any
+    extra_query: Any
+    extra_body: Any
+    timeout: Any
+
+
 @frozen
 class EncodedRequest:
     """A `body` and `headers` for `POST /v1/messages`. Either may hold credentials."""
@@ -35,11 +76,11 @@ def for_count_tokens(request: Request) -> Request:
     return {name: value for name, value in request.items() if name in _COUNTED}
 
 
-def _body(request: Request) -> Request:
+def _body(request: Params) -> Request:
     return {**without(request, *_OUTSIDE_THE_BODY), **request.get("extra_body", {})}
 
 
-def for_batch(request: Request, custom_id: str) -> Request:
+def for_batch(request: Params, custom_id: str) -> Request:
     outside = {name: request[name] for name in _OUTSIDE_THE_BODY if name in request}
     entry = {"custom_id": custom_id, "params": without(_body(request), "stream")}
     return {"requests": [entry], **without(outside, "extra_body")}
@@ -68,3 +109,8 @@ def as_bytes(params: Request, messages: Sequence[bytes]) -> EncodedRequest:
     pieces[0] = encode(_body(params))[:-1].encode() + b',"messages":[' + pieces[0]
     pieces[-1] += b"]}"
     return EncodedRequest(b",".join(pieces), headers)
+
+
+def whole_as_bytes(request: Request) -> EncodedRequest:
+    encoded = [encode(message).encode() for message in request["messages"]]
+    return as_bytes(without(request, "messages"), encoded)

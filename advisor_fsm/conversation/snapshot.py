@@ -22,6 +22,7 @@ from ..wire.frozen import FrozenDict, freeze, given
 from ..wire.responses import Tokens
 from ..wire.shape import block_fault
 from ..wire.stream import OpenBlock, Stream
+from . import consulting
 from .adoption import CORRECTED, correct, history_faults
 from .facts import Cut, Facts, Flight
 from .head import Head
@@ -30,7 +31,7 @@ from .settings import Settings, read_params, read_tools
 
 _MENDED_LATER = {
     *("prefill-whitespace", "cache-limit", "cache-order", "unknown-reference", "too-large"),
-    *("many-images", "large-among-many", "heavy-attachments"),
+    *("many-images", "large-among-many", "heavy-attachments", "platform"),
 }
 _EDGES = {f"{e.source} {e.move} {e.dest}": e for e in tables.CONVERSATION.edges.values()}
 
@@ -64,7 +65,7 @@ def save(facts: Facts) -> dict[str, Any]:
 
 def _save_settings(settings: Settings) -> Block:
     params = public_params(settings.params)
-    advisor = settings.advisor and settings.advisor.to_tool()
+    advisor = settings.advisor and settings.advisor._definition()
     return formats.fields(formats.Settings, settings, params=params, advisor=advisor)
 
 
@@ -80,6 +81,8 @@ def _save_flight(flight: Flight) -> Block:
         "resend_as": "paused" if flight.resumes_pause else "open",
         "forced": flight.forced,
         "open_calls": flight.calls.advisor_ids,
+        "consults": flight.consults,
+        "advisor": flight.advisor if flight.consults else None,
         "stream": stream if stream.has_begun else None,
     }
 
@@ -87,7 +90,8 @@ def _save_flight(flight: Flight) -> Block:
 def load(data: Mapping[str, Any]) -> Facts:
     with formats.reading(formats.Snapshot, data) as stored:
         plain = (
-            "requests held results stop_reason container force compaction bound distrust transcript"
+            "requests used held results stop_reason container force compaction bound distrust "
+            "transcript"
         )
         facts = Facts(
             _load_settings(stored["settings"]),
@@ -120,7 +124,8 @@ def _load_settings(stored: Block) -> Settings:
     stored = without_surrogates(stored)
     stored |= {"params": steps.mend_thinking(stored["params"]), "tools": freeze(stored["tools"])}
     stored |= {name: tuple(stored[name]) for name in ("tools", "instructions")}
-    advisor = None if stored["advisor"] is None else Advisor.from_tool(stored["advisor"])
+    advisor, client_side = stored["advisor"], stored.pop("is_client_side")
+    advisor = None if advisor is None else Advisor.from_tool(advisor, client_side=client_side)
     params, budget = read_params(stored["params"]), Budget(**stored["budget"])
     return evolve(Settings(**stored), params=params, advisor=advisor, budget=budget).checked()
 
@@ -138,6 +143,9 @@ def _load_flight(stored: Block, facts: Facts) -> Flight:
     if not (head := facts.head):
         raise ValueError("its turn has no request")
     flight = Flight(head.request(), head.advisor, facts.history.cursor, facts.advisor_model)
+    if stored["consults"]:
+        advisor = Advisor.from_tool(stored["advisor"], client_side=True)
+        flight = consulting.flight_of(facts, stored["consults"], advisor._definition(), {})
     if stream := stored["stream"]:
         still_open = {index: OpenBlock(**block) for index, block in stream["open"].items()}
         content = stream["content"]
@@ -173,11 +181,17 @@ def _load_history(facts: Facts, messages: list[Any], notes: list[int]) -> None:
 
 def _check_loose_ends(facts: Facts, turn: str) -> None:
     cursor, flight, state = facts.history.cursor, facts.flight, facts.state
+    due = facts.consultations_due()
+    owed_by_host = cursor.owed.keys() - facts.results.keys() - set(due)
+    consults = flight and flight.consults
     faults = {
         f"it cannot be in {state}": turn != _turn(facts)
         or (state in tables.IN_FLIGHT) != bool(flight)
-        or (state is tables.AWAITING_ADVISOR) != bool(flight and flight.calls.advisor_ids)
-        or (state is tables.TOOL_USE_PENDING) != bool(cursor.owed)
+        or (state is tables.AWAITING_ADVISOR)
+        != bool(consults or (flight and flight.calls.advisor_ids))
+        or (state is tables.TOOL_USE_PENDING) != bool(owed_by_host)
+        or (due and not (owed_by_host or consults or (state is tables.READY and turn == "open")))
+        or (consults and consults not in due)
         or (facts.held_past_turn and state is not tables.READY),
         "a result is malformed": any(map(block_fault, facts.results.values())),
         "a result answers no call": facts.results and not facts.results.keys() < cursor.owed.keys(),

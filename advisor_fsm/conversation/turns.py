@@ -6,7 +6,7 @@ from ..history.messages import Note
 from ..machine import tables
 from ..machine.tables import Outcome
 from ..wire.blocks import Block, Message, blocks_of, error_result, user_message
-from ..wire.frozen import FrozenDict, FrozenList
+from ..wire.frozen import FrozenDict, FrozenList, freeze
 from .facts import Facts
 
 
@@ -15,27 +15,41 @@ def add_input(facts: Facts, move: str, message: Message) -> None:
     facts.move(move, Outcome.INPUT)
     facts.transcript.append(message)
     facts.held.append(message)
-    if facts.state is tables.READY and not (facts.is_under_way or facts.compaction):
+    must_wait = facts.is_under_way or facts.compaction or facts.history.cursor.owed
+    if facts.state is tables.READY and not must_wait:
         facts.release()
         facts.move_advisor()
 
 
 def add_result(facts: Facts, result: Block) -> None:
-    is_last = len(facts.results) + 1 == len(facts.history.cursor.owed)
-    facts.move("add_tool_result", Outcome.ANSWER_DUE if is_last else Outcome.TOOLS_OWED)
-    facts.results[result["tool_use_id"]] = result
-    if is_last:
+    owed_by_host = len(facts.history.cursor.owed) - len(facts.results)
+    if facts.head and facts.head.settings.is_client_side:
+        owed_by_host -= len(facts.consultations_due())
+    facts.move("add_tool_result", Outcome.ANSWER_DUE if owed_by_host == 1 else Outcome.TOOLS_OWED)
+    keep_result(facts, result)
+
+
+def keep_result(facts: Facts, result: Block) -> None:
+    facts.results[result["tool_use_id"]] = freeze(result)
+    if len(facts.results) == len(facts.history.cursor.owed):
         close_round(facts)
 
 
+def results_in_order(facts: Facts) -> list[Block]:
+    """In the order of their calls, but the advisor's last, where its next prompt expects them."""
+    calls = sorted(facts.history.cursor.owed.values(), key=facts.is_advisors)
+    return [facts.results[call["id"]] for call in calls if call["id"] in facts.results]
+
+
 def close_round(facts: Facts) -> None:
-    """Append the results in the order of their calls, with an error for each that is missing."""
-    results, owed = facts.results, facts.history.cursor.owed
-    content = FrozenList([results.get(call_id) or _interrupted(call_id) for call_id in owed])
-    message = (FrozenDict if results else Note)(role="user", content=content)
+    """Append the results, with an error for each that is missing."""
+    kind = FrozenDict if facts.hosts_results() else Note
+    for call_id in facts.history.cursor.owed.keys() - facts.results.keys():
+        facts.results[call_id] = _interrupted(call_id)
+    message = kind(role="user", content=FrozenList(results_in_order(facts)))
     facts.transcript.append(message)
     facts.history.append(message)
-    results.clear()
+    facts.results.clear()
 
 
 def _interrupted(call_id: str) -> Block:
@@ -62,6 +76,7 @@ def apply_cut(facts: Facts) -> None:
             *(message for message in kept if not _is_replaced(message, messages[start:])),
         ]
     facts.edit(lambda _: kept, reason)
+    facts.scale_context(messages)
 
 
 def _is_replaced(message: Message, rest: list[Message]) -> bool:
@@ -73,7 +88,7 @@ def _is_replaced(message: Message, rest: list[Message]) -> bool:
 
 def text_of(facts: Facts) -> str:
     pieces: list[str] = []
-    for message in () if facts.results else reversed(facts.history.messages):
+    for message in () if facts.hosts_results() else reversed(facts.history.messages):
         if message["role"] == "assistant":
             texts = [block["text"] for block in blocks_of(message) if block["type"] == "text"]
             pieces += [text for text in texts[::-1] if not text.startswith(prompts.ADVICE_LABEL)]

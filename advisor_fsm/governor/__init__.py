@@ -86,6 +86,8 @@ class Governor:
         memory_bytes: int = 64 * 1024 * 1024,
     ) -> None:
         check_types(advisor, budget := budget or Budget())
+        if advisor and advisor.client_side:
+            raise ConfigError(building.NO_CLIENT_SIDE)
         check_store(store)
         platform_of({}, platform)
         if any(type(limit) is not int or limit < 1 for limit in (memory, memory_bytes)):

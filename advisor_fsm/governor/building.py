@@ -1,6 +1,7 @@
 """From the host's request to the one that is sent."""
 
-from ..errors import BudgetError
+from .. import prompts
+from ..errors import BudgetError, ConfigError
 from ..history import trimming
 from ..history.cursor import Cursor
 from ..machine import tables
@@ -21,6 +22,10 @@ from .rounds import Rounds
 from .thinking import leave_out_void_thinking
 
 _SIGNS_OF_A_CUT = ("orphan-result", "orphan-server-result")
+NO_CLIENT_SIDE = (
+    "Only a Conversation runs a client-side advisor. The middleware, the adapters and the proxy "
+    "cannot, nor can they count its requests. Send those with `run`, or a plain client."
+)
 
 
 def identify(
@@ -78,6 +83,8 @@ def _with_advisor(request: Request, policy: Policy) -> Request:
     tools, advisor = request.get("tools") or [], policy.advisor
     if not isinstance(tools, list):
         return request
+    if any(blocks.field(tool, "description") == prompts.ADVISOR_TOOL for tool in tools):
+        raise ConfigError(NO_CLIENT_SIDE)
     if advisor and policy.adds_to(request):
         others = [tool for tool in tools if not is_advisor_tool(tool)]
         request = {**request, "tools": [*others, advisor.to_tool()]}

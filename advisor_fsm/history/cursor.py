@@ -38,6 +38,7 @@ class Cursor:
     """For each kind of compaction in the history."""
     images: int = 0
     largest_side: int = 0
+    largest_image_bytes: int = 0
     attachment_bytes: int = 0
     revision: int = 0
     """Goes up whenever something happens that the next request must answer to."""
@@ -108,10 +109,11 @@ class Cursor:
 
     def _see_attachments(self, holder: Block) -> None:
         for block in attachments_in([holder]):
-            self.attachment_bytes += len(media.data_of(block) or "")
+            self.attachment_bytes += (size := len(media.data_of(block) or ""))
             self.revision += 1
             if block["type"] == "image":
                 self.images += 1
+                self.largest_image_bytes = max(self.largest_image_bytes, size)
                 self.largest_side = max(self.largest_side, media.image_of(block).side)
 
     def may_exceed(self, limits: Limits) -> bool:
@@ -120,7 +122,8 @@ class Cursor:
             self.images > media.MANY_IMAGES and self.largest_side > media.MAX_SIDE_AMONG_MANY
         )
         is_heavy = self.attachment_bytes > limits.request_bytes // 2
-        return is_crowded or is_heavy or self.images > limits.images
+        is_too_large = self.largest_image_bytes > limits.image_bytes  # After a change of platform.
+        return is_crowded or is_heavy or is_too_large or self.images > limits.images
 
     def _see_references(self, names: list[str]) -> None:
         if not self.referenced.issuperset(names):

@@ -137,6 +137,24 @@ def _advice_as_text(block: Block) -> Block | None:
     return text_block(f"{prompts.ADVICE_LABEL}{advice}") if advice else None
 
 
+def leave_out_client_advisor(messages: Messages) -> list[Message]:
+    """The same for a client-side advisor's pairs, which would bear a server tool's name."""
+    calls: dict[str, At] = {}
+    stand_ins: dict[At, Block | None] = {}
+    for at, block in located(messages):
+        if block["type"] == "tool_use" and block["name"] == blocks.ADVISOR:
+            calls[block["id"]] = at
+        elif block["type"] == "tool_result":
+            call, advice = calls.pop(block["tool_use_id"], None), block.get("content")
+            if call and isinstance(advice, str):
+                as_text = text_block(prompts.ADVICE_LABEL + advice)
+                stand_ins |= {call: None if block.get("is_error") else as_text, at: None}
+    if not stand_ins:
+        return list(messages)
+    edited = edit_blocks(messages, lambda block, at: stand_ins.get(at, block))
+    return text_before_calls(edited, prompts.ADVICE_LABEL)
+
+
 def leave_out_client_calls(messages: Messages, ids: Collection[str] | None = None) -> list[Message]:
     def change(block: Block, _: At) -> Block | None:
         is_gone = block["type"] == "tool_use" and (ids is None or block["id"] in ids)

@@ -6,9 +6,9 @@ from typing import Any
 
 from attrs import Factory, define
 
-from ..wire.blocks import Message, blocks_of, reply_start
+from ..wire.blocks import Block, Message, blocks_of, reply_start
 from ..wire.frozen import MAX_DEPTH, FrozenDict, copy_fields, freeze
-from . import caching, trimming
+from . import caching, quoting, trimming
 from .cursor import Cursor
 
 encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -33,6 +33,8 @@ class History:
     _encoded: list[bytes] = Factory(list)
     _measured: tuple[int, int] = (0, 0)
     """How many messages have been measured, and their tokens."""
+    _quoted: tuple[int, Sequence[Block]] = (0, ())
+    """How many messages have been quoted, and their entries."""
 
     def append(self, message: Message) -> None:
         messages = self.messages
@@ -53,14 +55,15 @@ class History:
         moved = self.messages[start:]
         del self.messages[start:], self._encoded[start:]
         self._marked = [index for index in self._marked if index < start]
-        self.cursor.role, self._measured = "", (0, 0)
+        self.cursor.role, self._measured, self._quoted = "", (0, 0), (0, ())
         for each in (message, *moved):
             self.append(each)
 
     def replace(self, messages: Iterable[Message]) -> None:
         """Start again from an edited history. This is the only step that reads all of it."""
         frozen = [frozen_message(message) for message in messages]
-        self.messages, self._marked, self._encoded, self._measured = [], [], [], (0, 0)
+        self.messages, self._marked, self._encoded = [], [], []
+        self._measured, self._quoted = (0, 0), (0, ())
         self.cursor = Cursor(revision=self.cursor.revision + 1)
         for message in frozen:
             self.append(message)
@@ -90,5 +93,12 @@ class History:
         count, tokens = self._measured
         self._measured = len(self.messages), tokens + trimming.rough_size(self.messages[count:])
         return self._measured[1]
+
+    def quoted(self) -> Sequence[Block]:
+        """For a client-side advisor. No message is quoted twice."""
+        count, entries = self._quoted
+        new = [entry for each in self.messages[count:] for entry in quoting.quoted(each)]
+        self._quoted = len(self.messages), (*entries, *new)
+        return self._quoted[1]
 
     copy = copy_fields

@@ -32,6 +32,16 @@ def rough_size(parts: Sequence[Any]) -> int:
     return size // 3 + tokens
 
 
+def context_size(messages: Messages) -> int:
+    """`rough_size` of what the model reads, which begins at the last compaction."""
+    starts = (i for i in reversed(range(len(messages))) if _compactions_in(messages[i]))
+    return rough_size(messages[next(starts, 0) :])
+
+
+def _compactions_in(message: Message) -> list[Block]:
+    return [b for b in blocks_of(message) if b["type"] == "compaction" and b.get("content")]
+
+
 def cut_points(messages: Messages) -> list[int]:
     """The indexes from which the rest of the history stands on its own."""
     points, previous, busy_until = [], "", -1
@@ -84,9 +94,7 @@ class _Carrier:
         self._system = [i for i, each in enumerate(messages) if each["role"] == "system"]
         self._summaries: list[tuple[int, Message]] = []
         for i, message in enumerate(messages):
-            found = [
-                b for b in blocks_of(message) if b["type"] == "compaction" and b.get("content")
-            ]
+            found = _compactions_in(message)
             if found or is_summary(message):
                 self._summaries.append(
                     (i, {**message, "content": found[-1:]} if found else message)

@@ -17,12 +17,14 @@ log = logging.getLogger("advisor_fsm")
 
 _TRANSIENT = logging.INFO, "Treat it as transient."
 _REACTIONS = {
-    "max_uses_exceeded": (logging.DEBUG, "Expected: the turn's max_uses is used up."),
+    "max_uses_exceeded": (logging.DEBUG, "Expected: the turn's max_uses or the budget is used up."),
+    "switched_off": (logging.DEBUG, "Expected: the client-side advisor is switched off."),
     "too_many_requests": (logging.WARNING, "The advisor's rate limit. Alert if it repeats."),
     "overloaded": (logging.WARNING, "Retry the turn if quality matters."),
     "prompt_too_long": (logging.WARNING, "Shrink the history, or use a larger advisor window."),
     "execution_time_exceeded": (logging.WARNING, "Set max_tokens on the advisor."),
     "model_not_found": (logging.ERROR, "Fix the advisor's model id."),
+    "invalid_request": (logging.ERROR, "The API refuses the client-side advisor's request."),
 }
 
 
@@ -67,13 +69,14 @@ Listener = Callable[[Event], object]
 UsageListener = Callable[[Usage, list[Consultation]], object]
 
 
+def failed(call_id: str, code: str, model: str | None) -> Consultation:
+    return Consultation(call_id, "failed", error_code=code, model=model, tokens=Tokens(), cost=ZERO)
+
+
 def _ending(block: Block, model: str | None) -> Consultation:
     call_id, content = block["tool_use_id"], block.get("content")
     if not is_advice(block):
-        code = str(field(content, "error_code"))
-        return Consultation(
-            call_id, "failed", error_code=code, model=model, tokens=Tokens(), cost=ZERO
-        )
+        return failed(call_id, str(field(content, "error_code")), model)
     if is_declined(block):
         return Consultation(call_id, "declined", model=model)
     text = field(content, "text")

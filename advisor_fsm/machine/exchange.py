@@ -14,9 +14,18 @@ from ..spend import estimates
 from ..spend.estimates import Estimate
 from ..spend.ledger import Ledger
 from ..spend.prices import billed
-from ..wire.blocks import Block, Request, field, is_advisor_block, is_advisor_call, reply_start
+from ..wire.blocks import (
+    ADVISOR,
+    ADVISOR_RESULT,
+    Block,
+    Request,
+    field,
+    is_advisor_block,
+    is_advisor_call,
+    reply_start,
+)
 from ..wire.frozen import copy_fields
-from ..wire.responses import PAUSES, Response, Tokens
+from ..wire.responses import CUT_OFF, DISCARDED, PAUSES, Response, Tokens
 from ..wire.stream import Stream
 from .events import Consultation, abandoned, consultations_in, ended
 
@@ -35,6 +44,8 @@ class Exchange:
     """The conversation's advisor, even where this request goes without it."""
     calls: OpenCalls = Factory(lambda self: self.cursor.open_calls.copy(), takes_self=True)
     stream: Stream = Factory(Stream)
+    consults: str | None = None
+    """If this is a client-side advisor's request, the id of the call that it answers."""
     copy = copy_fields
 
     @property
@@ -42,6 +53,8 @@ class Exchange:
         return str(self.request.get("model"))
 
     def reservation(self, size: int) -> Estimate:
+        if self.consults:
+            return estimates.of_calls(self.request, self.advisor, 1, size)
         max_uses = None if self.cursor.advisor_removed else field(self.advisor, "max_uses")
         calls = calls_allowed(max_uses, self.cursor)
         return estimates.of_request(self.request, self.advisor, calls, size)
@@ -99,9 +112,14 @@ def settle(
     `response` is all that arrived, and has a stop reason only if it is whole. `lost` means that the
     server may have done more than that. `size` gives the `request_size`, which is seldom needed.
     """
-    if lost and not (response or exchange.stream.has_begun):
+    if lost and (exchange.consults or not (response or exchange.stream.has_begun)):
         # Unknown means spent.
         return Settlement(exchange.reservation(size()).as_spent())
+    if exchange.consults and response:
+        # From here on, it is counted and priced as if the server had run it.
+        call = {"type": "server_tool_use", "id": exchange.consults, "name": ADVISOR}
+        response = _as_the_servers_advice(response, exchange.consults)
+        exchange = evolve(exchange, calls=OpenCalls().after([call]), stream=Stream())
     spent, content, model = Ledger(), response.content if response else (), exchange.advisor_model
     if response:
         spent.record(response, model)
@@ -128,6 +146,20 @@ def settle(
     )
 
 
+def _as_the_servers_advice(response: Response, call_id: str) -> Response:
+    stop = response.stop_reason
+    text = "".join(block["text"] for block in response.content if block["type"] == "text")
+    reason = "refusal" if stop in DISCARDED else "max_tokens" if stop in CUT_OFF else "end_turn"
+    content = {"type": "advisor_result", "text": text, "stop_reason": reason}
+    is_free = stop == "refusal" and not response.billed_anyway
+    entries = [
+        ("advisor_message", model, Tokens() if is_free and not tokens.output else tokens)
+        for _, model, tokens in response.entries[-1:]
+    ]
+    result = {"type": ADVISOR_RESULT, "tool_use_id": call_id, "content": content}
+    return evolve(response, content=[result], stop_reason="end_turn", entries=entries)
+
+
 def _add_unreported(
     spent: Ledger,
     exchange: Exchange,
@@ -144,7 +176,9 @@ def _add_unreported(
     calls = estimates.of_calls(request, exchange.advisor, advice + open_calls, context)
     spent.add(calls._replace(calls=open_calls).as_spent())
     # A stream reports its first reading at its start, and all else with its stop reason.
-    if entries and (not lost or field(exchange.stream.message, "stop_reason")):
+    if exchange.consults or (
+        entries and (not lost or field(exchange.stream.message, "stop_reason"))
+    ):
         return
     written = sum(_written(block) for block in [*content, *exchange.stream.pieces()])
     unreported = max(0, written - sum(tokens.output for *_, tokens in entries))

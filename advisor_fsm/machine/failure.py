@@ -4,9 +4,24 @@ from typing import Any, NamedTuple
 
 from ..rules.catalog import Rule
 from ..rules.refusal import Refusal, class_names
-from ..wire.blocks import Request
+from ..wire.blocks import Request, field
 
 _TIMEOUTS = (408, 504, 524)
+_STATUS_OF: dict[Any, int | None] = {
+    "rate_limit_error": 429,
+    "api_error": 500,
+    "timeout_error": 504,
+    "overloaded_error": 529,
+}
+"""The transient types of error. In the middle of a stream they come with the status 200."""
+_CODES: dict[int | None, str] = {
+    **dict.fromkeys((400, 401, 422), "invalid_request"),
+    **dict.fromkeys((403, 404), "model_not_found"),
+    **dict.fromkeys(_TIMEOUTS, "execution_time_exceeded"),
+    **dict.fromkeys((503, 529), "overloaded"),
+    413: "prompt_too_long",
+    429: "too_many_requests",
+}
 _NEVER_CONNECTED = {"ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol"}
 _NEVER_CONNECTED |= {"ConnectionRefusedError", "gaierror"}
 _NOT_SENT = {
@@ -46,13 +61,33 @@ def diagnose(error: Any, request: Request, *, distrust: bool, began: bool = Fals
     return Verdict(False, True, cure, cure.is_about_switching, cure.name == "prefill")
 
 
+def was_not_sent(error: Any) -> bool:
+    return type(error).__name__ in _NOT_SENT
+
+
+def advisor_error_code(error: Any) -> str:
+    """What the server's advisor tool would have called this failure of a client-side advisor."""
+    refusal = Refusal.of(error)
+    if refusal.status == 400 and "too long" in refusal.text:
+        return "prompt_too_long"
+    if any("Timeout" in name for name in class_names(error)):
+        return "execution_time_exceeded"
+    kind = field(getattr(error, "body", error), "error", "type")
+    return _CODES.get(_STATUS_OF.get(kind, refusal.status), "unavailable")
+
+
+def is_transient(error: Any) -> bool:
+    """Whether a stream that ended with this `error` event may work if it is sent again."""
+    return field(getattr(error, "body", None), "error", "type") in (None, *_STATUS_OF)
+
+
 def may_have_run(error: Any) -> bool:
     """Unless the error shows that the server did no work, it may have."""
     refusal = Refusal.of(error)
     if refusal.status:
         return refusal.status < 400 or refusal.status in _TIMEOUTS
     is_400 = any(not rule.is_about_switching for rule in refusal.rules_named())
-    if is_400 or type(error).__name__ in _NOT_SENT:
+    if is_400 or was_not_sent(error):
         return False
     causes: list[Any] = []
     while error is not None and error not in causes:

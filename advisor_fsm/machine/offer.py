@@ -2,7 +2,8 @@
 
 The API limits consultations only per turn, by the tool's `max_uses`. A budget for the whole
 conversation holds by one rule, `fits`: the advisor is offered only if what `max_uses` still allows
-in this turn fits in what is left.
+in this turn fits in what is left. A client-side advisor needs only one call to be left, since the
+library sees each call before it runs.
 """
 
 from enum import Enum, auto
@@ -126,8 +127,10 @@ def is_affordable(terms: Terms, left: int | None, used: int = 0) -> bool:
 
 def _can_be_declared(terms: Terms, used: int, left: int | None) -> bool:
     """`max_uses` can be lowered to fit, unless the executor's thinking is signed over the tools."""
-    max_uses = terms.budget.max_uses(terms.advisor) if terms.advisor else None
-    return terms.advisor is not None and (not terms.executor.binds or fits(max_uses, used, left))
+    if not terms.advisor:
+        return False
+    is_fixed = terms.executor.binds and not terms.advisor.client_side
+    return not is_fixed or fits(terms.budget.max_uses(terms.advisor), used, left)
 
 
 def _can_go_on(terms: Terms, cursor: Cursor, offered: Block | None, left: int | None) -> bool:

@@ -27,6 +27,10 @@ A move is legal in a state if it has a row for that state. `chat.allowed`, the e
 diagrams are all read from the rows. One move is not the host's: where a subagent has spent the
 budget, its parent makes a `change` by itself when its state is next read.
 
+The server runs a consultation within the executor's request. With a *client-side* advisor, the
+executor calls an ordinary tool instead, which the library answers. Once the host has answered its
+own calls, the conversation is READY, and the next request is the advisor's.
+
 A budget can run out in any of these states, but the advisor cannot be switched off in all of them:
 a turn that is under way must go on with the tools that it began with. So the advisor has a second
 machine, which `offer.decide` reads and moves:
@@ -77,6 +81,8 @@ class Outcome(StrEnum):
     ADVISOR_WORKS = "advisor works"
     PAUSE = "paused"
     TOOLS_OWED = "tools owed"
+    ADVISOR_CALLED = "advisor called"
+    ADVISOR_ANSWERED = "advisor answered"
     TURN_OVER = "turn over"
     BUDGET_SPENT = "turn over, budget spent"
     INPUT_HELD = "turn over, input held"
@@ -119,6 +125,9 @@ _CONVERSATION = (
     ("receive", IN_FLIGHT, Outcome.INPUT_HELD, READY),
     ("receive", IN_FLIGHT, Outcome.PAUSE, PAUSED),
     ("receive", IN_FLIGHT, Outcome.TOOLS_OWED, TOOL_USE_PENDING),
+    # A client-side advisor is consulted by a request of its own.
+    ("receive", IN_FLIGHT, Outcome.ADVISOR_CALLED, READY),
+    ("receive", (AWAITING_ADVISOR,), Outcome.ADVISOR_ANSWERED, READY),
     # The last event of a stream is a `receive`, and most others are no move at all.
     ("feed", (AWAITING_RESPONSE,), Outcome.ADVISOR_WORKS, AWAITING_ADVISOR),
     ("feed", (AWAITING_ADVISOR,), Outcome.EXECUTOR_WORKS, AWAITING_RESPONSE),
@@ -153,7 +162,7 @@ _ADVISOR = (
 CHANGES = (
     *("set_executor", "set_advisor", "set_budget", "disable_advisor", "enable_advisor"),
     *("force_consultation", "add_tools", "remove_tools", "add_instruction"),
-    *("trim", "replace_history"),
+    *("trim", "replace_history", "forget"),
 )
 """The moves that share the rows named "change"."""
 

@@ -237,8 +237,8 @@ _RULES = (
          "The id {0} is used twice in one assistant message. Give each call its own.",
          "`tool_use` ids must be unique", *_NEW_IDS),
     Rule("platform", "error", DOCS,
-         "The advisor tool does not exist on {0}. Leave it and its blocks out, or use the Claude "
-         "API, Claude Platform on AWS or Anthropic-managed Claude on Google Cloud.",
+         "The advisor tool does not exist on {0}. Leave it and its blocks out, or give a "
+         "Conversation an Advisor(model, client_side=True), which works on every platform.",
          "Input tag 'advisor_20260301' found using 'type' does not match any of the expected tags",
          steps.fail_over, "Left out the advisor. Readable advice stays as text."),
     Rule("max-uses", "disputed", DOCS,

@@ -130,7 +130,7 @@ def _check_prices(budget: Budget, advisor: str | None, params: Params) -> None:
 
 def check_budget(budget: Budget, advisor: Advisor | None, executor: Model, params: Params) -> None:
     _check_prices(budget, advisor.model if advisor else None, params)
-    if not advisor:
+    if not advisor or advisor.client_side:
         return
     several = (budget.max_calls or 0) > 1 and not budget.limits_cost
     if several and advisor.max_uses is None and needs_fixed_uses(executor, params):

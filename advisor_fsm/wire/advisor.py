@@ -7,12 +7,19 @@ from typing import Any, Self
 
 import attrs
 
+from .. import prompts
 from ..errors import ConfigError
 from .blocks import ADVISOR, ADVISOR_TYPE, Block, field
 from .frozen import FrozenDict, freeze_or, given
 from .models import lookup
 
 MIN_TOKENS = 1024
+_CLIENT_TOOL = {
+    "name": ADVISOR,
+    "description": prompts.ADVISOR_TOOL,
+    "input_schema": {"type": "object", "properties": {}},
+}
+_OF_ANY_TOOL = ("cache_control", "defer_loading", "allowed_callers")
 
 
 def _setting(default: Any = None) -> Any:
@@ -22,7 +29,7 @@ def _setting(default: Any = None) -> Any:
 
 @attrs.frozen
 class Advisor:
-    """The stronger model that the executor may consult, as the API's advisor tool.
+    """The stronger model that the executor may consult.
 
     Args:
         model: The advisor's id. `advisors_for` lists those that an executor accepts.
@@ -31,6 +38,8 @@ class Advisor:
         caching: `{"type": "ephemeral"}` caches the advisor's prompt between consultations.
         cache_control, defer_loading, strict, allowed_callers: As for any tool.
         extra: Fields of the definition that this release does not know.
+        client_side: Whether a `Conversation` runs each consultation as a request of its own, in
+            place of the API's advisor tool. That works on every platform, with any two models.
 
     Raises:
         ConfigError: The API would refuse the definition.
@@ -45,28 +54,40 @@ class Advisor:
     strict: bool | None = None
     allowed_callers: Sequence[str] | None = _setting()
     extra: Mapping[str, Any] = _setting(FrozenDict())
+    client_side: bool = attrs.field(default=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.extra, dict):
             raise ConfigError("The advisor's extra must be a mapping.")
-        for name, fault in faults(self.to_tool()):
+        if type(self.client_side) is not bool:
+            raise ConfigError("The advisor's client_side must be True or False.")
+        definition = self._definition()
+        if self.client_side and isinstance(self.model, str):
+            definition["model"] = bare_model(self.model)  # A platform may need its prefix.
+        for name, fault in faults(definition):
             raise ConfigError(f"The advisor's {name} {fault}.")
 
     def to_tool(self) -> Block:
         """Return the entry for a request's `tools`."""
+        if self.client_side:
+            return _CLIENT_TOOL | given({name: getattr(self, name) for name in _OF_ANY_TOOL})
+        return self._definition()
+
+    def _definition(self) -> Block:
+        """All its settings, as the API's advisor tool has them."""
         fields = given({name: getattr(self, name) for name in _FIELDS})
         return {"type": ADVISOR_TYPE, "name": ADVISOR, **fields, **self.extra}
 
     @classmethod
-    def from_tool(cls, tool: Block) -> Self:
-        """Read `tool`, an entry of a request's `tools`. Raises `ConfigError` as `Advisor` does."""
+    def from_tool(cls, tool: Block, *, client_side: bool = False) -> Self:
+        """Read `tool`, a definition of the API's advisor. `client_side` is as for `Advisor`."""
         standard = {"type": ADVISOR_TYPE, "name": ADVISOR}
         extra = {k: v for k, v in tool.items() if k not in _FIELDS and standard.get(k) != v}
         fields: dict[str, Any] = {name: tool.get(name) for name in _FIELDS}
-        return cls(**fields, extra=extra)
+        return cls(**fields, extra=extra, client_side=client_side)
 
 
-_FIELDS = tuple(name for name in attrs.fields_dict(Advisor) if name != "extra")
+_FIELDS = tuple(name for name in attrs.fields_dict(Advisor) if name not in ("extra", "client_side"))
 
 
 def faults(tool: Block) -> Iterator[tuple[str, str]]:
@@ -78,7 +99,7 @@ def faults(tool: Block) -> Iterator[tuple[str, str]]:
         yield "model", "must be a model id, such as 'claude-opus-5-6'"
         model = ""
     elif (bare := bare_model(model)) != model:
-        yield "model", f"must not have a routing prefix: use {bare!r}"
+        yield "model", f"must not have a routing prefix: use {bare!r}, or client_side=True"
     if max_uses is not None and (type(max_uses) is not int or max_uses < 1):
         yield "max_uses", "must be a whole number of 1 or more"
     limit = lookup(model).max_output

@@ -54,6 +54,7 @@ class Settings(TypedDict):
     params: Block
     tools: tuple[Block, ...]
     advisor: Block | None
+    is_client_side: bool
     budget: Budget
     enabled: bool
     instructions: tuple[str, ...]
@@ -85,6 +86,9 @@ class Flight(TypedDict):
     forced: bool
     open_calls: list[str]
     stream: Stream | None
+    consults: str | None
+    advisor: Block | None
+    """With `consults`, the call and the definition of a client-side advisor that is asked."""
 
 
 class Cut(TypedDict):
@@ -121,6 +125,7 @@ class Snapshot(TypedDict):
     turn: Literal["over", "open", "paused"]
     flight: Flight | None
     requests: int
+    used: int
     held: list[Block]
     results: dict[str, Block]
     stop_reason: str | None
@@ -186,8 +191,19 @@ def _snapshot_with_totals(data: Block) -> Block:
     }
 
 
+def _snapshot_with_a_client_side(data: Block) -> Block:
+    def with_a_side(holder: Block) -> Block:
+        return holder | {"settings": {**holder["settings"], "is_client_side": False}}
+
+    return with_a_side(data) | {
+        "head": data["head"] and with_a_side(data["head"]),
+        "flight": data["flight"] and {**data["flight"], "consults": None, "advisor": None},
+        "used": 0,
+    }
+
+
 MIGRATIONS: dict[Any, list[Callable[[Block], Block]]] = {
-    Snapshot: [_snapshot_with_totals],
+    Snapshot: [_snapshot_with_totals, _snapshot_with_a_client_side],
     Scope: [_scope_with_a_budget, _scope_with_totals],
 }
 """For each schema, the first turns format 1 into format 2, and so on."""
