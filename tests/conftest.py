@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from advisor_fsm import Governor, Store
 from advisor_fsm.cli import main
+from advisor_fsm.sdk.waiting import Awaiting, Blocking
 
 # No framework may report on the tests, or fetch anything.
 os.environ |= dict.fromkeys(("LANGSMITH_TRACING", "LANGCHAIN_TRACING_V2"), "false")
@@ -71,6 +72,19 @@ def url(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path / 'store.db'}"
     return request.getfixturevalue("server").new_database()
+
+
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    """The seconds for which `run` or `arun` would have backed off."""
+    waits = []
+
+    async def note(_, seconds):
+        waits.append(seconds)
+
+    for waiter in (Blocking, Awaiting):
+        monkeypatch.setattr(waiter, "sleep", note)
+    return waits
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import json
 from decimal import Decimal
 from itertools import count
 
+import anthropic
 import genai_prices
 
 from advisor_fsm import Advisor, Budget, Conversation, check, prompts
@@ -14,6 +15,7 @@ HAIKU, PLAIN, SYSTEM = "claude-haiku-4-5", "claude-sonnet-4-6", "claude-opus-4-8
 BINDING, STRONG = "claude-sonnet-5-6", "claude-opus-5-6"
 ADVISOR_TOOL = Advisor(SYSTEM).to_tool()
 BETA = "advisor-tool-2026-03-01"
+READ = anthropic.beta_tool(lambda **_: "Contents.", **tool("read"))
 _ids = count(1)
 
 
@@ -83,7 +85,7 @@ def response(*blocks, stop="end_turn", **more):
 
 def conversation(model=PLAIN, max_uses=None, prompt="Go.", **settings):
     budget = {name: settings.pop(name) for name in list(settings) if hasattr(Budget, name)}
-    defaults = {"tools": [tool("read")], "advisor": Advisor(STRONG, max_uses)}
+    defaults = {"tools": [READ], "advisor": Advisor(STRONG, max_uses)}
     chat = Conversation(model, 1024, budget=Budget(**budget), **defaults | settings)
     if prompt:
         chat.add_user(prompt)

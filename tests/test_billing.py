@@ -9,6 +9,7 @@ from helpers import (
     BINDING,
     HAIKU,
     PLAIN,
+    READ,
     STRONG,
     SYSTEM,
     assistant,
@@ -91,7 +92,7 @@ def test_the_turns_add_up_with_subagents_snapshots_and_held_input():
     first, sent = chat.turn_usage, len(api.responses)
     assert (first.cost, first.advisor_calls) == (list_price(api.responses), 2)
     chat.add_user(chat.rewind())
-    run(chat, api.client())
+    run(chat, api.client(), [READ])
     assert chat.turn_usage.cost == list_price(api.responses[sent:])
     assert first.cost + chat.turn_usage.cost == chat.usage.cost
 

@@ -13,6 +13,7 @@ from helpers import (
     BINDING,
     HAIKU,
     PLAIN,
+    READ,
     SYSTEM,
     advice,
     assistant,
@@ -407,7 +408,7 @@ def test_compact_is_a_move_of_the_users(model):
     chat.compact("Keep the names.")
     chat.add_user("Verbatim.")
     chat = Conversation.from_dict(chat.to_dict())
-    run(chat, api.client())
+    run(chat, api.client(), [READ])
     _, asked, after = api.requests
     assert (asked["compaction"]["instructions"], roles(asked)[-1]) == (
         "Keep the names.",
@@ -419,7 +420,7 @@ def test_compact_is_a_move_of_the_users(model):
     )
     assert "compact-2026-09-04" in set(asked["betas"]) & set(after["betas"])
     chat.compact()
-    run(chat, api.client())
+    run(chat, api.client(), [READ])
     assert (chat.state, kinds(chat.messages), api.advisor_calls) == (
         State.BUDGET_EXHAUSTED,
         ["compaction"],

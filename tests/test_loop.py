@@ -1,14 +1,40 @@
 import asyncio
+import json
+import threading
 from copy import copy
+from functools import partial
 
 import anthropic
+import anthropic.tools
+import httpx2
+import pydantic
 import pytest
-from helpers import BINDING, conversation, holds, list_price, send, text
+from helpers import (
+    BINDING,
+    READ,
+    STRONG,
+    conversation,
+    holds,
+    list_price,
+    response,
+    send,
+    text,
+    use,
+)
 
-from advisor_fsm import ConfigError, State, StepLimitError
+from advisor_fsm import (
+    Advisor,
+    ConfigError,
+    Conversation,
+    IncompleteTurn,
+    State,
+    StepLimitError,
+    Suspended,
+)
 from advisor_fsm.cli import demo
 from advisor_fsm.sdk import arun, run
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reading, Reply
+from advisor_fsm.testing.judge import tool
 
 
 def by_create(api, chat):
@@ -70,13 +96,20 @@ def test_the_demos_story_through_the_real_sdk(drive):
     )
 
 
+ROWS = [{"type": "document", "name": "a.pdf"}, {"type": "image", "source": "a.png"}]
+
+
+def refuses(n):
+    raise anthropic.tools.ToolError([text("No such file.")])
+
+
 @pytest.fixture(params=["run", "run streaming", "arun", "arun streaming"])
 def drive(request):
-    def go(chat, api, tools=None, **options):
+    def go(chat, api, tools=None, max_retries=0, **options):
         options["stream"] = "streaming" in request.param
         if request.param.startswith("run"):
-            return run(chat, api.client(), tools, **options)
-        return asyncio.run(arun(chat, api.async_client(), tools, **options))
+            return run(chat, api.client(max_retries=max_retries), tools, **options)
+        return asyncio.run(arun(chat, api.async_client(max_retries=max_retries), tools, **options))
 
     return go
 
@@ -90,7 +123,10 @@ def drive(request):
         ({"read": lambda n: [text("A block.")]}, [text("A block.")], None),
         ({"read": lambda n: [{"type": "text"}]}, '[{"type": "text"}]', None),
         ({"read": lambda n: n / 0}, "ZeroDivisionError: division by zero", True),
-        ({}, "LookupError: There is no tool named 'read'.", True),
+        ({"read": lambda n: ROWS}, json.dumps(ROWS), None),
+        ({"read": lambda n: [text() | {"id": 1}]}, json.dumps([text() | {"id": 1}]), None),
+        ({"read": lambda n: (text(w) for w in "ab")}, [text("a"), text("b")], None),
+        ({"read": refuses}, [text("No such file.")], True),
     ],
 )
 def test_whatever_a_tool_does_becomes_its_result(drive, tools, content, is_error):
@@ -163,3 +199,216 @@ def test_a_conversation_is_run_by_one_loop_at_a_time():
     chat, api = conversation(), FakeAPI([Reply("call")])
     run(chat, api.client(), {"read": lambda: run(chat, api.client())})
     assert holds(chat.messages, "being run already")
+
+
+class Size(pydantic.BaseModel):
+    n: int
+
+
+def double(size: Size, force: bool) -> str:
+    """Double a number."""
+    return f"{size.n * 2} {force}"
+
+
+def results_of(api):
+    results = api.requests[-1]["messages"][-1]["content"]
+    return [(each["content"], each.get("is_error", False)) for each in results]
+
+
+RUNNABLE = anthropic.beta_tool(double)
+
+
+@pytest.mark.parametrize(
+    ("declared", "given"),
+    [
+        (RUNNABLE, None),
+        *((RUNNABLE.to_dict(), each) for each in ([RUNNABLE], {"double": RUNNABLE})),
+        *((RUNNABLE.to_dict(), {"double": each}) for each in (double, partial(double))),
+    ],
+)
+def test_input_is_validated_however_the_tool_is_given(drive, declared, given):
+    inputs = {"size": {"n": "21"}, "force": "false"}, {"size": 3, "force": True}
+    api = FakeAPI([Reply("call", input=each) for each in inputs])
+    drive(copy(conversation(tools=iter([declared]))), api, given)
+    assert api.requests[1]["messages"][-1]["content"][0]["content"] == "42 False"
+    assert results_of(api)[0][1]
+
+
+def test_a_tool_with_no_function_is_refused_before_anything_is_sent(drive):
+    api, search = FakeAPI(), {"type": "web_search_20250305", "name": "web_search"}
+    for declared in (tool("write"), {"type": "bash_20250124", "name": "bash"}):
+        with pytest.raises(ConfigError, match=f"'{declared['name']}' has no function"):
+            drive(conversation(tools=[READ, search, declared]), api)
+    assert api.requests == []
+    assert drive(conversation(tools=[READ, search]), api).startswith("Simulated")
+
+
+def test_a_tool_that_was_withdrawn_does_not_run(drive):
+    api, chat, ran = FakeAPI(), conversation(), []
+    send(chat)
+    chat.receive(response(use(), stop="tool_use"))
+    chat.remove_tools("read")
+    drive(chat, api, {"read": lambda: ran.append(1)})
+    assert (ran, results_of(api)) == ([], [("LookupError: There is no tool named 'read'.", True)])
+
+
+def test_a_toolsets_actions_run_in_order_and_end_at_a_failure(drive):
+    class Browser(anthropic.lib.tools.BetaRunnableToolset):
+        toolset_name = "browser"
+
+        def to_dict(self):
+            return {"type": "browser_toolset_20260801"}
+
+        def call(self, context, name, input):
+            return name if name == "navigate" else 1 / 0
+
+    api, chat = FakeAPI(), conversation(tools=[Browser()])
+    send(chat)
+    names = ("navigate", "click", "navigate")
+    calls = [use(f"toolu_{i}", name, toolset_name="browser") for i, name in enumerate(names)]
+    chat.receive(response(*calls, stop="tool_use"))
+    drive(chat, api)
+    assert [is_error for _, is_error in results_of(api)] == [False, True, True]
+
+
+@pytest.mark.parametrize(("parallel", "most"), [(True, 3), (False, 1)])
+def test_arun_runs_a_round_at_the_same_time(parallel, most):
+    running, seen = [], []
+
+    async def read():
+        running.append(1)
+        await asyncio.sleep(0.01)
+        seen.append(len(running))
+        running.pop()
+
+    api = FakeAPI([Reply("call", "call", "call")])
+    asyncio.run(arun(conversation(), api.async_client(), {"read": read}, parallel=parallel))
+    assert (max(seen), len(results_of(api))) == (most, 3)
+
+
+def test_calls_are_approved_denied_or_wait_for_a_person_in_a_snapshot(drive):
+    api, chat, ran = FakeAPI([Reply(*["call"] * 4)]), conversation(), []
+    tools, verdicts = {"read": lambda: ran.append(1) or "Read."}, iter([None, True, False, "Mine."])
+    with pytest.raises(Suspended) as waiting:
+        drive(chat, api, tools, approve=lambda _: next(verdicts))
+    assert (waiting.value.calls, ran) == (chat.pending_tool_calls, [1])
+    chat = Conversation.from_dict(json.loads(json.dumps(chat.to_dict())))
+    drive(chat, api, tools, approve=lambda call: call in waiting.value.calls)
+    denied = "The call was denied, and did not run."
+    assert results_of(api) == [("Read.", False)] * 2 + [(denied, True), (f"{denied} Mine.", True)]
+
+
+def test_only_true_approves():
+    async def asks(_):
+        return False
+
+    for hook in (asks, lambda _: 1):
+        with pytest.raises(ConfigError):
+            run(
+                conversation(),
+                FakeAPI([Reply("call")]).client(),
+                {"read": pytest.fail},
+                approve=hook,
+            )
+
+
+def shown_by(events):
+    pieces = []
+    for event in events:
+        if event.type == "discard":
+            pieces.clear()
+        elif event.type == "content_block_delta":
+            pieces.append(event.delta.text)
+    return "".join(pieces)
+
+
+@pytest.mark.parametrize("error_event", [True, False])
+def test_a_broken_stream_is_retried_and_what_it_showed_is_discarded(drive, error_event, waits):
+    broken = Reply("say:Hello there", break_after=3, error_event=error_event)
+    api, events = FakeAPI([broken, broken, Reply("say:Ok.")]), []
+    assert drive(conversation(), api, max_retries=2, on_event=events.append) == "Ok."
+    assert (shown_by(events), len(waits)) == ("Ok.", 2)
+    api, events = FakeAPI([broken] * 3), []
+    with pytest.raises((anthropic.APIError, httpx2.TransportError)):
+        drive(conversation(), api, max_retries=1, on_event=events.append)
+    assert (shown_by(events), len(api.requests)) == ("", 2)
+
+
+def test_an_error_of_the_hosts_own_is_not_retried(drive):
+    api, chat = FakeAPI(), conversation()
+    with pytest.raises(ZeroDivisionError):
+        drive(chat, api, max_retries=2, on_event=lambda _: 1 / 0)
+    assert (len(api.requests), chat.state) == (1, State.READY)
+
+
+@pytest.mark.parametrize(
+    ("stop", "kept"), [("refusal", ""), ("max_tokens", "Half"), ("not_yet_invented", "Half")]
+)
+def test_a_refusal_or_a_cut_is_no_answer(drive, stop, kept):
+    chat, events = conversation(), []
+    with pytest.raises(IncompleteTurn) as caught:
+        drive(chat, FakeAPI([Reply("say:Half", stop=stop)]), on_event=events.append)
+    assert (caught.value.stop_reason, caught.value.text, shown_by(events)) == (stop, kept, kept)
+    assert chat.state is State.IDLE
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("client_side", [True, False])
+@pytest.mark.parametrize("is_async", [True, False])
+def test_stop_from_another_thread_does_not_wait_for_the_advisor(is_async, client_side, stream):
+    api, released = FakeAPI([Reply("say:Let me ask.", "consult")]), threading.Event()
+    chat = conversation(advisor=Advisor(STRONG, 1, client_side=client_side))
+
+    def press_stop():
+        threading.Thread(target=chat.interrupt).start()
+
+    class Hangs(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
+        def handle_request(self, request):
+            if len(api.requests) < client_side:
+                return api.transport().handle_request(request)
+            press_stop()
+            released.wait()
+            raise httpx2.ReadError("Too late.")
+
+        async def handle_async_request(self, request):
+            if len(api.requests) < client_side:
+                return await api.transport().handle_async_request(request)
+            press_stop()
+            return await asyncio.Future()
+
+    kinds = (anthropic.Anthropic, httpx2.Client), (anthropic.AsyncAnthropic, httpx2.AsyncClient)
+    client = kinds[is_async][0](api_key="a", http_client=kinds[is_async][1](transport=Hangs()))
+    with pytest.raises(IncompleteTurn, match="interrupt"):
+        asyncio.run(arun(chat, client, stream=stream)) if is_async else run(
+            chat, client, stream=stream
+        )
+    chat.add_user("Never mind.")
+    released.set()
+    assert run(chat, api.client()).startswith(("Simulated", "Let me"))
+    assert (chat.usage.unconfirmed_calls, api.refusals) == (1, [])
+
+
+def test_a_tool_that_outlives_a_stop_does_not_touch_the_next_turn(drive):
+    api, chat = FakeAPI([Reply("call", "call")]), conversation()
+
+    def read():
+        chat.interrupt()
+        chat.add_user("Something else.")
+        return "Late."
+
+    with pytest.raises(IncompleteTurn):
+        drive(chat, api, {"read": read})
+    assert (chat.state, len(api.requests), holds(chat.messages, "Late.")) == (State.READY, 1, False)
+
+
+@pytest.mark.parametrize("client_side", [True, False])
+def test_structured_output_is_the_text_after_the_advice(drive, client_side):
+    parts = [["say:Let me ask.", "consult"], ["say:Say 7."], ['say:{"n": "7"}']]
+    api = FakeAPI(Reply(*each) for each in (parts if client_side else [parts[0] + parts[2]]))
+    chat = conversation(
+        advisor=Advisor(STRONG, client_side=client_side), output_config={"effort": "low"}
+    )
+    assert drive(chat, api, output_format=Size) == Size(n=7)
+    configs = [each.get("output_config") for each in api.requests]
+    assert (configs[0]["effort"], configs[0]["format"]["schema"]["required"]) == ("low", ["n"])
+    assert configs[1:] == [None, configs[0]] * client_side

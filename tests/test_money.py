@@ -119,8 +119,7 @@ def test_retries_of_a_lost_request_stay_within_the_budget(model, way, how, monke
     assert (api.advisor_calls, api.refusals) == (2, [])
 
 
-def test_run_waits_longer_each_time_and_gives_up_with_the_sdks_error(monkeypatch):
-    monkeypatch.setattr("time.sleep", (waits := []).append)
+def test_run_waits_longer_each_time_and_gives_up_with_the_sdks_error(waits):
     api, chat = always("say"), conversation(max_uses=1)
     http = httpx2.Client(transport=losing(api, "gateway", 9))
     with pytest.raises(anthropic.APIStatusError) as caught:

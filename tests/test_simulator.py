@@ -1,4 +1,4 @@
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from copy import deepcopy
 
 import anthropic
@@ -24,7 +24,7 @@ from helpers import (
 )
 from hypothesis import given
 
-from advisor_fsm import Advisor, Budget, ConfigError, Conversation
+from advisor_fsm import Advisor, Budget, ConfigError, Conversation, IncompleteTurn
 from advisor_fsm.sdk import AdvisorMiddleware, arun, run
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reading, Reply, attack, strategies
 
@@ -181,7 +181,8 @@ def with_the_library(api, prompts):
     )
     for prompt in prompts:
         chat.add_user(prompt)
-        run(chat, api.client(), {"read": lambda: "Contents."}, stream=True)
+        with suppress(IncompleteTurn):
+            run(chat, api.client(), {"read": lambda: "Contents."}, stream=True)
 
 
 def naive(api, prompts, middleware=()):

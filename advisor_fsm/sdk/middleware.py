@@ -147,9 +147,12 @@ def without_default(client: Any) -> tuple[list[Any], tuple[HasAccount, ...]]:
 def unbound(client: Any) -> tuple[Any, tuple[Account, ...]]:
     """For `run`: the client, and the scopes around it that no middleware of the host's charges."""
     chain, scopes = without_default(client)
+    accounts = scopes_around(
+        scopes
+    )  # Only the caller's thread can tell if one has lost its context.
     if any(isinstance(each, AdvisorMiddleware) for each in chain):
         return client, ()
-    return client.with_options(middleware=chain) if scopes else client, scopes_around(scopes)
+    return client.with_options(middleware=chain) if scopes else client, accounts
 
 
 @contextmanager

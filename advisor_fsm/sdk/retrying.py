@@ -6,12 +6,14 @@ from random import uniform
 from typing import Any
 
 import anthropic
+import httpx2
 from anthropic import APIRequest
 
 from ..conversation import Conversation
 from ..errors import ConfigError, ProtocolError
-from ..machine.failure import may_have_run
+from ..machine.failure import is_transient, may_have_run
 from ..spend.budget import tightest
+from ..wire.blocks import Request
 from .charging import Charge
 from .clients import SENDS_ITS_OWN
 from .middleware import unbound
@@ -20,21 +22,25 @@ from .middleware import unbound
 class Sender:
     """Chooses the client and the scopes for each request of one run, and reports its failure."""
 
-    def __init__(self, chat: Conversation, client: Any) -> None:
+    def __init__(self, chat: Conversation, client: Any, overrides: Request) -> None:
+        self._overrides = overrides
         self._chat, (self._client, self._scopes) = chat, unbound(client)
         # Otherwise it is a test's stand-in, which has no retries to take over.
         self._is_sdk = isinstance(getattr(client, "max_retries", None), int)
         self._guarded: Any = None
-        self._lost: list[Exception] = []
+        self._retries = 0
         limits = tightest(chat.budget, *(scope.budget for scope in self._scopes))
         if limits.max_total_cost is not None or (chat.advisor and limits.is_limited):
             self._refuse_unseen_requests()
 
     def charge(self) -> Charge:
-        return Charge(self._chat, self._scopes, {}, False)
+        return Charge(self._chat, self._scopes, self._overrides, False)
+
+    def send(self, request: Request, *, stream: bool) -> Any:
+        return self._messages.create(**request | {"stream": stream})
 
     @property
-    def messages(self) -> Any:
+    def _messages(self) -> Any:
         client = self._client
         if not self._can_guard:
             return client.beta.messages
@@ -60,27 +66,31 @@ class Sender:
     @property
     def wait(self) -> float:
         """The seconds to wait before the next request, as the SDK would."""
-        return min(0.25 * 2.0 ** len(self._lost), 8) * uniform(0.75, 1) if self._lost else 0
+        return (
+            min(0.25 * 2.0 ** min(self._retries, 9), 8) * uniform(0.75, 1) if self._retries else 0
+        )
 
-    @contextmanager
-    def failure_reported(self) -> Iterator[None]:
-        chat, lost = self._chat, self._lost
-        try:
-            yield
-            if chat.request_token:
-                raise ProtocolError("The stream ended before message_stop.")
-            lost.clear()
-        except _Lost as wrapper:
-            lost += wrapper.args
-            chat.fail(lost[-1])
-            if len(lost) > self._client.max_retries:
-                raise lost[-1] from lost[-1].__cause__
-        except Exception as error:
-            if not chat.request_token or not chat.fail(error):
-                raise
-        except BaseException:
-            chat.interrupt()  # Before the charge ends, so that it keeps what was shown.
-            raise
+    def succeeded(self) -> None:
+        self._retries = 0
+
+    def report(self, error: Exception, *, stream: bool) -> Exception | None:
+        """Tell the conversation of a failure. Returns the error to raise, or None to go on."""
+        is_retried = isinstance(error, _Lost) or (stream and _has_broken_off(error))
+        error = error.args[0] if isinstance(error, _Lost) else error
+        if self._chat.fail(error):
+            return None
+        self._retries += 1
+        may_retry = self._is_sdk and self._retries <= self._client.max_retries
+        return None if is_retried and may_retry else error
+
+
+class EndedEarly(ProtocolError):
+    """A stream ended in the middle, and with no error."""
+
+
+def _has_broken_off(error: Exception) -> bool:
+    is_servers = isinstance(error, anthropic.APIError | httpx2.TransportError | EndedEarly)
+    return is_servers and may_have_run(error) and is_transient(error)
 
 
 class _Lost(Exception):
