@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import pytest
 from attrs import evolve
-from helpers import kinds
+from helpers import READ, kinds
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -49,7 +49,9 @@ OPENINGS = st.lists(
     max_size=3,
 )
 """A few answers that take a conversation quickly to the states that are otherwise rare."""
-ANY_ADVISOR = st.builds(Advisor, strategies.executors(), st.sampled_from([1, 2, None]))
+ANY_ADVISOR = st.builds(
+    Advisor, strategies.executors(), st.sampled_from([1, 2, None]), client_side=st.booleans()
+)
 
 
 def named(name, *arguments):
@@ -64,7 +66,7 @@ UPSET = st.one_of(
     named("queue_user"),
     named("fail", st.sampled_from([None, 429, 529])),
     named("interrupt"),
-    named("rewind"),
+    named("rewind", st.sampled_from([None, None, 1, 2])),
     named("reload"),
     named("lose", REPLIES),
     named("subagent"),
@@ -81,6 +83,7 @@ CHANGE = st.one_of(
     named("add_tools", st.sampled_from([tool("write"), tool("read") | {"description": "New."}])),
     named("remove_tools", st.sampled_from(["read", "write"])),
     named("add_instruction", st.sampled_from(["Be brief.", "Use French."])),
+    named("forget"),
     named("trim", st.integers(1, 6)),
     named("replace_history", st.just("A summary.")),
 )
@@ -112,8 +115,9 @@ class Conversations(RuleBasedStateMachine):
     edges: ClassVar = set()
     counts: ClassVar = Counter()
 
-    @initialize(setup=setups(), opening=OPENINGS)
-    def start(self, setup, opening):
+    @initialize(setup=setups(), opening=OPENINGS, side=st.sampled_from([False, False, True]))
+    def start(self, setup, opening, side):
+        setup = evolve(setup, advisor=evolve(setup.advisor, client_side=side))
         self.referee = Referee(setup)
         self.referee.edges = self.edges
         for reply in opening:
@@ -222,7 +226,7 @@ def test_an_adopted_history_goes_on_under_any_budget(valid, budget, rewound):
     earlier = chat.usage.advisor_calls
     for _ in range(2):
         chat.queue_user("More.")
-        run(chat, api.client())
+        run(chat, api.client(), [READ])
     assert api.refusals == []
     assert budget.max_calls is None or api.advisor_calls <= max(0, budget.max_calls - earlier)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import Model
 from .script import Reading, Reply
-from .server_view import Json, ServerView, dig, every_block, is_advisor
+from .server_view import Json, ServerView, dig, every_block, is_advisor, is_client_advisor
 from .signing import Signer
 
 Serial = Callable[[], str]
@@ -73,6 +73,8 @@ class Composer(ServerView):
             self.signer.add("assistant", block)
 
     def _say(self, text: str) -> None:
+        if not text and (schema := dig(self.request, "output_config", "format", "schema")):
+            text = json.dumps(_example(schema))
         self._add({"type": "text", "text": text or f"Simulated text {self.serial()}."})
 
     def _cite(self, text: str) -> None:
@@ -102,7 +104,8 @@ class Composer(ServerView):
 
     def _client_tool(self, name: str) -> Json | None:
         tools = (tool for tool in self.offered().values() if "input_schema" in tool)
-        return next((tool for tool in tools if name in ("", tool["name"])), None)
+        named = (t for t in tools if t["name"] == name or not (name or is_client_advisor(t)))
+        return next(named, None)
 
     def _server_call(self, name: str, detail: str) -> Json:
         call: Json = {"type": "server_tool_use", "id": f"srvtoolu_{self.serial()}", "name": name}
@@ -117,6 +120,10 @@ class Composer(ServerView):
     def _consult(self, detail: str) -> None:
         if is_advisor(self.offered().get("advisor")):
             self._server_call("advisor", detail)
+        elif is_client_advisor(self.offered().get("advisor")):
+            self._add(
+                {"type": "tool_use", "id": f"toolu_{self.serial()}", "name": "advisor", "input": {}}
+            )
 
     def _search(self, detail: str) -> None:
         self._server_call("web_search", detail)

@@ -38,6 +38,11 @@ _TURNS: Moves = (
     *_answers(Reply("say"), Reply("consult", "call"), Reply("say", stop="pause_turn")),
     *_answers(Reply("say", "call", stop="max_tokens"), Reply("consult:open", stop="end_turn")),
 )
+_CLIENT_SIDE: Moves = (
+    *_QUEUED,
+    *[("rewind",), ("fail", 529), ("lose", Reply("say")), ("stream", Reply("say"), 3)],
+    *_answers(Reply("say"), Reply("consult", "consult")),
+)
 _HOSTS: Moves = (
     *[move for move in _TURNS if move[0] in ("add_user", "answer")],
     *[("answer", Reply("consult", "say"), events) for events in (0, 3, 6)],
@@ -87,6 +92,13 @@ def scenarios() -> Iterator[Scenario]:
         summaries = (*_QUEUED, ("compact",), ("fail",), ("rewind",))
         yield Scenario(f"compaction on {model}", _setup(model), summaries)
     yield Scenario("max_uses per request", _setup(plain, max_uses_per="request"), _QUEUED)
+    on_the_client = Advisor(STRONG, 1, client_side=True)
+    for model in (prefill, binding):
+        yield Scenario(
+            f"client side on {model}", Setup(model, on_the_client, Budget(2)), _CLIENT_SIDE
+        )
+    whole_turns = (*_BASICS, ("rewind", 1), ("rewind", 2), ("forget",))
+    yield Scenario("whole turns", _setup(binding), whole_turns, looks_back=True)
     hosts = product(("faithful", "drops", "trims"), (plain, binding))
     for host, model in (*hosts, ("faithful", unknown)):
         yield Scenario(f"{host} host on {model}", evolve(_setup(model, 2), host=host), _HOSTS)
@@ -94,6 +106,7 @@ def scenarios() -> Iterator[Scenario]:
         changes: dict[str, tuple[Move, ...]] = {
             "executor": (("set_executor", other), ("set_executor", model)),
             "advisor": (("set_advisor", Advisor("claude-opus-5-6", 1)), ("set_advisor", None)),
+            "failover": (("set_advisor", on_the_client), ("set_advisor", Advisor(STRONG, 1))),
             "off and on": (("disable_advisor",), ("enable_advisor",), ("force_consultation",)),
             "budget": (("set_budget", Budget(2)), ("set_budget", Budget(0))),
             "tools": (("add_tools", tool("write")), ("remove_tools", "write")),

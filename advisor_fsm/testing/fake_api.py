@@ -12,7 +12,7 @@ from .. import Model, Problem, check
 from .composer import Composer
 from .events import events_of
 from .script import Reading, Reply, random_reply
-from .server_view import Json, count_advice, dig, every_block, switched_tool
+from .server_view import Json, asks_the_advisor, count_advice, dig, every_block, switched_tool
 from .signing import Signer, canonical
 
 if TYPE_CHECKING:
@@ -89,12 +89,13 @@ class FakeAPI:
         self._threads: dict[str, Json] = {}
         self._paused: dict[bytes, list[bytes]] = {}
         self._has_compacted_unasked = False
+        self._client_side_calls = 0
         self._cut_calls: set[str] = set()
 
     @property
     def advisor_calls(self) -> int:
-        """The consultations that gave advice."""
-        return count_advice(every_block(self.responses))
+        """The consultations that gave advice, on the server or in a request of their own."""
+        return count_advice(every_block(self.responses)) + self._client_side_calls
 
     def create(self, **request: Any) -> Json:
         """Return the response to `request`, as a dict.
@@ -237,6 +238,7 @@ class FakeAPI:
 
     def _remember(self, request: Json, response: Json) -> None:
         self.responses.append(response)
+        self._client_side_calls += asks_the_advisor(request)
         content, stop = response["content"], response["stop_reason"]
         after = [*request["messages"], *[{"role": "assistant", "content": content}][: len(content)]]
         if stop == "pause_turn" and content:

@@ -10,7 +10,7 @@ from attrs import Factory, define, frozen
 from .. import Advisor, Budget, Transition, prompts
 from .fake_api import FakeAPI, FakeAPIError
 from .script import Reading, Reply
-from .server_view import Json, ServerView, count_advice, every_block, is_advisor
+from .server_view import Json, ServerView, asks_the_advisor, count_advice, every_block, is_advisor
 
 Move = tuple[Any, ...]
 """The name of a referee's method or of a change, and its arguments."""
@@ -116,6 +116,10 @@ class Judge:
         finally:
             self.api.requests.clear()
             self.api.responses.clear()
+        if asks_the_advisor(self.request):
+            self.advice_lost += 1  # Until the whole of it has arrived.
+            self.show([])
+            return None
         self.returned += tuple(self.response["content"])
         # Promise 4 holds where the server counts and removes as documented, and only there.
         reading, kinds = self.setup.reading, [block["type"] for block in self.response["content"]]

@@ -5,6 +5,7 @@ sees what a user sees: the conversation's public members, and its snapshot.
 """
 
 import json
+import re
 import warnings
 from collections.abc import Callable, Hashable
 from copy import copy
@@ -12,12 +13,20 @@ from typing import Any, Self
 
 from attrs import Factory, define, evolve
 
-from .. import AdvisorError, ConfigError, Conversation, InvalidTransition, State, Transition
+from .. import (
+    AdvisorError,
+    ConfigError,
+    Conversation,
+    InvalidInput,
+    InvalidTransition,
+    State,
+    Transition,
+)
 from .fake_api import FakeAPI, FakeAPIError
 from .judge import Judge, Move, Setup
 from .pictures import picture
 from .script import Reply
-from .server_view import Json, ServerView, blocks_in, dig, every_block
+from .server_view import Json, ServerView, asks_the_advisor, blocks_in, dig, every_block
 
 _MOVES = {"stream": "feed", "answer": "receive", "lose": "fail", "add_images": "queue_user"}
 _IMAGES = {"many": [picture(label="image/jpeg")] * 10, "large": [picture(2001, 1)]}
@@ -59,9 +68,11 @@ class Referee(Judge):
         except AdvisorError as error:
             is_change = not hasattr(self, name)
             impossible = is_change and isinstance(error, ConfigError | InvalidTransition)
+            impossible |= name == "rewind" and isinstance(error, InvalidInput)
             self.require(not legal or impossible, f"A legal move was refused: {error}")
             self.require(chat.to_dict() == self.saved, "Promise 2: a refused move had an effect.")
             named = all(word in str(error) for word in (chat.state, *chat.allowed))
+            named = named or not isinstance(error, InvalidTransition)
             self.require(named, f"Promise 2: the error names too little: {error}")
             return False
         self.require(legal, "An illegal move was accepted.")
@@ -111,16 +122,19 @@ class Referee(Judge):
             betas = encoded.headers.get("anthropic-beta", "").split(",")
             request = json.loads(encoded.body) | {"betas": list(filter(None, betas))}
         elif form == "compact" and chat.state is State.READY and not self._now().open_calls:
-            request = chat.next_request(compaction={"type": "summarize"})
+            request = dict(chat.next_request(compaction={"type": "summarize"}))
         else:
             preview = chat.messages if form == "previewed" and chat.can_send else None
-            request = chat.next_request()
-            self.require(preview in (None, request["messages"]), "`messages` is not what was sent.")
+            request = dict(chat.next_request())
+            is_history = not _calls_in(_history(self.saved)[-1:])
+            is_right = preview in (None, request["messages"]) or not is_history
+            self.require(is_right, "`messages` is not what was sent.")
         self.events = None
         self.judge(request, chat.budget)
-        sent = json.dumps(request["messages"])
+        sent = json.dumps(request["messages"]).replace("&lt;", "<")
         missing = {mark for mark in self.must_stay if mark not in sent}
-        if missing and (request["messages"][-1]["role"] == "assistant" or self.view().open_calls):
+        is_resume = request["messages"][-1]["role"] == "assistant"
+        if missing and (is_resume or asks_the_advisor(request) or self.view().open_calls):
             missing -= {mark for mark in self.undelivered if mark.startswith("<user")}
         self.require(not missing, f"Promise 3: {sorted(missing)} did not reach the model.")
 
@@ -130,7 +144,8 @@ class Referee(Judge):
             return True
         if error := self.ask(reply):
             cured = self.chat.fail(error)
-            self.require(cured == (error is self.refusal), f"fail gave {cured} for: {error}")
+            goes_on = error is self.refusal or asks_the_advisor(self.request)
+            self.require(cured == goes_on, f"fail gave {cured} for: {error}")
             return False
         self.events = tuple(FakeAPI.events(Reply(), self.response))
         sent = json.dumps(self.request["messages"])
@@ -161,7 +176,11 @@ class Referee(Judge):
         content, transcript = self.response["content"], self.chat.transcript
         at = max(i for i, entry in enumerate(transcript) if entry.get("id") == self.response["id"])
         self.require(transcript[at]["content"] == content, "Promise 3: the transcript differs.")
-        if not any(entry["role"] == "log" for entry in transcript[at:]):
+        if asks_the_advisor(self.request):
+            self.advice_lost, self.advice_shown = self.advice_lost - 1, self.advice_shown + 1
+            texts = [block["text"] for block in content if block.get("text")]
+            self.require(not any(t in self.chat.text for t in texts), "`text` holds the advice.")
+        elif not any(entry["role"] == "log" for entry in transcript[at:]):
             kept = every_block(_history(self.chat.to_dict()))
             self.require(all(block in kept for block in content), "Promise 3: a silent omission.")
         if self.request.get("compaction"):
@@ -186,6 +205,8 @@ class Referee(Judge):
         child, api = self.chat.subagent("claude-haiku-4-5"), FakeAPI([Reply(*["consult"] * 4)])
         child.add_user("Go.")
         child.receive(api.create(**child.next_request()))
+        while child.can_send:
+            child.receive(api.create(**child.next_request()))
         self.advice_shown += api.advisor_calls
         limit = self.chat.budget.max_calls
         is_within = limit is None or not api.advisor_calls or self.advice <= limit
@@ -196,13 +217,28 @@ class Referee(Judge):
     def interrupt(self) -> None:
         self.chat.interrupt()
 
-    def rewind(self) -> None:
-        taken = json.dumps(self.chat.rewind())
+    def forget(self) -> None:
+        before = self.chat.transcript
+        forgotten, saved = self.chat.forget(), self.chat.to_dict()
+        self.require(_history(saved) == _history(self.saved), "forget changed the history.")
+        is_whole = sorted(map(repr, before)) == sorted(map(repr, forgotten + self.chat.transcript))
+        self.require(is_whole, "Promise 3: forget did not hand over what it dropped.")
+
+    def rewind(self, turns: int | None = None) -> None:
+        inputs = _inputs(self.saved)
+        taken = json.dumps(self.chat.rewind(turns))
+        if turns:
+            now = self.chat.to_dict()
+            is_exact = _inputs(now) == inputs[:-turns] and inputs[-turns] in taken
+            self.require(is_exact, "rewind took back other turns than the last.")
+            given = json.dumps([_history(now), now["held"], now["results"]])
+            taken += " ".join(mark for mark in self.must_stay if mark not in given)
         was_compaction = taken == "null" and self.saved["compaction"]
         self.require(
             "<" in taken or was_compaction, "rewind returned something that the host never gave."
         )
-        left = json.dumps(_history(self.chat.to_dict()))
+        now = self.chat.to_dict()
+        left = json.dumps([_history(now), now["results"]])
         self.undelivered = frozenset(mark for mark in self.undelivered if mark not in taken)
         answers_gone = {text for text in self.must_stay if text[0] != "<" and text not in left}
         self.must_stay -= answers_gone | {mark for mark in self.must_stay if mark in taken}
@@ -229,10 +265,12 @@ class Referee(Judge):
         spent = saved["ledger"]["advisor_calls"] + saved["ledger"]["unconfirmed_calls"]
         waiting = [saved[name] for name in ("turn", "force", "bound", "distrust")]
         images = [b for b in every_block([*messages, *saved["held"]]) if b["type"] == "image"]
+        is_client_side = chat.advisor and chat.advisor.client_side
         return (
             (chat.state, chat.advisor_state, "rewind" in chat.allowed, *waiting),
             (max((chat.budget.max_calls or 0) - spent, -1), min(view.used, 3)),
             saved["flight"] and (saved["flight"]["forced"], self.events is not None),
+            is_client_side and (min(saved["used"], 2), _calls_in(messages[-1:])),
             (bool(saved["held"]), len(saved["results"]), bool(saved["compaction"])),
             (min((len(images) + 9) // 10, 3), _IMAGES["large"][0] in images),
             any("citations" in block for block in every_block(messages)),
@@ -248,3 +286,11 @@ class Referee(Judge):
 
 def _history(saved: Json) -> list[Json]:
     return [saved["transcript"][each] if type(each) is int else each for each in saved["messages"]]
+
+
+def _inputs(saved: Json) -> list[str]:
+    return re.findall(r"<user \d+>", json.dumps([_history(saved), saved["held"]]))
+
+
+def _calls_in(messages: list[Json]) -> tuple[str, ...]:
+    return tuple(block["name"] for block in every_block(messages) if block["type"] == "tool_use")

@@ -7,6 +7,7 @@ what the library knows about blocks, and imports none of it.
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from .. import prompts
 from .script import Reading
 
 Json = dict[str, Any]
@@ -35,6 +36,15 @@ def count_advice(blocks: Iterable[Json]) -> int:
 
 def is_advisor(tool: Json | None) -> bool:
     return str(dig(tool, "type")).startswith("advisor_")
+
+
+def is_client_advisor(tool: Json | None) -> bool:
+    return bool(dig(tool, "description") == prompts.ADVISOR_TOOL)
+
+
+def asks_the_advisor(request: Json) -> bool:
+    """Whether this is the request of a client-side advisor."""
+    return request.get("system") == prompts.ADVISOR
 
 
 def switched_tool(block: Json) -> str | None:

@@ -76,7 +76,7 @@ def responses(draw: st.DrawFn, request: Json | None = None) -> Json:
     if request is None:
         chat = start(Setup("claude-sonnet-5", Advisor("claude-opus-4-8"), Budget()))
         chat.add_user("Hello.")
-        request = chat.next_request()
+        request = dict(chat.next_request())
     return FakeAPI([draw(replies())]).create(**request)
 
 
