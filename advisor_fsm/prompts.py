@@ -33,6 +33,7 @@ what it has missed or got wrong, and how to tell that the work is done. Be speci
 ADVISOR_TOOL = (
     "Ask a stronger model for guidance. It reads the whole conversation, so give no input."
 )
+ADVICE_WAS_CUT = "\n\n[The advice was cut off here, at its length limit.]"
 NO_ADVICE = "The advisor gave no advice ({why}). Go on without it."
 NO_MORE_ADVICE = "The advisor cannot be consulted {when}. Go on without it."
 

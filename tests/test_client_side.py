@@ -281,3 +281,10 @@ def test_the_governor_refuses_it():
     with pytest.raises(ConfigError, match="Only a Conversation"):
         run(advised(), api.client(middleware=[AdvisorMiddleware()]), [READ])
     assert api.requests == []
+
+
+def test_advice_that_was_cut_says_so():
+    chat = advised()
+    step(chat, ASK, stop="tool_use")
+    step(chat, "Do not dro", stop="max_tokens")
+    assert last_results(send(chat)) == [("Do not dro" + prompts.ADVICE_WAS_CUT, False)]

@@ -2,7 +2,7 @@ import asyncio
 import json
 import threading
 from copy import copy
-from functools import partial
+from functools import partial, wraps
 
 import anthropic
 import anthropic.tools
@@ -215,6 +215,15 @@ def results_of(api):
     return [(each["content"], each.get("is_error", False)) for each in results]
 
 
+class Doubler:
+    def __call__(self, size: "Size", force: bool):
+        return double(size, force)
+
+
+def half_known(size: "Size", force: "bool", unused: "NotImported" = None) -> "NotImported":  # noqa: F821
+    return double(size, force)
+
+
 RUNNABLE = anthropic.beta_tool(double)
 
 
@@ -223,7 +232,16 @@ RUNNABLE = anthropic.beta_tool(double)
     [
         (RUNNABLE, None),
         *((RUNNABLE.to_dict(), each) for each in ([RUNNABLE], {"double": RUNNABLE})),
-        *((RUNNABLE.to_dict(), {"double": each}) for each in (double, partial(double))),
+        *(
+            (RUNNABLE.to_dict(), {"double": each})
+            for each in (
+                double,
+                partial(double),
+                Doubler(),
+                wraps(double)(lambda **k: double(**k)),
+                half_known,
+            )
+        ),
     ],
 )
 def test_input_is_validated_however_the_tool_is_given(drive, declared, given):
@@ -349,7 +367,8 @@ def test_a_refusal_or_a_cut_is_no_answer(drive, stop, kept):
     with pytest.raises(IncompleteTurn) as caught:
         drive(chat, FakeAPI([Reply("say:Half", stop=stop)]), on_event=events.append)
     assert (caught.value.stop_reason, caught.value.text, shown_by(events)) == (stop, kept, kept)
-    assert chat.state is State.IDLE
+    with pytest.raises(IncompleteTurn, match=stop):
+        drive(chat, FakeAPI())
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -412,3 +431,36 @@ def test_structured_output_is_the_text_after_the_advice(drive, client_side):
     configs = [each.get("output_config") for each in api.requests]
     assert (configs[0]["effort"], configs[0]["format"]["schema"]["required"]) == ("low", ["n"])
     assert configs[1:] == [None, configs[0]] * client_side
+
+
+def test_a_stop_before_the_run_has_begun_is_no_answer(drive):
+    (chat := conversation()).interrupt()
+    with pytest.raises(IncompleteTurn, match="interrupt"):
+        drive(chat, FakeAPI())
+
+
+def test_the_model_cannot_replace_what_the_host_has_bound(drive):
+    api = FakeAPI([Reply("call", input={"user": "ben"})])
+    drive(conversation(), api, {"read": partial(lambda user, **_: user, user="ann")})
+    assert results_of(api) == [("ann", False)]
+
+
+def test_a_subagents_call_that_waits_suspends_its_parent(drive):
+    def read():
+        return run(conversation(), FakeAPI([Reply("call")]).client(), approve=lambda _: None)
+
+    with pytest.raises(Suspended) as waiting:
+        drive(chat := conversation(), FakeAPI([Reply("call")]), {"read": read})
+    assert (len(waiting.value.calls), chat.state) == (1, State.TOOL_USE_PENDING)
+
+
+def test_a_client_that_cannot_work_is_refused_before_anything_is_sent():
+    api = FakeAPI()
+    with pytest.raises(ConfigError, match="async"):
+        asyncio.run(arun(conversation(), api.client()))
+    with pytest.raises(ConfigError, match="async"):
+        run(conversation(), api.async_client())
+    http = httpx2.Client(transport=api.transport())
+    with pytest.raises(ConfigError, match="client_side=True"):
+        run(conversation(), anthropic.AnthropicFoundry(api_key="a", resource="r", http_client=http))
+    assert api.requests == []

@@ -87,7 +87,7 @@ def _messages(facts: Facts, advisor: Advisor, request: Request) -> list[Block]:
 def answer(facts: Facts, ending: Consultation) -> None:
     """Give the executor the advice, or an error that says why there is none."""
     if ending.advice and ending.advice.strip():
-        advice = without_surrogates(ending.advice)
+        advice = without_surrogates(ending.advice) + prompts.ADVICE_WAS_CUT * ending.cut
         result = {"type": "tool_result", "tool_use_id": ending.id, "content": advice}
     else:
         why = ending.error_code or ("it declined" if ending.status == "declined" else "no text")

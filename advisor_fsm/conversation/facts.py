@@ -296,9 +296,13 @@ class Facts:
         return [result for id, result in self.results.items() if not self.is_advisors(owed[id])]
 
     @property
+    def last_move(self) -> str | None:
+        """Apart from changes."""
+        return next((edge.move for edge in reversed(self.path) if edge.move != "change"), None)
+
+    @property
     def has_just_failed(self) -> bool:
-        moves = (edge.move for edge in reversed(self.path) if edge.move != "change")
-        return next(moves, None) == "fail"
+        return self.last_move == "fail"
 
     def outgoing(self) -> History:
         """The history to send. An advisor that will be back keeps its blocks in the real one."""

@@ -20,7 +20,7 @@ def forget(facts: Facts) -> list[Message]:
     ids = {entry.get("id") for entry in kept}
     facts.responses = {id: content for id, content in facts.responses.items() if id in ids}
     facts.consultations = [each for each in facts.consultations if each.id in marks]
-    # `rewind` needs to know whether the last move was a failure.
+    # `rewind` and `run` need to know the last move.
     facts.path = [edge for edge in facts.path if edge.move != "change"][-1:]
     return forgotten[::-1]
 

@@ -20,6 +20,13 @@ _MEANT = {
     **{name: f"advisor=Advisor(..., {name}=...)" for name in fields_dict(Advisor)},
     **{name: f"budget=Budget({name}=...)" for name in fields_dict(Budget)},
     **{name: name for name in (*_KNOWN, "advisor", "budget", "platform", "listener")},
+    **{
+        name: f"run(..., {name}=...)" for name in ("max_steps", "max_pauses", "on_event", "approve")
+    },
+    "advisor_model": "advisor=Advisor(model)",
+    "system_prompt": "system",
+    "max_output_tokens": "max_tokens",
+    "stop": "stop_sequences",
     "output_format": "run(..., output_format=...) or output_config={'format': ...}",
 }
 

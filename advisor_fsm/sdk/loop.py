@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from ..conversation import Conversation
 from ..errors import ConfigError, IncompleteTurn
 from ..wire.blocks import all_blocks
-from .retrying import Sender
+from .retrying import Sender, check_client
 from .tools import Toolbox, Tools
 from .turn import Approve, OnEvent, Turn
 from .waiting import Awaiting, Blocking
@@ -140,6 +140,7 @@ def _turn(
         schema = anthropic.transform_schema(TypeAdapter(output_format).json_schema())
         config = chat._facts.settings.params.get("output_config", {})
         overrides["output_config"] = {**config, "format": {"type": "json_schema", "schema": schema}}
+    check_client(chat, client, is_async=isinstance(waiter, Awaiting))
     turn = Turn(chat, Sender(chat, client, overrides), Toolbox(chat, tools), waiter, **options)
     turn.stream = turn.stream or bool(turn.on_event)
     return turn
@@ -147,8 +148,11 @@ def _turn(
 
 def _answer(turn: Turn, output_format: Any) -> Any:
     chat = turn.chat
-    if turn.is_stopped or (turn.steps and chat.stop_reason not in _WHOLE):
-        reason = None if turn.is_stopped else chat.stop_reason
+    was_interrupted = turn.is_stopped or (
+        chat._facts.last_move == "interrupt" and not chat.stop_reason
+    )
+    if was_interrupted or chat.stop_reason not in _WHOLE:
+        reason = None if was_interrupted else chat.stop_reason
         error = IncompleteTurn(
             f"The turn ended with {reason or 'an interrupt'}, not with an answer."
         )

@@ -1,11 +1,13 @@
 """Retries of lost requests, taken over from the SDK so that the conversation can count each."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from random import uniform
 from typing import Any
 
 import anthropic
+import attrs
 import httpx2
 from anthropic import APIRequest
 
@@ -15,8 +17,28 @@ from ..machine.failure import is_transient, may_have_run
 from ..spend.budget import tightest
 from ..wire.blocks import Request
 from .charging import Charge
-from .clients import SENDS_ITS_OWN
+from .clients import SENDS_ITS_OWN, platform_of
 from .middleware import unbound
+
+
+def check_client(chat: Conversation, client: Any, *, is_async: bool) -> None:
+    if not _is_sdk(client):
+        return
+    if inspect.iscoroutinefunction(client.post) != is_async:
+        raise ConfigError("run takes a sync client, and arun an async one.")
+    settings, platform = chat._facts.settings, platform_of(client)
+    if (
+        platform
+        and not settings.platform
+        and chat._facts.terms.advisor
+        and not settings.is_client_side
+    ):
+        attrs.evolve(settings, platform=platform).checked()
+
+
+def _is_sdk(client: Any) -> bool:
+    """Otherwise it is a test's stand-in, which has no retries to take over."""
+    return isinstance(getattr(client, "max_retries", None), int) and hasattr(client, "post")
 
 
 class Sender:
@@ -25,8 +47,7 @@ class Sender:
     def __init__(self, chat: Conversation, client: Any, overrides: Request) -> None:
         self._overrides = overrides
         self._chat, (self._client, self._scopes) = chat, unbound(client)
-        # Otherwise it is a test's stand-in, which has no retries to take over.
-        self._is_sdk = isinstance(getattr(client, "max_retries", None), int)
+        self._is_sdk = _is_sdk(client)
         self._guarded: Any = None
         self._retries = 0
         limits = tightest(chat.budget, *(scope.budget for scope in self._scopes))

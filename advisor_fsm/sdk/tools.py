@@ -7,7 +7,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import pydantic
 from anthropic.tools import ToolError
 from anthropic.types.beta import BetaToolUseBlock
 
@@ -17,8 +16,9 @@ from ..conversation.settings import runnables_in
 from ..errors import ConfigError, InvalidInput
 from ..history.content import FIELDS
 from ..machine.events import log
-from ..wire.blocks import Block
+from ..wire.blocks import Block, field
 from ..wire.frozen import as_data, thaw
+from .arguments import validator_for
 
 Tools = Mapping[str, Any] | Iterable[Any]
 """A function or a runnable tool for each name, or a list of the SDK's runnable tools."""
@@ -33,12 +33,11 @@ _RESULT_BLOCKS: dict[str, dict[str, type]] = {
 }
 """What a result may hold, with the fields that tell such a block from a row of data."""
 _OPTIONAL = {"type", "cache_control", "citations"}
-_ANY_TYPES = pydantic.ConfigDict(arbitrary_types_allowed=True)
 
 
 class Toolbox:
     def __init__(self, chat: Conversation, tools: Tools | None) -> None:
-        self._chat = chat
+        self._chat, self._validators = chat, dict[str, Callable[..., Block]]()
         self._given = dict(tools) if isinstance(tools, Mapping) else _by_name(list(tools or ()))
 
     def check(self, *, takes_async: bool) -> None:
@@ -63,7 +62,7 @@ class Toolbox:
     def bound(self, call: ToolCall) -> Callable[[], Any]:
         """The function with its input, which it validates as the SDK's tool runner would."""
         functions, arguments = self._functions(), thaw(call.input)
-        offered = map(_name_of, self._chat._facts.settings.tools)
+        offered = {_name_of(tool): tool for tool in self._chat._facts.settings.tools}
         function = functions.get(call.toolset_name or "", functions.get(call.name))
         if function is None or (call.toolset_name or call.name) not in offered:
             raise LookupError(f"There is no tool named {call.name!r}.")
@@ -78,7 +77,10 @@ class Toolbox:
             return partial(function.tool_result, use)
         if hasattr(function, "call") and hasattr(function, "to_dict"):
             return partial(function.call, arguments)
-        return partial(_validating(function), **arguments)
+        if call.name not in self._validators:
+            declared = field(offered[call.toolset_name or call.name], "input_schema", "properties")
+            self._validators[call.name] = validator_for(function, declared or ())
+        return partial(function, **self._validators[call.name](**arguments))
 
     def answer(self, call: ToolCall, result: Any, *, is_error: bool = False) -> bool:
         """Add whatever a tool returned as its result, and say whether that is an error."""
@@ -117,14 +119,6 @@ def _by_name(tools: list[Any]) -> dict[str, Any]:
 
 def _name_of(tool: Block) -> str:
     return str(tool.get("name") or tool["type"].partition("_toolset")[0])
-
-
-def _validating(function: Callable[..., Any]) -> Callable[..., Any]:
-    """pydantic cannot read every callable, nor annotations that name what is out of its reach."""
-    if getattr(getattr(function, "func", function), "__annotations__", None):
-        with suppress(pydantic.PydanticUserError, NameError, TypeError):
-            return pydantic.validate_call(config=_ANY_TYPES)(function)
-    return function
 
 
 def _is_block(value: Any) -> bool:

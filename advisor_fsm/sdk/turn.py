@@ -1,6 +1,6 @@
 """One turn of a `Conversation`, driven to its end. `run` and `arun` are both this loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -49,6 +49,8 @@ class Turn:
     """Whether `chat.interrupt` was called. The conversation is then no longer this loop's."""
     _hook_error: Exception | None = None
     _failed_toolsets: set[str] = Factory(set)
+    _undecided: dict[str, Sequence[ToolCall]] = Factory(dict)
+    """For each call of this round that waits, the calls on which a person must decide."""
 
     async def drive(self) -> None:
         chat = self.chat
@@ -157,6 +159,7 @@ class Turn:
                 self.tools.answer(call, f"{prompts.DENIED} {verdict or ''}".strip(), is_error=True)
         jobs = [partial(self._call, call) for call, verdict in verdicts if verdict is True]
         self._failed_toolsets.clear()
+        self._undecided = {call.id: [call] for call, verdict in verdicts if verdict is None}
         # The actions of a toolset, such as a click and then a key, build on each other.
         is_parallel = self.parallel and not any(call.toolset_name for call in calls)
         if is_parallel and len(jobs) > 1 and isinstance(self.waiter, Awaiting):
@@ -165,11 +168,11 @@ class Turn:
             for job in jobs:
                 await job()
         self._go_on()
-        undecided = [call for call, verdict in verdicts if verdict is None]
         for call in self.chat.pending_tool_calls:
-            if call not in undecided:  # Its own task was cancelled.
+            if call.id not in self._undecided:  # Its own task was cancelled.
                 self.tools.answer(call, prompts.MISSING_RESULT, is_error=True)
-        if undecided:
+        if self._undecided:
+            undecided = [call for each in self._undecided.values() for call in each]
             error = Suspended(f"{len(undecided)} call(s) wait for approval. Run again to go on.")
             error.calls = undecided
             raise error
@@ -189,6 +192,9 @@ class Turn:
                 raise RuntimeError("Not run, because an earlier action failed.")
             result = await self.waiter.call(self.tools.bound(call))
             has_failed = not self.is_stopped and self.tools.answer(call, result)
+        except Suspended as inner:  # From a subagent's run. The tool will run again.
+            self._undecided[call.id] = inner.calls
+            return
         except Exception as error:
             has_failed = True
             with self.chat._lock:
