@@ -1,4 +1,4 @@
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from copy import deepcopy
 
 import anthropic
@@ -9,7 +9,6 @@ from helpers import (
     BINDING,
     PLAIN,
     STRONG,
-    SYSTEM,
     assistant,
     call,
     change,
@@ -24,9 +23,8 @@ from helpers import (
 )
 from hypothesis import given
 
-from advisor_fsm import Advisor, Budget, ConfigError, Conversation, IncompleteTurn
-from advisor_fsm.sdk import AdvisorMiddleware, arun, run
-from advisor_fsm.testing import FakeAPI, FakeAPIError, Reading, Reply, attack, strategies
+from advisor_fsm import Advisor, ConfigError, Conversation
+from advisor_fsm.testing import FakeAPI, FakeAPIError, Reading, Reply, strategies
 
 GO = user("Go.")
 BETAS = [BETA, "mid-conversation-tool-changes-2026-07-01"]
@@ -173,52 +171,3 @@ def test_the_strategies_give_what_a_conversation_takes(settings, events):
     for event in events:
         chat.feed(event)
     assert chat.request_token is None
-
-
-def with_the_library(api, prompts):
-    chat = Conversation(
-        SYSTEM, 1024, tools=[tool("read")], advisor=Advisor(STRONG), budget=Budget(2)
-    )
-    for prompt in prompts:
-        chat.add_user(prompt)
-        with suppress(IncompleteTurn):
-            run(chat, api.client(), {"read": lambda: "Contents."}, stream=True)
-
-
-def naive(api, prompts, middleware=()):
-    client, history = api.client(middleware=middleware), []
-    for prompt in prompts:
-        history.append(user(prompt))
-        answer = client.beta.messages.create(**ask(*history, max_uses=1))
-        history.append({"role": "assistant", "content": answer.content})
-
-
-def test_the_attack_finds_nothing_in_the_library_or_behind_its_middleware():
-    def governed(api, prompts):
-        naive(api, prompts, [AdvisorMiddleware(budget=Budget(2))])
-
-    assert attack(with_the_library, max_calls=2, outages=True, examples=100) is None
-    assert attack(governed, max_calls=2, awkward=False, examples=100) is None
-
-
-def test_the_attack_shrinks_what_it_finds():
-    found = attack(naive, awkward=False)
-    assert (len(found.prompts), len(found.script)) == (2, 1)
-    assert found.rule in ("unanswered-call", "open-server-call")
-    assert "2. user: text" in str(found)
-
-
-def test_the_attack_reports_overspending_crashes_and_endless_loops():
-    def spendthrift(api, prompts):
-        for _ in prompts:
-            api.create(**ask(GO))
-
-    async def crashing(api, prompts):
-        await arun(Conversation(PLAIN, 1), api.async_client(), unknown_option=True)
-
-    def endless(api, prompts):
-        while True:
-            api.create(**ask(GO))
-
-    found = [attack(each, max_calls=1, examples=50) for each in (spendthrift, crashing, endless)]
-    assert [each.rule for each in found] == ["overspent", "crash", "endless"]

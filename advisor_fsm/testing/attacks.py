@@ -1,124 +1,199 @@
-"""Pointing the simulator at someone else's agent loop."""
+"""Searching for the smallest stories in which someone else's agent fails."""
 
-import asyncio
-import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache
 from random import Random
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from attrs import field, frozen
 
-from .fake_api import FakeAPI
+from .. import ConfigError
 from .script import Reading, Reply
-from .server_view import Json, count_advice, every_block
+from .server_view import Json, every_block
+from .verdicts import LOSSES, Agent, Fault, Trial
 
-Agent = Callable[[FakeAPI, list[str]], Any]
-_MAX_REQUESTS = 60
+Story = tuple[tuple[str, ...], tuple[Reply, ...]]
+"""The prompts, and the script."""
+_PROMPTS = tuple(f"Prompt {number}" for number in range(1, 5))
+_FOR_A_REPLAY = ("max_calls", "reading", "may_raise", "ignore", "port")
 
 
 @frozen
 class CounterExample:
-    """The smallest story that was found in which the agent fails."""
+    """The smallest story that was found for one fault. Print it to see all of it."""
 
     prompts: list[str]
     script: list[Reply]
     rule: str
     error: str
     request: Json = field(repr=False)  # It may hold credentials.
+    response: Json | None = field(default=None, repr=False)
+    """The answer to that request, if it is part of the fault."""
+    test: str = field(default="", repr=False)
+    """The source of a test that fails until the fault is mended."""
 
     def __str__(self) -> str:
         tools = ", ".join(str(tool.get("name")) for tool in self.request.get("tools", ()))
-        lines = [f"{self.rule}: {self.error}", f"prompts = {self.prompts}"]
-        lines += [f"script = {self.script}", f"last request, with tools [{tools}]:"]
+        lines = [f"{self.rule}: {self.error}", f"request, with tools [{tools}]:"]
         for index, message in enumerate(self.request.get("messages", ())):
             kinds = ", ".join(str(block.get("type")) for block in every_block([message]))
             lines.append(f"  {index}. {message.get('role')}: {kinds}")
+        lines += ["", *self.test.split("\n")]
         return "\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines)
 
 
-class _Endless(BaseException):
-    """Not an `Exception`, so that an agent's own retries cannot swallow it."""
+class Options(TypedDict, total=False):
+    max_calls: int | None
+    reading: Reading | None
+    may_raise: type[BaseException] | Sequence[type[BaseException]]
+    ignore: Collection[str]
+    port: int | None
+    prompts: Sequence[str]
+    inputs: Mapping[str, Json | Sequence[Json]]
+    script: Sequence[Reply]
+    awkward: bool
+    outages: bool
+    examples: int
+    seed: int
 
 
+@overload
 def attack(
-    agent: Agent,
-    *,
-    max_calls: int | None = None,
-    awkward: bool = True,
-    outages: bool = False,
-    reading: Reading | None = None,
-    examples: int = 300,
-    seed: int = 0,
-) -> CounterExample | None:
-    """Search for prompts and replies that make an agent earn a 400, overspend, loop or crash.
+    agent: Agent, *, every: Literal[False] = False, **options: Unpack[Options]
+) -> CounterExample | None: ...
+@overload
+def attack(
+    agent: Agent, *, every: Literal[True], **options: Unpack[Options]
+) -> list[CounterExample]: ...
+def attack(agent: Agent, *, every: bool = False, **options: Unpack[Options]) -> Any:
+    """Search for replies that make an agent earn a 400, overspend, loop, crash or lose work.
 
     Args:
         agent: `agent(api, prompts)` holds one conversation on `api` or `api.client()`. It may be
             async.
+        every: Whether to return a list with each distinct fault.
+        **options: Any of the following.
         max_calls: The most consultations that the agent should allow.
-        awkward: Whether replies include odd blocks and stop reasons.
-        outages: Whether requests may fail. The agent may then give up with an exception.
         reading: How the simulator reads the rules on which sources disagree.
-        examples, seed: How many stories to try, and which.
+        may_raise: The types of exception that the agent raises on purpose.
+        ignore: The names of rules that are not to count.
+        port: Serves each story's simulator there, as `api.url`, for an agent in another process.
+        prompts: Your own. A story has the first one, or more.
+        inputs: For each tool that the executor is to call, its input or a list of inputs.
+        script: Plays this one story with all the prompts, in place of a search.
+        awkward: False leaves out odd blocks and stop reasons.
+        outages: Whether requests may fail. The agent may then give up with an exception.
+        examples, seed: How many stories to try (300), and which.
 
     Returns:
-        The smallest failing story that was found, or None.
+        The smallest failing story that was found, or None. With `every`, a list of them.
+
+    Raises:
+        ConfigError: An option is unknown or wrong.
     """
+    prompts, trial = _prompts(options), _trial(agent, options)
+    known, rules_seen, found = set(options.get("ignore", ())), set[str](), list[CounterExample]()
+
+    @cache
+    def faults(story: Story) -> list[Fault]:
+        own = trial.faults(*story)
+        rules_seen.update(fault.rule for fault in own)
+        return own
+
+    def news(story: Story, of_losses: bool) -> list[Fault]:
+        unknown = (each for each in faults(story) if known.isdisjoint((each.rule, each.kind)))
+        return [each for each in unknown if (each.rule in LOSSES) == of_losses]
+
+    # Most stories with a 400 have a loss too, which would hide it.
+    for of_losses in (False, True):
+        while (every or not found) and (not of_losses or rules_seen.intersection(LOSSES) - known):
+            story = _search(prompts, options, lambda each: bool(news(each, of_losses)))  # noqa: B023
+            if story is None:
+                break
+            fault = news(story, of_losses)[0]
+            known.add(fault.kind)
+            test = _test(trial, fault, story, options)
+            found.append(CounterExample(list(story[0]), list(story[1]), *fault, test))
+    return found if every else next(iter(found), None)
+
+
+def _prompts(options: Options) -> tuple[str, ...]:
+    prompts = options.get("prompts", _PROMPTS)
+    if isinstance(prompts, str) or not prompts or not all(isinstance(p, str) for p in prompts):
+        raise ConfigError("prompts must be a list of one or more strings.")
+    return tuple(prompts)
+
+
+def _trial(agent: Agent, options: Options) -> Trial:
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise ConfigError(f"attack has no option {min(unknown)!r}.")
+    if isinstance(options.get("ignore"), str):
+        raise ConfigError("ignore must be a list of the names of rules.")
+    allowed = options.get("may_raise", ())
+    may_raise = (allowed,) if isinstance(allowed, type) else tuple(allowed)
+    return Trial(
+        agent, options.get("max_calls"), options.get("reading"), may_raise, options.get("port")
+    )
+
+
+def _search(
+    prompts: tuple[str, ...], options: Options, fails: Callable[[Story], bool]
+) -> Story | None:
+    if "script" in options:
+        story = prompts, tuple(options["script"])
+        return story if fails(story) else None
+
     from hypothesis import HealthCheck, find, settings
     from hypothesis import strategies as st
     from hypothesis.errors import NoSuchExample
 
     from .strategies import replies
 
-    def attempt(case: tuple[int, list[Reply]]) -> CounterExample | None:
-        return _attempt(agent, *case, max_calls, reading)
-
-    scripts = st.lists(replies(awkward=awkward, outages=outages), max_size=8)
-    options = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
-    options = settings(options, max_examples=examples)
+    lines = replies(awkward=options.get("awkward", True), outages=options.get("outages", False))
+    calls = [
+        (name, each)
+        for name, given in options.get("inputs", {}).items()
+        for each in ([given] if isinstance(given, Mapping) else given)
+    ]
+    if calls:
+        lines = st.builds(_calling, lines, st.sampled_from(calls))
+    stories = st.tuples(
+        st.integers(1, len(prompts)).map(lambda count: prompts[:count]),
+        st.lists(lines, max_size=8).map(tuple),
+    )
+    limits = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
+    limits = settings(limits, max_examples=options.get("examples", 300))
     try:
-        cases = st.tuples(st.integers(1, 4), scripts)
-        found = find(cases, lambda case: bool(attempt(case)), settings=options, random=Random(seed))
+        return find(stories, fails, settings=limits, random=Random(options.get("seed", 0)))
     except NoSuchExample:
         return None
-    return attempt(found)
 
 
-def _attempt(
-    agent: Agent, turns: int, script: list[Reply], max_calls: int | None, reading: Reading | None
-) -> CounterExample | None:
-    used: list[Reply] = []
-
-    def answer(_: Json) -> Reply:
-        used.append(script[len(used)] if len(used) < len(script) else Reply("say"))
-        if len(used) > _MAX_REQUESTS:
-            raise _Endless
-        return used[-1]
-
-    api, fault = FakeAPI(answer, seed=0, reading=reading), None
-    prompts = [f"Prompt {number + 1}" for number in range(turns)]
-    try:
-        result = agent(api, list(prompts))
-        if inspect.iscoroutine(result):
-            asyncio.run(result)
-    except _Endless:
-        fault = "endless", f"The agent sent more than {_MAX_REQUESTS} requests."
-    except Exception as error:
-        if not (used and (used[-1].status != 200 or used[-1].break_after is not None)):
-            fault = "crash", f"{type(error).__name__}: {error}"
-    request = api.requests[-1] if api.requests else {}
-    if max_calls is not None and _certain_calls(api, used) > max_calls:
-        fault = "overspent", f"{api.advisor_calls} consultations, where {max_calls} are allowed."
-    if api.refusals:
-        fault, request = (api.refusals[0].rule, api.refusals[0].message), api.refusals[0].request
-    return fault and CounterExample(prompts, script, *fault, request)
+def _calling(reply: Reply, call: tuple[str, Json]) -> Reply:
+    parts = [f"{part}:{call[0]}" if part in ("call", "program") else part for part in reply.parts]
+    return reply if parts == list(reply.parts) else Reply(*parts, stop=reply.stop, input=call[1])
 
 
-def _certain_calls(api: FakeAPI, used: list[Reply]) -> int:
-    """The advice that the agent was shown: a response that broke off may never have arrived."""
-    answered = (reply for reply in used if reply.status == 200)
-    return sum(
-        count_advice(response["content"])
-        for reply, response in zip(answered, api.responses, strict=False)
-        if reply.break_after is None and "compact" not in reply.parts
+def _test(trial: Trial, fault: Fault, story: Story, options: Mapping[str, Any]) -> str:
+    name = getattr(trial.agent, "__name__", "")
+    name = name if name.isidentifier() else "agent"
+    shown = {key: repr(options[key]) for key in _FOR_A_REPLAY if options.get(key) is not None}
+    imports = [f"from advisor_fsm.testing import {'Reading, ' * ('reading' in shown)}Reply, attack"]
+    if trial.may_raise:
+        shown["may_raise"] = f"[{', '.join(each.__name__ for each in trial.may_raise)}]"
+    for each in (*trial.may_raise, trial.agent):
+        module, own = getattr(each, "__module__", None), getattr(each, "__qualname__", "")
+        if module not in (None, "__main__", "builtins") and own.isidentifier():
+            imports.append(f"from {module} import {own}")
+    arguments = "".join(f", {key}={value}" for key, value in shown.items())
+    return "\n".join(
+        [
+            *imports,
+            "\n",
+            f"def test_{re.sub('[^a-z0-9]', '_', fault.kind.lower())}():",
+            f"    prompts = {list(story[0])!r}",
+            f"    script = {list(story[1])!r}",
+            f"    assert attack({name}, prompts=prompts, script=script{arguments}) is None",
+        ]
     )

@@ -5,8 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import Model
+from .caching import PromptCache
 from .script import Reading, Reply
-from .server_view import Json, ServerView, dig, every_block, is_advisor, is_client_advisor
+from .server_view import (
+    Json,
+    ServerView,
+    dig,
+    every_block,
+    is_advisor,
+    is_client_advisor,
+    tokens_in,
+)
 from .signing import Signer
 
 Serial = Callable[[], str]
@@ -15,7 +24,9 @@ _EXAMPLES = {"string": "example", "integer": 1, "number": 1, "boolean": True, "a
 
 
 class Composer(ServerView):
-    def __init__(self, request: Json, reading: Reading, account: str, serial: Serial) -> None:
+    def __init__(
+        self, request: Json, reading: Reading, account: str, serial: Serial, cache: PromptCache
+    ) -> None:
         super().__init__(request, reading)
         self.request, self.account, self.serial = request, account, serial
         self.model: str = request["model"]
@@ -23,7 +34,8 @@ class Composer(ServerView):
             self.used = 0
         self.content: list[Json] = []
         self.iterations: list[Json] = []
-        self.context = len(json.dumps(request["messages"])) // 4
+        self.context = tokens_in(request)
+        self.cache, self.cached = cache, 0
         self.output = 0
         self.container: Json | None = None
         self.input: Any = None
@@ -155,12 +167,14 @@ class Composer(ServerView):
         if detail not in ("", "cut", "declined"):
             return {"type": "advisor_tool_result_error", "error_code": detail}
         self._bill_executor("message")
-        self._bill(
-            "advisor_message",
-            self.context + 1400,
-            min(1600, tool.get("max_tokens") or 1600),
-            tool["model"],
-        )
+        written = min(1600, tool.get("max_tokens") or 1600)
+        self._bill("advisor_message", self.context + 1400, written, tool["model"])
+        if tool.get("caching"):
+            messages = [*self.request["messages"], {"role": "assistant", "content": self.content}]
+            own = {"model": tool["model"], "messages": messages, "cache_control": tool["caching"]}
+            self.iterations[-1] |= self.cache.use(
+                self.request | own, self.context + 1400, as_advisor=True
+            )
         stop = {"stop_reason": {"cut": "max_tokens", "declined": "refusal"}.get(detail, "end_turn")}
         if Model.named(tool["model"]).encrypts_advice:
             blob = f"fake.{self.account}.{self.serial()}"
@@ -188,7 +202,17 @@ class Composer(ServerView):
         self.iterations.append(entry | ({"model": model} if model else {}))
 
     def _bill_executor(self, kind: str) -> None:
+        is_reread = any(each["type"] == kind for each in self.iterations)
         self._bill(kind, self.context, self.output, self.model)
+        if is_reread:
+            counts = {
+                "input_tokens": self.context - self.cached,
+                "cache_read_input_tokens": self.cached,
+            }
+        else:
+            counts = self.cache.use(self.request | {"model": self.model}, self.context)
+            self.cached = self.context - counts["input_tokens"]
+        self.iterations[-1] |= counts
         self.context, self.output = self.context + self.output, 0
 
     def _response(self, stop: str) -> Json:
@@ -196,6 +220,7 @@ class Composer(ServerView):
         self._bill_executor("fallback_message" if fell_back else "message")
         own = [e for e in self.iterations if e["type"] in _EXECUTOR and e["model"] == self.model]
         usage = {name: sum(e[name] for e in own) for name in own[0] if name.endswith("_tokens")}
+        usage |= {"cache_creation": own[0]["cache_creation"]} if "cache_creation" in own[0] else {}
         return {
             "id": f"msg_{self.serial()}",
             "type": "message",

@@ -12,7 +12,7 @@ _AT_THE_END = ("stop_reason", "stop_sequence", "container")
 def events_of(response: Json) -> Iterator[Json]:
     usage = response["usage"]
     first = (usage.get("iterations") or [usage])[0]
-    opening = {"input_tokens": first["input_tokens"], "output_tokens": 1}
+    opening = {k: v for k, v in first.items() if k.endswith("input_tokens")} | {"output_tokens": 1}
     start: Json = {**response, "content": [], "stop_reason": None, "usage": opening}
     start.pop("container", None)
     yield {"type": "message_start", "message": start}

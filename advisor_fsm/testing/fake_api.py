@@ -2,17 +2,29 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from itertools import count, islice
+from math import inf
 from random import Random
 from threading import RLock
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
-from .. import Model, Problem, check
+from .. import ConfigError, Model, Problem, check
+from .caching import PromptCache
 from .composer import Composer
+from .errors import FakeAPIError
 from .events import events_of
 from .script import Reading, Reply, random_reply
-from .server_view import Json, asks_the_advisor, count_advice, dig, every_block, switched_tool
+from .server_view import (
+    Json,
+    asks_the_advisor,
+    count_advice,
+    dig,
+    every_block,
+    switched_tool,
+    tokens_in,
+)
 from .signing import Signer, canonical
 
 if TYPE_CHECKING:
@@ -20,14 +32,6 @@ if TYPE_CHECKING:
     import httpx2
 
 Script = Iterable[Reply] | Callable[[Json], Reply]
-_ERROR_TYPES = {
-    400: "invalid_request_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    529: "overloaded_error",
-}
-
 _FOREIGN = {
     "advisor_tool_result": (
         "Advisor tool result content could not be processed.",
@@ -40,33 +44,18 @@ _FOREIGN = {
 }
 
 
-class FakeAPIError(Exception):
-    """An error response. Like the SDK's errors, it has a `status_code` and a `body`.
-
-    Args:
-        status_code, message: The HTTP status, and the API's words.
-        rule: The name of the rule that was broken, if any.
-        **details: The `details` of the error's body.
-    """
-
-    def __init__(self, status_code: int, message: str, rule: str = "", **details: Any) -> None:
-        super().__init__(message)
-        self.status_code, self.message, self.rule = status_code, message, rule
-        self.request: Json = {}
-        error = {"type": _ERROR_TYPES.get(status_code, "api_error"), "message": message}
-        self.body = {"type": "error", "error": error | ({"details": details} if details else {})}
-
-
 class FakeAPI:
     """A simulated API, which refuses what the real one refuses and else answers from a script.
 
-    It records `requests`, `responses` and `refusals`.
+    It records `requests`, `responses` and `refusals`. While it serves, `url` is its base URL.
 
     Args:
         script: A series of replies, or a function of the request.
         seed: Draws the replies once a series has run out. Without it they are plain text.
         reading: How to read the rules on which sources disagree.
         account: Whose encrypted advice it can read.
+        wait: The seconds that each consultation takes, over HTTP or for a client.
+        ping_every: The seconds between the pings of a stream meanwhile.
     """
 
     def __init__(
@@ -76,13 +65,20 @@ class FakeAPI:
         seed: int | None = None,
         reading: Reading | None = None,
         account: str = "main",
+        wait: float = 0,
+        ping_every: float = 30,
     ) -> None:
+        if not (0 <= wait < inf and ping_every > 0):
+            raise ConfigError("wait must be 0 or more seconds, and ping_every more than 0.")
+        self.wait, self.ping_every = wait, ping_every
+        self.url: str | None = None
         self.reading, self.account = reading or Reading(), account
         self.requests: list[Json] = []
         self.responses: list[Json] = []
         self.refusals: list[FakeAPIError] = []
         self._random = None if seed is None else Random(seed)
-        self._script = script if callable(script) else iter(script)
+        self.play(script)
+        self._cache = PromptCache()
         self._stem = uuid4().hex[:6] if seed is None else f"s{abs(seed)}x"
         self._counter = count(1)
         self._lock = RLock()
@@ -96,6 +92,10 @@ class FakeAPI:
     def advisor_calls(self) -> int:
         """The consultations that gave advice, on the server or in a request of their own."""
         return count_advice(every_block(self.responses)) + self._client_side_calls
+
+    def play(self, script: Script) -> None:
+        """Answer from this `script` from now on."""
+        self._script = script if callable(script) else iter(script)
 
     def create(self, **request: Any) -> Json:
         """Return the response to `request`, as a dict.
@@ -129,7 +129,7 @@ class FakeAPI:
         """Return an invented count for `request`. Raises `FakeAPIError` if it is refused."""
         request = _plain(request)
         self.judge(request)
-        return {"input_tokens": len(json.dumps(request["messages"])) // 4}
+        return {"input_tokens": tokens_in(request)}
 
     def respond(self, request: Json, reply: Reply | None = None) -> tuple[Reply, Json]:
         """Answer `request` as `reply` or else the script says. Return that and the response."""
@@ -149,7 +149,7 @@ class FakeAPI:
             reply = reply or self._next_reply(whole)
             if reply.status != 200:
                 raise FakeAPIError(reply.status, f"Simulated error {reply.status}")
-            composer = Composer(whole, self.reading, self.account, self._serial)
+            composer = Composer(whole, self.reading, self.account, self._serial, self._cache)
             response = composer.compose(reply, signer)
             self._remember(whole, response)
             return reply, _copy(response)
@@ -251,6 +251,12 @@ class FakeAPI:
             fixed = ("tools", "system", "tool_choice")
             kept: Json = {name: request[name] for name in fixed if name in request}
             self._threads[response["id"]] = {**kept, "messages": after}
+
+    def serve(self, port: int = 0) -> AbstractContextManager[str]:
+        """Serve on 127.0.0.1 inside a `with`, which gives the URL. `port` 0 is any free one."""
+        from .server import serving
+
+        return serving(self, port)
 
     def transport(self) -> "httpx2.MockTransport":
         """A transport for the SDK's sync and async HTTP clients. It opens no socket."""

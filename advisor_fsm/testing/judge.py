@@ -8,7 +8,8 @@ from typing import Any
 from attrs import Factory, define, frozen
 
 from .. import Advisor, Budget, Transition, prompts
-from .fake_api import FakeAPI, FakeAPIError
+from .errors import FakeAPIError
+from .fake_api import FakeAPI
 from .script import Reading, Reply
 from .server_view import Json, ServerView, asks_the_advisor, count_advice, every_block, is_advisor
 

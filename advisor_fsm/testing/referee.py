@@ -22,7 +22,8 @@ from .. import (
     State,
     Transition,
 )
-from .fake_api import FakeAPI, FakeAPIError
+from .errors import FakeAPIError
+from .fake_api import FakeAPI
 from .judge import Judge, Move, Setup
 from .pictures import picture
 from .script import Reply
@@ -34,13 +35,14 @@ _IMAGES = {"many": [picture(label="image/jpeg")] * 10, "large": [picture(2001, 1
 
 def start(setup: Setup) -> Conversation:
     with warnings.catch_warnings(action="ignore"):
-        params = {"advisor": setup.advisor, "budget": setup.budget, **setup.params}
-        return Conversation(setup.model, 1024, **params)
+        params: Json = {"max_tokens": 1024, "advisor": setup.advisor, "budget": setup.budget}
+        return Conversation(setup.model, **params | setup.params)
 
 
 @define
 class Referee(Judge):
-    chat: Conversation = Factory(lambda self: start(self.setup), True)
+    wrap: Callable[[Conversation], Conversation] = lambda chat: chat
+    chat: Conversation = Factory(lambda self: self.wrap(start(self.setup)), True)
     saved: Json = Factory(lambda self: self.chat.to_dict(), True)
     """The snapshot after the last move."""
     events: tuple[Json, ...] | None = None
@@ -244,7 +246,7 @@ class Referee(Judge):
         self.must_stay -= answers_gone | {mark for mark in self.must_stay if mark in taken}
 
     def reload(self) -> None:
-        self.chat = Conversation.from_dict(json.loads(json.dumps(self.saved)))
+        self.chat = self.wrap(Conversation.from_dict(json.loads(json.dumps(self.saved))))
         self.require(self.chat.to_dict() == self.saved, "A snapshot changed on its round trip.")
 
     def trim(self, size: int) -> None:

@@ -58,6 +58,8 @@ class Reply:
         for part in parts:
             if part.partition(":")[0] not in PARTS:
                 raise ConfigError(f"Unknown part {part!r}. Use one of: {', '.join(PARTS)}.")
+        if type(status) is not int or not isinstance(break_after, int | None):
+            raise ConfigError("A reply's status and break_after must be whole numbers.")
         self.__attrs_init__(parts, stop, status, break_after, error_event, input)
 
     def __repr__(self) -> str:

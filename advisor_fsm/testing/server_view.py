@@ -4,6 +4,7 @@ The judges must not share a fault with what they judge. So this repeats, on purp
 what the library knows about blocks, and imports none of it.
 """
 
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -32,6 +33,12 @@ def dig(value: Any, *keys: str) -> Any:
 def count_advice(blocks: Iterable[Json]) -> int:
     kinds = (dig(block, "content", "type") for block in blocks)
     return sum(kind in ("advisor_result", "advisor_redacted_result") for kind in kinds)
+
+
+def tokens_in(request: Json) -> int:
+    """An invented count."""
+    parts = (request.get(name) for name in ("tools", "system", "messages"))
+    return sum(len(json.dumps(part)) for part in parts if part) // 4
 
 
 def is_advisor(tool: Json | None) -> bool:

@@ -1,0 +1,62 @@
+"""The prompt cache. It has no minimum length, and nothing in it expires."""
+
+from collections.abc import Iterator
+from hashlib import blake2b
+from typing import Any
+
+from .server_view import Json, blocks_in, dig
+from .signing import canonical
+
+_LOOKBACK = 20
+"""How many blocks before a breakpoint the API looks for a hit."""
+
+
+class PromptCache:
+    def __init__(self) -> None:
+        self._written: set[bytes] = set()
+
+    def use(self, request: Json, tokens: int, *, as_advisor: bool = False) -> Json:
+        """The counts of a prompt of so many `tokens`, once it has been read from and written to."""
+        blocks = list(_prompt(request))
+        marks = {at: mark for at, (_, block) in enumerate(blocks) if (mark := _mark_in(block))}
+        if as_advisor:
+            marks.clear()
+        if blocks and request.get("cache_control"):
+            marks[len(blocks) - 1] = request["cache_control"]
+        read = written = long = 0
+        if marks:
+            prefix, keys, sizes = blake2b(repr((request["model"], as_advisor)).encode()), [], [0]
+            for place, block in blocks:
+                prefix.update(place + (data := canonical(block)))
+                keys.append(prefix.digest())
+                sizes.append(sizes[-1] + len(data))
+            reach = len(blocks) if as_advisor else _LOOKBACK
+            near = {at for mark in marks for at in range(max(0, mark - reach), mark + 1)}
+            hit = max((at for at in near if keys[at] in self._written), default=-1)
+            hour = max((at for at in marks if dig(marks[at], "ttl") == "1h"), default=-1)
+            ends = (hit, max(marks), max(hour, hit))
+            read, end, long_end = (tokens * sizes[at + 1] // sizes[-1] for at in ends)
+            written, long = end - read, long_end - read
+            self._written.update(keys[at] for at in marks)
+        counts: Json = {
+            "input_tokens": tokens - read - written,
+            "cache_read_input_tokens": read,
+            "cache_creation_input_tokens": written,
+        }
+        split = {"ephemeral_5m_input_tokens": written - long, "ephemeral_1h_input_tokens": long}
+        return counts | ({"cache_creation": split} if written else {})
+
+
+def _prompt(request: Json) -> Iterator[tuple[bytes, Json]]:
+    """Each block in the cache's order, with all else whose change would be a miss there."""
+    yield from ((b"", tool) for tool in request.get("tools") or () if not tool.get("defer_loading"))
+    yield from ((b"", block) for block in blocks_in(request.get("system")))
+    settings = canonical({name: request.get(name) for name in ("tool_choice", "thinking")})
+    for message in request["messages"]:
+        place = settings + message["role"].encode()
+        yield from ((place, block) for block in blocks_in(message.get("content")))
+
+
+def _mark_in(block: Json) -> Any:
+    parts = block["content"] if isinstance(block.get("content"), list) else []
+    return next(filter(None, (dig(each, "cache_control") for each in (block, *parts))), None)

@@ -1,0 +1,80 @@
+"""The simulator's side of HTTP, for the mock transport and the server alike."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from .errors import FakeAPIError
+from .server_view import Json, asks_the_advisor, count_advice
+
+if TYPE_CHECKING:
+    from .fake_api import FakeAPI
+
+Piece = bytes | float
+"""Bytes to send, or seconds to wait."""
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    pieces: Iterator[Piece]
+    """Raises `ConnectionError` where the connection is to break."""
+    is_stream: bool = False
+
+
+def answer(api: "FakeAPI", path: str, headers: Mapping[str, str], body: bytes) -> Answer:
+    """`headers` must find a name in lower case."""
+    try:
+        request = _request(path, headers, body)
+        if path.endswith("count_tokens"):
+            return _whole(api.count_tokens(**request))
+        request["extra_headers"] = {"anthropic-version": headers.get("anthropic-version")}
+        reply, response = api.respond(request)
+    except FakeAPIError as error:
+        return refusal(error)
+    if request.get("stream"):
+        events = api.events(reply, response)
+        pieces = _stream(api, events, is_advisors=asks_the_advisor(request))
+        return Answer(200, {"content-type": "text/event-stream"}, pieces, is_stream=True)
+    if reply.break_after is not None:
+        raise ConnectionError("The simulated connection broke off.")
+    return _whole(
+        response, api.wait * (count_advice(response["content"]) + asks_the_advisor(request))
+    )
+
+
+def refusal(error: FakeAPIError) -> Answer:
+    headers = {"content-type": "application/json", "retry-after-ms": "1"}
+    return Answer(error.status_code, headers, iter([json.dumps(error.body).encode()]))
+
+
+def _request(path: str, headers: Mapping[str, str], body: bytes) -> Json:
+    if not path.endswith(("/v1/messages", "/v1/messages/count_tokens")):
+        raise FakeAPIError(404, f"The simulator has no endpoint {path}.")
+    try:
+        request = {**json.loads(body)}
+    except (ValueError, TypeError, RecursionError):
+        raise FakeAPIError(400, "The request body is not a JSON object.") from None
+    return request | {"betas": headers.get("anthropic-beta", "").replace(",", " ").split()}
+
+
+def _whole(data: Json, wait: float = 0) -> Answer:
+    pieces: list[Piece] = [float(wait), json.dumps(data).encode()]
+    return Answer(200, {"content-type": "application/json"}, iter(filter(None, pieces)))
+
+
+def _stream(api: "FakeAPI", events: Iterator[Json], *, is_advisors: bool) -> Iterator[Piece]:
+    for event in events:
+        block = event.get("content_block")
+        if block and (count_advice([block]) or (is_advisors and event["index"] == 0)):
+            left = float(api.wait)
+            while left > api.ping_every:
+                yield from (float(api.ping_every), _encoded({"type": "ping"}))
+                left -= api.ping_every
+            if left:
+                yield left
+        yield _encoded(event)
+
+
+def _encoded(event: Json) -> bytes:
+    return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode()

@@ -1,0 +1,186 @@
+"""Playing one story to someone else's agent, and telling what it did wrong."""
+
+import inspect
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from contextvars import copy_context
+from typing import Any, NamedTuple
+
+from attrs import frozen
+
+from .fake_api import FakeAPI
+from .script import Reading, Reply
+from .server_view import Json, asks_the_advisor, count_advice, dig, is_advisor
+
+Agent = Callable[[FakeAPI, list[str]], Any]
+LOSSES = ("advice-dropped", "pause-abandoned")
+"""The faults that waste money or an answer, and that nothing reports."""
+_MAX_REQUESTS = 60
+_RESUMES_EXPECTED = 2
+"""An agent may give up on a longer chain of pauses."""
+_ANSWERED = ("end_turn", "stop_sequence", "tool_use", "pause_turn")
+
+
+class Fault(NamedTuple):
+    rule: str
+    error: str
+    request: Json
+    response: Json | None = None
+
+    @property
+    def kind(self) -> str:
+        """What tells it from another fault."""
+        return self.error.partition(":")[0] if self.rule == "crash" else self.rule
+
+
+class _Exchange(NamedTuple):
+    request: Json
+    response: Json | None
+    """None unless all of it was sent."""
+
+
+class _Endless(BaseException):
+    """Not an `Exception`, so that an agent's own retries cannot swallow it."""
+
+
+@frozen
+class Trial:
+    """What is the same in every story. `attack` documents it."""
+
+    agent: Agent
+    max_calls: int | None
+    reading: Reading | None
+    may_raise: tuple[type[BaseException], ...]
+    port: int | None
+
+    def faults(self, prompts: Sequence[str], script: Sequence[Reply]) -> list[Fault]:
+        """Gravest first."""
+        asked: list[tuple[Json, Reply]] = []
+
+        def answer(request: Json) -> Reply:
+            asked.append(
+                (request, script[len(asked)] if len(asked) < len(script) else Reply("say"))
+            )
+            if len(asked) > _MAX_REQUESTS:
+                raise _Endless
+            return asked[-1][1]
+
+        api, raised = FakeAPI(answer, seed=0, reading=self.reading), None
+        with nullcontext() if self.port is None else api.serve(self.port):
+            try:
+                _finish(self.agent(api, list(prompts)))
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                raised = error
+        responses, exchanges = iter(api.responses), []
+        for request, reply in asked[:_MAX_REQUESTS]:
+            response = next(responses, None) if reply.status == 200 else None
+            exchanges.append(_Exchange(request, response if reply.break_after is None else None))
+        refused = [Fault(each.rule, each.message, each.request) for each in api.refusals[:1]]
+        return [
+            *refused,
+            *self._overspent(exchanges),
+            *self._ending(exchanges, raised, len(asked), is_refused=bool(refused)),
+            *_dropped_advice(exchanges),
+            *_abandoned_pauses(exchanges, prompts, has_returned=not (raised or refused)),
+        ]
+
+    def _overspent(self, exchanges: list[_Exchange]) -> Iterator[Fault]:
+        """It goes by the advice that the agent was shown, and that no compaction let through."""
+        calls = sum(
+            count_advice(response["content"]) + asks_the_advisor(request)
+            for request, response in exchanges
+            if response and "compaction" not in _kinds(response)
+        )
+        if self.max_calls is not None and calls > self.max_calls:
+            error = f"{calls} consultations, where {self.max_calls} are allowed."
+            yield Fault("overspent", error, *exchanges[-1])
+
+    def _ending(
+        self,
+        exchanges: list[_Exchange],
+        raised: BaseException | None,
+        sent: int,
+        *,
+        is_refused: bool,
+    ) -> Iterator[Fault]:
+        last = exchanges[-1] if exchanges else _Exchange({}, None)
+        is_after_outage = bool(exchanges) and last.response is None
+        if sent > _MAX_REQUESTS:
+            yield Fault("endless", f"The agent sent more than {_MAX_REQUESTS} requests.", *last)
+        elif is_refused or is_after_outage:
+            return
+        elif raised and not (exchanges and isinstance(raised, self.may_raise)):
+            yield Fault("crash", f"{type(raised).__name__}: {raised}", *last)
+        elif not exchanges:
+            yield Fault("silent", "The agent sent no request to the simulator.", {})
+
+
+def _finish(result: Any) -> None:
+    """An async agent gets a thread of its own, since the caller's may have a running event loop."""
+    if inspect.isawaitable(result):
+        import asyncio
+        from concurrent.futures import ThreadPoolExecutor
+
+        async def wait() -> None:
+            await result
+
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(copy_context().run, asyncio.run, wait()).result()
+
+
+def _kinds(response: Json) -> list[str]:
+    return [block["type"] for block in response["content"]]
+
+
+def _dropped_advice(exchanges: list[_Exchange]) -> Iterator[Fault]:
+    """The next request that has the rest of a response, and still the advisor, lacks its advice."""
+    sent = [json.dumps(each.request["messages"]) for each in exchanges]
+    for at, (_, response) in enumerate(exchanges):
+        if not response or response["stop_reason"] not in _ANSWERED:
+            continue
+        content, kinds = response["content"], _kinds(response)
+        if "compaction" in kinds or "fallback" in kinds:
+            continue
+        results = [b["content"] for b in content if count_advice([b])]
+        advice = [
+            r.get("text") or r["encrypted_content"]
+            for r in results
+            if r["stop_reason"] != "refusal"
+        ]
+        rest = [
+            b["text"] if b["type"] == "text" else f'{b["id"]}"'
+            for b in content
+            if b.get("text") or b["type"] == "tool_use"
+        ]
+        later = (i for i in range(at + 1, len(sent)) if any(mark in sent[i] for mark in rest))
+        if (i := next(later, None)) is None:
+            continue
+        request = exchanges[i].request
+        lacks = any(json.dumps(each)[1:-1] not in sent[i] for each in advice)
+        if lacks and any(map(is_advisor, request.get("tools") or ())):
+            error = f"The advice in response {at + 1} was paid for, and request {i + 1} lacks it."
+            yield Fault("advice-dropped", error, request)
+            return
+
+
+def _abandoned_pauses(
+    exchanges: list[_Exchange], prompts: Sequence[str], *, has_returned: bool
+) -> Iterator[Fault]:
+    """After a pause the agent returned, or went on to another prompt."""
+
+    def prompts_in(request: Json) -> set[str]:
+        sent = json.dumps(request["messages"])
+        return {prompt for prompt in prompts if json.dumps(prompt)[1:-1] in sent}
+
+    chain = 0
+    for at, (request, response) in enumerate(exchanges):
+        chain = chain + 1 if dig(response, "stop_reason") == "pause_turn" else 0
+        following = [each.request for each in exchanges[at + 1 : at + 2]]
+        moves_on = prompts_in(following[0]) - prompts_in(request) if following else has_returned
+        if 0 < chain <= _RESUMES_EXPECTED and moves_on and not asks_the_advisor(request):
+            error = f"Response {at + 1} stopped with pause_turn, and was not resumed."
+            yield Fault("pause-abandoned", error, request, response)
+            return
