@@ -6,7 +6,7 @@ from . import prompts
 from .conversation import Conversation
 from .conversation.core import ToolCall
 from .conversation.shapes import CreateParams, EncodedRequest
-from .diagrams import diagram
+from .diagrams import diagram, timeline
 from .errors import (
     AdvisorError,
     BudgetError,
@@ -88,6 +88,7 @@ __all__ = [
     "prompts",
     "register_model",
     "repair",
+    "timeline",
     "trim",
 ]
 

@@ -7,7 +7,7 @@ import pytest
 from helpers import HAIKU, STRONG, advice, assistant, conversation, holds, request, result, user
 
 from advisor_fsm import check
-from advisor_fsm.cli import files
+from advisor_fsm.integrations import files
 from advisor_fsm.testing import FakeAPI, Reply
 
 CLEAN = request(user("Déjà vu ☃ \u2028"))

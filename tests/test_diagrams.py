@@ -6,26 +6,33 @@ import pytest
 from helpers import conversation, step
 
 from advisor_fsm import AdvisorError, State, diagram
-from advisor_fsm.cli.demo import run_demo
 from advisor_fsm.machine import tables
 
 HOSTILE = 'a"]; x -> y [label=<b> \\N &amp; `c` %%{init}%%\nclick'
 
 
 @pytest.mark.parametrize("format", ["mermaid", "dot"])
-def test_every_state_and_every_move_that_leads_somewhere_is_shown(format):
-    drawn = diagram(format=format)
+def test_the_full_graph_has_every_move_and_outcome_and_the_main_one_those_of_a_turn(format):
+    full, main = diagram("full", format), diagram(format=format)
     assert [
-        word
-        for word in (*State, *(e.move for e in tables.CONVERSATION.edges.values()))
-        if word not in drawn
+        row
+        for row in tables.CONVERSATION.rows
+        if not (row[0].move in full and f"({row[1]})" in full)
     ] == []
+    assert all(word in main for word in (*State, "start", "(turn over, budget spent)"))
+    assert "interrupt" not in main
 
 
-def test_every_step_of_a_path_is_numbered():
-    chat = run_demo(str)
-    numbers = re.findall(r"\d+(?=[,:] )", diagram(chat))
-    assert set(map(int, numbers)) == set(range(1, len(chat.path) + 1))
+def test_the_grid_ticks_what_is_allowed():
+    rows = [line.split("|")[1:-1] for line in diagram("moves").splitlines()[2:]]
+    for at, state in enumerate(State, 1):
+        ticked = {row[0].strip(" `") for row in rows if "✓" in row[at]}
+        assert ticked == {*tables.ALLOWED[state], "change"} - {*tables.CHANGES}
+
+
+def test_the_steps_of_a_path_are_numbered():
+    step(chat := conversation(), "A.")
+    assert re.findall(r"\d: \w+", diagram(chat)) == ["1: add_user", "2: next_request", "3: receive"]
 
 
 def test_a_long_path_stays_legible():

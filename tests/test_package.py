@@ -19,7 +19,8 @@ FLOORS = [
     "machine",
     "conversation governor",
     "sdk",
-    "integrations testing diagrams",
+    "integrations testing",
+    "diagrams",
     "cli",
 ]
 EXTRAS = {

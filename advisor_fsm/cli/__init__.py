@@ -7,14 +7,11 @@ import time
 import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-from ..diagrams import SUFFIXES, diagram
 from ..errors import AdvisorError
 from ..machine import tables
 from ..wire.models import PLATFORMS
-from . import costs, histories, serving
-from .files import read
+from . import costs, drawing, histories, serving, simulating
 from .output import CLEAN, PROBLEMS, UNREADABLE, complain, say, say_json
 
 
@@ -45,21 +42,6 @@ def _verify(args: Namespace) -> int:
     return CLEAN
 
 
-def _diagram(args: Namespace) -> int:
-    subject = args.machine
-    if args.snapshot:
-        subject = next(read(args.snapshot)).conversation()
-    suffix = Path(args.output or "").suffix[1:]
-    by_suffix = {known: name for name, known in SUFFIXES.items()}.get(suffix, "mermaid")
-    text = diagram(subject, args.format or by_suffix, title=args.title)
-    histories.refuse_overwrite(args.output, args.snapshot)
-    if not args.output:
-        print(text, end="")
-    else:
-        Path(args.output).write_text(text, encoding="utf-8")
-    return CLEAN
-
-
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="advisor-fsm", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -67,16 +49,16 @@ def _parser() -> ArgumentParser:
     def command(name: str, run: Callable[[Namespace], int], text: str) -> ArgumentParser:
         sub = commands.add_parser(name, help=text, description=text)
         sub.set_defaults(run=run)
-        if name not in ("demo", "diagram", "proxy"):
+        if name not in ("demo", "diagram", "timeline", "proxy", "simulate"):
             sub.add_argument("--json", action="store_true", help="print JSON, for tools")
         if name in ("check", "repair"):
             sub.add_argument("--platform", choices=PLATFORMS, help="where the request will go")
             sub.add_argument("--api-version", metavar="V", help="its header anthropic-version")
         if name in ("check", "usage"):
             sub.add_argument("files", nargs="+", metavar="FILE", help="JSON (Lines); - is stdin")
-        if name in ("repair", "trim"):
+        if name in ("repair", "trim", "timeline"):
             sub.add_argument("file", metavar="FILE", help="JSON or JSON Lines; - is stdin")
-        if name in ("repair", "trim", "diagram"):
+        if name in ("repair", "trim", "diagram", "timeline"):
             sub.add_argument("-o", "--output", help="a file to write, instead of standard output")
         return sub
 
@@ -92,13 +74,10 @@ def _parser() -> ArgumentParser:
     models = command("models", costs.models, "list the models, or an executor's accepted advisors")
     models.add_argument("executor", nargs="?", metavar="EXECUTOR")
     serving.add_arguments(command("proxy", serving.proxy, "serve the API with the advisor added"))
+    simulating.add_arguments(command("simulate", simulating.simulate, "serve a simulated API"))
     command("verify", _verify, "explore every abstract state, and judge every request")
-    draw = command("diagram", _diagram, "draw a machine, or one conversation's path")
-    machines = ("conversation", "advisor")
-    draw.add_argument("machine", nargs="?", choices=machines, default=machines[0])
-    draw.add_argument("--format", choices=SUFFIXES, help="default: by the suffix, else mermaid")
-    draw.add_argument("--snapshot", metavar="FILE", help="number this conversation's path")
-    draw.add_argument("--title")
+    drawing.add_diagram_arguments(command("diagram", drawing.diagram, "draw a state machine"))
+    drawing.add_timeline_arguments(command("timeline", drawing.timeline, "draw one conversation"))
     return parser
 
 

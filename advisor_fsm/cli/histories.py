@@ -13,12 +13,12 @@ from tempfile import TemporaryFile
 from typing import Any
 
 from ..errors import AdvisorError, RepairError
+from ..integrations.files import Document, Unreadable, documents
 from ..rules.catalog import Problem
 from ..rules.check import check
 from ..rules.repair import Change, Repair, try_repair
 from ..rules.trim import trim
 from ..wire.blocks import field
-from .files import Document, Unreadable, documents
 from .output import CLEAN, PROBLEMS, UNREADABLE, JsonList, Trouble, complain, say
 
 

@@ -7,13 +7,13 @@ from attrs import evolve
 
 from ..conversation import snapshot
 from ..errors import ProtocolError
+from ..integrations.files import Document, Report, Unreadable, read
+from ..integrations.files.formats import TRANSCRIPT
 from ..spend.ledger import Ledger
 from ..wire.blocks import ADVISOR_RESULT, Block, field, is_advice
 from ..wire.models import dollars
 from ..wire.responses import Response, Tokens, read_response
 from ..wire.stream import Stream, is_ignored
-from .files import Document, Report, Unreadable, read
-from .formats import TRANSCRIPT
 
 _TOTALS = ("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
 

@@ -136,7 +136,7 @@ def settle(
     elif response.stop_reason in (*PAUSES, "tool_use"):
         still_open = []
     is_removed = bool(exchange.advisor) and exchange.cursor.advisor_removed
-    shown = _priced(consultations_in(content, model), response) if response else []
+    shown = priced(consultations_in(content, model), response) if response else []
     seen = len(shown) - sum(map(is_advisor_block, unseen))
     return Settlement(
         _or_reserved(spent, exchange, size),
@@ -198,7 +198,7 @@ def _or_reserved(spent: Ledger, exchange: Exchange, size: Callable[[], int]) -> 
     return spent
 
 
-def _priced(consultations: list[Consultation], response: Response) -> list[Consultation]:
+def priced(consultations: list[Consultation], response: Response) -> list[Consultation]:
     """Each piece of advice has an entry in the usage. Earlier ones are of a discarded output."""
     entries = [entry for entry in response.entries if entry[0] == "advisor_message"]
     advised = [

@@ -9,9 +9,9 @@ from typing import Any
 
 from attrs import frozen
 
-from ..conversation import Conversation
-from ..errors import AdvisorError
-from ..wire.blocks import MAX_MESSAGES, field
+from ...conversation import Conversation
+from ...errors import AdvisorError
+from ...wire.blocks import MAX_MESSAGES, field
 from .formats import TRANSCRIPT, foreign_format, kind_of
 
 _PROGRESS_EVERY = 200

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from ..wire.blocks import field
-from ..wire.stream import EVENTS
+from ...wire.blocks import field
+from ...wire.stream import EVENTS
 
 TRANSCRIPT = "line of a Claude Code transcript"
 _OF_CLAUDE_CODE = {"sessionId", "session_id", "parentUuid", "leafUuid", "snapshot", "modelUsage"}

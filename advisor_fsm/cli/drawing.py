@@ -1,0 +1,50 @@
+"""The commands `diagram` and `timeline`."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from .. import diagrams
+from ..integrations.files import read
+from .histories import refuse_overwrite
+from .output import CLEAN
+
+_BY_SUFFIX = "default: by the output's suffix, else mermaid"
+
+
+def add_diagram_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("machine", nargs="?", choices=diagrams.SUBJECTS, default="conversation")
+    parser.add_argument("--format", choices=diagrams.SUFFIXES, help=_BY_SUFFIX)
+    parser.add_argument("--snapshot", metavar="FILE", help="number this conversation's path")
+    parser.add_argument("--title")
+
+
+def add_timeline_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--format", choices=("mermaid", "svg"), help=_BY_SUFFIX)
+    parser.add_argument("--text", action="store_true", help="show the start of each message")
+    parser.add_argument("--title")
+
+
+def diagram(args: Namespace) -> int:
+    refuse_overwrite(args.output, args.snapshot)
+    subject = next(read(args.snapshot)).conversation() if args.snapshot else args.machine
+    return _write(args, diagrams.diagram(subject, _format(args), title=args.title))
+
+
+def timeline(args: Namespace) -> int:
+    refuse_overwrite(args.output, args.file)
+    format: Any = _format(args) or "mermaid"
+    return _write(args, diagrams.timeline(args.file, format, text=args.text, title=args.title))
+
+
+def _format(args: Namespace) -> Any:
+    by_suffix = {f".{suffix}": name for name, suffix in diagrams.SUFFIXES.items()}
+    return args.format or by_suffix.get(Path(args.output or "").suffix.lower())
+
+
+def _write(args: Namespace, picture: str) -> int:
+    if args.output:
+        Path(args.output).write_text(picture, encoding="utf-8")
+    else:
+        print(picture, end="")
+    return CLEAN

@@ -1,0 +1,105 @@
+"""What a diagram of a machine shows, worked out from the tables."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from attrs import frozen
+
+from ..machine import tables
+from ..machine.tables import AdvisorState, Outcome, State, Transition
+from . import picture
+
+BOX = "in_flight"
+"""Arrows from outside end at this box around the two states of a request in flight."""
+FILLS: dict[str, str] = {
+    State.IDLE: picture.GREEN,
+    State.AWAITING_ADVISOR: picture.PURPLE,
+    State.PAUSED: picture.YELLOW,
+    State.TOOL_USE_PENDING: picture.BLUE,
+    State.BUDGET_EXHAUSTED: picture.RED,
+}
+_OF_A_TURN = ("add_user", "next_request", "feed", "receive", "add_tool_result")
+_MAX_STEPS_SHOWN = 6
+
+
+@frozen
+class Arrow:
+    source: str
+    dest: str
+    lines: list[str]
+    is_taken: bool = False
+
+
+@frozen
+class Drawing:
+    states: list[State] | list[AdvisorState]
+    """The first is the start."""
+    arrows: list[Arrow]
+    boxed: tuple[State, ...] = ()
+
+
+def of_the_advisor() -> Drawing:
+    rows = [row for row in tables.ADVISOR.rows if row[0].source is not row[0].dest]
+    return Drawing(list(AdvisorState), _arrows(rows, {}))
+
+
+def in_full() -> Drawing:
+    return Drawing(list(State), _arrows(tables.CONVERSATION.rows, {}))
+
+
+def of_a_turn(path: list[Transition]) -> Drawing:
+    """The moves of an ordinary turn, and any others on the path."""
+    steps = defaultdict(list)
+    for number, edge in enumerate(path, 1):
+        steps[edge].append(number)
+    rows = [
+        (edge, outcome)
+        for edge, outcome in tables.CONVERSATION.rows
+        if edge in steps or (edge.move in _OF_A_TURN and edge.source is not edge.dest)
+    ]
+    return Drawing(list(State), _arrows(rows, steps, tables.IN_FLIGHT), tables.IN_FLIGHT)
+
+
+def _arrows(
+    rows: list[tuple[Transition, Outcome]],
+    steps: dict[Transition, list[int]],
+    boxed: tuple[State, ...] = (),
+) -> list[Arrow]:
+    outcomes = defaultdict[tuple[str, str], dict[str, dict[Outcome, None]]](
+        lambda: defaultdict(dict)
+    )
+    numbers = defaultdict[tuple[str, str, str], set[int]](set)
+    for edge, outcome in rows:
+        source = BOX if edge.source in boxed and edge.dest not in boxed else edge.source
+        dest = BOX if edge.dest in boxed and edge.source not in boxed else edge.dest
+        outcomes[source, dest][edge.move][outcome] = None
+        numbers[source, dest, edge.move].update(steps.get(edge, ()))
+    return [
+        Arrow(
+            *ends,
+            [
+                line
+                for move, own in moves.items()
+                for line in _lines(move, own, numbers[*ends, move])
+            ],
+            any(numbers[*ends, move] for move in moves),
+        )
+        for ends, moves in outcomes.items()
+    ]
+
+
+def _lines(move: str, outcomes: Iterable[Outcome], steps: set[int]) -> list[str]:
+    shown = list(map(str, sorted(steps)))
+    if len(shown) > _MAX_STEPS_SHOWN:
+        shown = [f"{len(shown)} times"]
+    return [f"{', '.join(shown)}: {move}" if shown else move, *(f"({each})" for each in outcomes)]
+
+
+def grid() -> str:
+    """A Markdown table with a tick where a move is legal."""
+    legal = {(edge.move, edge.source) for edge, _ in tables.CONVERSATION.rows}
+    rows = [["Move", *(state.replace("_", " ").capitalize() for state in State)]]
+    rows.append(["---", *[":-:"] * len(State)])
+    for move in dict.fromkeys(edge.move for edge, _ in tables.CONVERSATION.rows):
+        rows.append([f"`{move}`", *("✓" * ((move, state) in legal) for state in State)])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)

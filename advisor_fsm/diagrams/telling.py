@@ -1,0 +1,224 @@
+"""From a record of a conversation to the steps of its timeline."""
+
+from collections import Counter, defaultdict
+from decimal import Decimal
+from typing import Literal
+
+from attrs import Factory, define, frozen
+
+from .. import prompts
+from ..machine import tables
+from ..wire import blocks
+from ..wire.blocks import ADVISOR, Block, Message, blocks_of, field
+from ..wire.responses import CUT_OFF, DISCARDED, PAUSES
+from .sources import Record, is_input
+
+Lane = Literal["user", "executor", "advisor", "tools"]
+Kind = Literal["turn", "tools", "advice", "pause", "edit", "off", "fault", "fold"]
+_LONGEST_TEXT = 60
+_ODD_STOPS = {**dict.fromkeys(CUT_OFF, "cut off"), **dict.fromkeys(DISCARDED, "discarded")}
+
+
+@frozen
+class Step:
+    """An arrow from one lane to another, or a note over them and those between."""
+
+    shape: Literal["asks", "answers", "note"]
+    lanes: tuple[Lane, Lane]
+    label: str
+    kind: Kind
+    tools: tuple[str, ...] = ()
+    cost: Decimal | None = None
+
+
+def tell(record: Record, *, text: bool) -> list[Step]:
+    teller, faults = _Teller(record, text), defaultdict(list)
+    for index, block, words in record.faults:
+        faults[index].append((block, words))
+    for index, entry in enumerate(record.entries):
+        teller.faults = faults[index]
+        teller.see(index, entry)
+        teller.mark_faults()
+    teller.faults = faults[len(record.entries)]
+    teller.mark_faults()
+    if record.is_advisor_off and not teller.is_off:
+        teller.switch(is_off=True)
+    return teller.steps
+
+
+def counted(names: list[str] | tuple[str, ...]) -> str:
+    counts = Counter(names).most_common()
+    shown = [name[:30] if count == 1 else f"{name[:30]} x{count}" for name, count in counts[:3]]
+    return ", ".join(shown + [f"{len(counts) - 3} more"] * (len(counts) > 3))
+
+
+@define
+class _Teller:
+    record: Record
+    shows_text: bool
+    steps: list[Step] = Factory(list)
+    faults: list[tuple[int | None, str]] = Factory(list)
+    """Those of the present entry that have not been marked."""
+    open_calls: dict[str, str] = Factory(dict)
+    """The names of the server calls, and a client-side advisor's, that have no result."""
+    is_paused: bool = False
+    is_off: bool = False
+    held: int = 0
+    is_answering: bool = False
+    """Whether the next response is to a request that was built before input was held."""
+
+    def see(self, index: int, entry: Message) -> None:
+        if entry["role"] == "assistant":
+            following = self.record.entries[index + 1 : index + 2]
+            self._response(entry, goes_on=[each["role"] for each in following] == ["assistant"])
+        elif entry["role"] == "user":
+            self._results([b for b in blocks_of(entry) if b["type"] == "tool_result"])
+            if blocks.starts_turn(entry):
+                self._input(entry, self.record.typed_in.get(index))
+        elif entry["role"] == "system":
+            self._system(entry)
+        elif entry["role"] == "log":
+            self._log(str(entry["content"]))
+
+    def mark_faults(self, up_to: int | None = None) -> None:
+        for fault in list(self.faults):
+            if up_to is None or fault[0] == up_to:
+                self.faults.remove(fault)
+                self._note(f"Fault: {fault[1]}", "fault", "user", "tools")
+
+    def switch(self, *, is_off: bool) -> None:
+        self.is_off = is_off
+        self._note(
+            f"the advisor is switched {'off' if is_off else 'on'}", "off", "executor", "advisor"
+        )
+
+    def _note(
+        self, label: str, kind: Kind, first: Lane = "executor", last: Lane | None = None
+    ) -> None:
+        self.steps.append(Step("note", (first, last or first), label, kind))
+
+    def _saying(self, label: str, texts: list[str]) -> str:
+        said = " ".join(" ".join(texts)[: 10 * _LONGEST_TEXT].split()) if self.shows_text else ""
+        return (
+            f"{label}: {said[:_LONGEST_TEXT]}{'…' * (len(said) > _LONGEST_TEXT)}" if said else label
+        )
+
+    def _input(self, entry: Message, state: tables.State | None) -> None:
+        texts = [block["text"] for block in blocks_of(entry) if block["type"] == "text"]
+        if not is_input(entry):
+            is_summary = texts[0].startswith(prompts.SUMMARY_LABEL)
+            asked = "to continue" if texts == [prompts.CONTINUE] else "to consult"
+            self._note("a summary is added" if is_summary else f"asked {asked}", "edit")
+        elif state in (*tables.IN_FLIGHT, tables.PAUSED, tables.TOOL_USE_PENDING) or (
+            state and self.open_calls
+        ):
+            self.held, self.is_answering = (
+                self.held + 1,
+                self.is_answering or state in tables.IN_FLIGHT,
+            )
+            self._note(self._saying("input is held", texts), "pause", "user")
+            return
+        else:
+            self._release()
+            self.steps.append(
+                Step("asks", ("user", "executor"), self._saying("prompt", texts), "turn")
+            )
+        self.is_paused = False
+        self._abandon()
+
+    def _release(self) -> None:
+        if self.held:
+            self.steps.append(Step("asks", ("user", "executor"), "the held input", "pause"))
+        self.held = 0
+
+    def _abandon(self) -> None:
+        for name in self.open_calls.values():
+            self._note("no result", "pause", "advisor" if name == ADVISOR else "tools")
+        self.open_calls.clear()
+
+    def _response(self, entry: Message, *, goes_on: bool) -> None:
+        if not (self.is_answering or self.is_paused or self.open_calls):
+            self._release()
+        self.is_answering, calls, texts = False, list[str](), list[str]()
+        for at, block in enumerate(blocks_of(entry)):
+            kind, name = block["type"], str(block.get("name"))
+            if kind == "text":
+                texts.append(block["text"])
+            elif kind == "tool_use" and name != ADVISOR:
+                calls.append(name)
+            elif kind == "tool_use" or kind in blocks.SERVER_CALLS:
+                self.open_calls[block["id"]] = name
+                self._call([name])
+            elif blocks.is_server_result(block):
+                self._results([block])
+            elif kind in ("compaction", "fallback"):
+                self._note(
+                    "compacted" if kind == "compaction" else "falls back to another model", "edit"
+                )
+            self.mark_faults(at)
+        self._call(calls)
+        has_calls = any(block["type"] == "tool_use" for block in blocks_of(entry))
+        stop = str(entry.get("stop_reason"))
+        self.is_paused = stop in PAUSES or (
+            stop == "None" and bool(self.open_calls) and not has_calls
+        )
+        if stop in _ODD_STOPS:
+            self._note(f"{_ODD_STOPS[stop]} ({stop})", "pause")
+        elif self.is_paused:
+            self._note("paused", "pause")
+        elif not has_calls and not (goes_on and stop == "None"):
+            label = self._saying("answer", texts)
+            self.steps.append(Step("answers", ("executor", "user"), label, "turn"))
+
+    def _call(self, names: list[str]) -> None:
+        if names == [ADVISOR]:
+            self.is_off = False
+            self.steps.append(Step("asks", ("executor", "advisor"), "consults", "advice"))
+        elif names:
+            self.steps.append(
+                Step("asks", ("executor", "tools"), counted(names), "tools", tuple(names))
+            )
+
+    def _results(self, results: list[Block]) -> None:
+        own, advice = list[Block](), list[Block]()
+        for result in results:
+            name = self.open_calls.pop(result["tool_use_id"], None)
+            (advice if name == ADVISOR or result["type"] == blocks.ADVISOR_RESULT else own).append(
+                result
+            )
+        if own:
+            errors = sum(bool(each.get("is_error")) for each in own)
+            label = "result" if len(own) == 1 else f"{len(own)} results"
+            label += f", {errors} failed" * bool(errors)
+            self.steps.append(Step("answers", ("tools", "executor"), label, "tools"))
+        for result in advice:
+            self._advice(result)
+
+    def _advice(self, result: Block) -> None:
+        label, cost, said = "failed" if result.get("is_error") else "advised", None, None
+        if known := self.record.consultations.get(result["tool_use_id"]):
+            cost, said = known.cost, known.advice
+            details = (known.error_code, known.encrypted and "encrypted", cost and f"${cost:.4f}")
+            label = ", ".join([known.status, *map(str, filter(None, details))])
+        label = self._saying(label, [said or ""])
+        self.steps.append(Step("answers", ("advisor", "executor"), label, "advice", cost=cost))
+
+    def _system(self, entry: Message) -> None:
+        self._release()
+        for block in blocks_of(entry):
+            name, is_removal = blocks.changed_tool(block)[0], block["type"] == "tool_removal"
+            if name == ADVISOR:
+                self.switch(is_off=is_removal)
+            elif name:
+                self._note(f"{name} is {'removed' if is_removal else 'added'}", "edit", "tools")
+            elif not str(field(block, "text")).startswith(prompts.SWITCH_LABEL):
+                self._note(self._saying("an instruction", [block.get("text", "")]), "edit")
+
+    def _log(self, words: str) -> None:
+        self.is_answering = False
+        if "since it is off" in words:
+            self.switch(is_off=True)
+        if "open call" in words or words.startswith("Took back an input"):
+            self.is_paused = False
+            self._abandon()
+        self._note(words, "edit", "user", "advisor")
