@@ -4,13 +4,13 @@ import re
 from hashlib import sha256
 from pathlib import Path
 
-from advisor_fsm import State, diagram
+from advisor_fsm import diagram, timeline
 from advisor_fsm.cli.costs import model_table
-from advisor_fsm.machine import tables
+from advisor_fsm.cli.demo import run_demo
 from advisor_fsm.rules.catalog import RULES
 
 ROOT = Path(__file__).parents[1]
-MACHINES = ("conversation", "advisor")
+MACHINES = ("conversation", "full", "advisor")
 SECTION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -22,15 +22,9 @@ def rule_row(rule):
     return f"`{rule.name}`", rule.level, rule.message.format(*["…"] * 3), rule.evidence
 
 
-def state_row(state):
-    edges = [edge for edge in tables.CONVERSATION.edges.values() if edge.source is state]
-    moves = ", ".join(f"`{move}`" for move in dict.fromkeys(edge.move for edge in edges))
-    return f"`{state}`", tables.MEANINGS[state].capitalize(), moves
-
-
 SECTIONS = {
     "rules": table(["Rule", "Level", "Message", "Evidence"], *map(rule_row, RULES.values())),
-    "states": table(["State", "Meaning", "Legal moves"], *map(state_row, State)),
+    "states": diagram("moves"),
     "models": table(*model_table()),
     **{machine: f"```mermaid\n{diagram(machine)}```\n" for machine in MACHINES},
 }
@@ -44,6 +38,7 @@ def texts():
     for page in pages():
         text = page.read_text("utf-8")
         yield page, SECTION.sub(lambda found: found[1] + SECTIONS[found[2]] + found[3], text)
+    yield ROOT / "diagrams" / "timeline.svg", timeline(run_demo(str), "svg")
     for machine in MACHINES:
         yield ROOT / "diagrams" / f"{machine}.mmd", diagram(machine)
         yield ROOT / "diagrams" / f"{machine}.dot", diagram(machine, "dot")

@@ -151,3 +151,22 @@ web.urlopen(web.Request(sys.argv[1] + "/v1/messages", sys.argv[2].encode(), head
 def test_a_wrong_option_is_refused(wrong):
     with pytest.raises(ConfigError):
         attack(naive, **wrong)
+
+
+@pytest.mark.parametrize("loop", ["pydantic_ai", "langchain", "tool_runner"])
+def test_it_finds_faults_in_real_frameworks_and_none_with_the_library_added(loop):
+    from benchmarks import attacks
+
+    loop = getattr(attacks, loop)
+    stories = (
+        [Reply("call", "think")],
+        [Reply("search", "think", "say")],
+        [Reply("say", stop="pause_turn")],
+    )
+    assert [
+        each for script in stories for each in attacks.found_in(loop, True, script=script)
+    ] == []
+    assert attacks.found_in(loop, True, examples=25) == []
+    assert (
+        attacks.found_in(loop, False, script=[Reply("consult", "say")] * 4)[0].rule == "overspent"
+    )

@@ -1,7 +1,7 @@
 """A diagram of a machine as Mermaid, as DOT, or as SVG by way of Graphviz."""
 
 from ..errors import AdvisorError
-from ..machine.tables import MEANINGS, USERS_MOVE, AdvisorState, State
+from ..machine.tables import USERS_MOVE, AdvisorState, State
 from .picture import INK, LINE, PAPER, PLAIN, coded
 from .states import BOX, FILLS, Arrow, Drawing
 
@@ -10,7 +10,8 @@ _TAKEN, _BOX_LABEL = "#ea580c", "in flight"
 
 def mermaid(drawing: Drawing, title: str | None) -> str:
     def node(state: State | AdvisorState) -> str:
-        return f'{state}("<b>{state}</b><br>{MEANINGS[state]}")'
+        said = "<br>".join(drawing.inside(state))
+        return f'{state}("<b>{state}</b><br>{said}")'
 
     lines = ["---", "config: {flowchart: {wrappingWidth: 800}}", "---", "flowchart TB"]
     if title:
@@ -21,9 +22,9 @@ def mermaid(drawing: Drawing, title: str | None) -> str:
         lines += [f"  subgraph {BOX} [{_BOX_LABEL}]", "    direction LR"]
         lines += [*(f"    {node(state)}" for state in drawing.boxed), "  end"]
         lines.append(f"  style {BOX} fill:none,stroke:{LINE},stroke-dasharray:4 4")
-    lines += [f'  {a.source} -->|"{"<br>".join(a.lines)}"| {a.dest}' for a in drawing.arrows]
+    lines += [f'  {a.source} -->|"{"<br>".join(a.lines)}"| {a.dest}' for a in drawing.between]
     lines.append(f"  start --> {drawing.states[0]}")
-    if taken := [str(index) for index, arrow in enumerate(drawing.arrows) if arrow.is_taken]:
+    if taken := [str(index) for index, arrow in enumerate(drawing.between) if arrow.is_taken]:
         lines.append(f"  linkStyle {','.join(taken)} stroke:{_TAKEN},stroke-width:3px")
     for state in ("start", *drawing.states):
         lines.append(f"  style {state} fill:{FILLS.get(state, PLAIN)},stroke:{LINE},color:{INK}")
@@ -36,7 +37,8 @@ def dot(drawing: Drawing, title: str | None) -> str:
         return '"' + escaped.replace("\n", "\\n") + '"'
 
     def node(state: State | AdvisorState) -> str:
-        label = f'<b>{state}</b><br/><font point-size="11">{MEANINGS[state]}</font>'
+        said = "<br/>".join(drawing.inside(state))
+        label = f'<b>{state}</b><br/><font point-size="11">{said}</font>'
         return f'{state} [label=<{label}>, fillcolor="{FILLS.get(state, PLAIN)}"]'
 
     def rank(end: str) -> int:
@@ -75,7 +77,7 @@ def dot(drawing: Drawing, title: str | None) -> str:
         head = f'label="{_BOX_LABEL}"; labeljust=c; margin=16; style="rounded,dashed"; rank=same'
         lines.append(f"subgraph cluster_{BOX} {{ {head}; {'; '.join(map(node, drawing.boxed))} }}")
         lines.append(f"{{ rank=same; {State.IDLE}; {State.BUDGET_EXHAUSTED} }}")
-    lines += map(arrow, drawing.arrows)
+    lines += map(arrow, drawing.between)
     return "digraph {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
 
 

@@ -37,6 +37,15 @@ class Drawing:
     arrows: list[Arrow]
     boxed: tuple[State, ...] = ()
 
+    @property
+    def between(self) -> list[Arrow]:
+        return [arrow for arrow in self.arrows if arrow.source != arrow.dest]
+
+    def inside(self, state: State | AdvisorState) -> list[str]:
+        """Its meaning, and the moves that stay in it. As loops, those would cross other labels."""
+        stays = (line for a in self.arrows if a.source == a.dest == state for line in a.lines)
+        return [tables.MEANINGS[state], *"\n".join(stays).replace("\n(", " (").splitlines()]
+
 
 def of_the_advisor() -> Drawing:
     rows = [row for row in tables.ADVISOR.rows if row[0].source is not row[0].dest]

@@ -21,6 +21,12 @@ from .records import Record, Records
 from .rounds import Rounds, digest
 
 _EDITED = ("tool_choice", "thinking")
+_NEEDS_THE_REST = (
+    *("unknown-reference", "system-placement", "orphan-server-result", "stranded-citation"),
+    *("sticky-history", "open-call-without-tool", "bound-thinking", "bound-thinking-risk"),
+    *("compaction-strategy", "container-missing"),
+)
+"""The rules that cannot be judged without the earlier messages, or the tools."""
 
 
 @frozen
@@ -60,8 +66,8 @@ def identify(
     if thread is None and policy.limits.is_limited:
         raise ReplayNeeded("the budget cannot be held on a thread whose history is unknown")
     problems = errors_in(asked, policy.platform)
-    if thread and not problems and asked["messages"]:
-        problems = _problems_after(thread.cursor, asked)
+    if thread and not problems:
+        problems = _problems_after(thread, asked)
     if problems := [problem for problem in problems if problem.rule != "missing-beta"]:
         policy.refuse_unless_repairing(problems)
         raise ReplayNeeded(f"the history needs a repair ({problems[0]})")
@@ -89,9 +95,10 @@ def identify(
     )
 
 
-def _problems_after(cursor: Cursor, request: Request) -> list[Problem]:
-    """Judge the new messages behind a stand-in for the calls that the thread has left open."""
-    calls = [*(call for call, _ in cursor.open_calls.values()), *cursor.owed.values()]
-    held = [user_message("…"), {"role": "assistant", "content": calls or "…"}]
-    waived = ("unknown-reference", "system-placement")
-    return [p for p in errors_in([*held, *request["messages"]]) if p.rule not in waived]
+def _problems_after(thread: Thread, request: Request) -> list[Problem]:
+    """Judge the last reply and the new messages, behind a stand-in for the rest of the thread."""
+    reply = thread.reply["content"]
+    earlier = [call for call, _ in thread.cursor.open_calls.values() if call not in reply]
+    held = [user_message("…"), {"role": "assistant", "content": [*earlier, *reply]}]
+    whole = {"model": request.get("model"), "messages": [*held, *request["messages"]]}
+    return [problem for problem in errors_in(whole) if problem.rule not in _NEEDS_THE_REST]

@@ -144,7 +144,7 @@ def _search(
         story = prompts, tuple(options["script"])
         return story if fails(story) else None
 
-    from hypothesis import HealthCheck, find, settings
+    from hypothesis import HealthCheck, Phase, find, settings
     from hypothesis import strategies as st
     from hypothesis.errors import NoSuchExample
 
@@ -163,7 +163,8 @@ def _search(
         st.lists(lines, max_size=8).map(tuple),
     )
     limits = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
-    limits = settings(limits, max_examples=options.get("examples", 300))
+    phases = Phase.generate, Phase.shrink
+    limits = settings(limits, max_examples=options.get("examples", 300), phases=phases)
     try:
         return find(stories, fails, settings=limits, random=Random(options.get("seed", 0)))
     except NoSuchExample:

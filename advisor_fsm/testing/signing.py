@@ -22,9 +22,18 @@ def canonical(block: Json) -> bytes:
     if block.get("type") == "tool_result":
         kept["content"] = [canonical(part).decode() for part in blocks_in(block.get("content"))]
         kept["is_error"] = bool(block.get("is_error"))
+    elif str(block.get("type")).endswith("_tool_result"):
+        kept["content"] = _without_nulls(block.get("content"))
     if kept.get("caller") == {"type": "direct"}:
         del kept["caller"]
     return _encode(kept).encode()
+
+
+def _without_nulls(value: Any) -> Any:
+    """Frameworks spell out the optional fields of a server's result."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _short(data: bytes) -> str:
