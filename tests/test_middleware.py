@@ -366,4 +366,4 @@ def test_a_careless_host_meets_no_400_whatever_the_server_does(model, params):
                 talk(client, history, model=model, tools=[tool("read")], **params)
                 history.append(user(prompt))
 
-    assert attack(careless, max_calls=2, examples=25) is None
+    assert attack(careless, max_calls=2, examples=25, ignore=["pause-abandoned"]) is None

@@ -17,7 +17,8 @@ from ..spend.budget import Budget
 from ..spend.ledger import Ledger, Usage
 from ..wire.advisor import Advisor
 from ..wire.blocks import Message, Request
-from ..wire.frozen import FrozenDict
+from ..wire.encoding import decode, encode
+from ..wire.frozen import FrozenDict, thaw
 from . import building, changes, rewinding, secrets, snapshot, turns
 from .facts import Facts
 from .spelling import refuse_near_misses
@@ -221,6 +222,9 @@ class Core:
         Returns:
             JSON data that every later release opens. It holds no credentials.
         """
+        return cast(dict[str, Any], thaw(self._saved()))
+
+    def _saved(self) -> dict[str, Any]:
         with self._lock:
             facts = self._current()
             return snapshot.save(facts.apart() if facts.is_shared else facts)
@@ -252,6 +256,21 @@ class Core:
                 facts.head = evolve(facts.head, settings=settings)
         secrets.require_urls(facts.settings, SnapshotError)
         return cls.__new__(cls)._start(facts, listener)
+
+    def to_json(self) -> str:
+        """Return `to_dict` as JSON text, in less time than `json.dumps` would take."""
+        return encode(self._saved()).decode()
+
+    @classmethod
+    def from_json(
+        cls, text: str | bytes, *, listener: Listener | None = None, **params: Any
+    ) -> Self:
+        """`from_dict`, for the `text` of `to_json`, with the same `listener` and `params`."""
+        try:
+            data = decode(text)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise SnapshotError(f"The snapshot is not JSON: {error}") from None
+        return cls.from_dict(data, listener=listener, **params)
 
     def __copy__(self, _memo: object = None) -> Self:
         """An independent conversation in the same state, with the same listener."""

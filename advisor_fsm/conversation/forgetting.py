@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from ..history.messages import encode
 from ..wire.blocks import THINKING, Message, blocks_of, mark_of
+from ..wire.encoding import encode
 from .facts import Facts
 
 
@@ -25,7 +25,7 @@ def forget(facts: Facts) -> list[Message]:
     return forgotten[::-1]
 
 
-def _keys(message: Message) -> list[tuple[str, str]]:
+def _keys(message: Message) -> list[tuple[str, str | bytes]]:
     return [
         (message["role"], block.get("text") or mark_of(block) or encode(block))
         for block in blocks_of(message)

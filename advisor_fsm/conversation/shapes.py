@@ -6,9 +6,9 @@ from typing import Any, TypedDict
 from attrs import field, frozen
 
 from ..errors import ConfigError
-from ..history.messages import encode
 from ..rules.contents import version_of
 from ..wire.blocks import API_VERSION, SAMPLING, Params, Request, without
+from ..wire.encoding import encode
 from ..wire.frozen import given
 from .settings import TRANSPORT
 
@@ -104,13 +104,16 @@ def as_bytes(params: Request, messages: Sequence[bytes]) -> EncodedRequest:
     headers |= {header: params[name] for name, header in _HEADERS.items() if name in params}
     extra = params.get("extra_headers", {})
     headers |= {name.lower(): value for name, value in extra.items() if isinstance(value, str)}
-    # The brackets go on the first and last pieces, so that the history is copied only once.
+    return EncodedRequest(joined(_body(params), messages), headers)
+
+
+def joined(params: Params, messages: Sequence[bytes]) -> bytes:
+    """A request's body. The brackets go on the end pieces, so that the history is copied once."""
     pieces = list(messages)
-    pieces[0] = encode(_body(params))[:-1].encode() + b',"messages":[' + pieces[0]
+    pieces[0] = encode(without(params, "messages"))[:-1] + b',"messages":[' + pieces[0]
     pieces[-1] += b"]}"
-    return EncodedRequest(b",".join(pieces), headers)
+    return b",".join(pieces)
 
 
 def whole_as_bytes(request: Request) -> EncodedRequest:
-    encoded = [encode(message).encode() for message in request["messages"]]
-    return as_bytes(without(request, "messages"), encoded)
+    return as_bytes(request, list(map(encode, request["messages"])))

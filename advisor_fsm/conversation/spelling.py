@@ -34,7 +34,7 @@ _MEANT = {
 def refuse_near_misses(names: Iterable[str]) -> None:
     """A name that is like no other may be the API's newest, so it passes."""
     for name in set(names) - _KNOWN:
-        for meant in get_close_matches(name.lower(), _MEANT, n=1, cutoff=0.75):
+        for meant in get_close_matches(name.lower(), _MEANT, n=1, cutoff=0.76):
             raise ConfigError(
                 f"There is no parameter {name!r} here. Did you mean {_MEANT[meant]}? "
                 "A parameter that the API has gained since can go in extra_body."

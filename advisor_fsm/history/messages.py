@@ -1,17 +1,15 @@
 """The messages that would be sent, with their cursor and their encoding."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from attrs import Factory, define
 
 from ..wire.blocks import Block, Message, blocks_of, reply_start
+from ..wire.encoding import encode
 from ..wire.frozen import MAX_DEPTH, FrozenDict, copy_fields, freeze
 from . import caching, quoting, trimming
 from .cursor import Cursor
-
-encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Note(FrozenDict):
@@ -80,12 +78,12 @@ class History:
             if message is not self.messages[index]:
                 self.messages[index] = frozen_message(message)
                 if index < len(self._encoded):
-                    self._encoded[index] = encode(message).encode()
+                    self._encoded[index] = encode(message)
         self._marked = [i for i in self._marked if caching.breakpoints(blocks_of(self.messages[i]))]
 
     def encoded(self) -> list[bytes]:
         """Each message as JSON. None is encoded twice."""
-        self._encoded += [encode(each).encode() for each in self.messages[len(self._encoded) :]]
+        self._encoded += [encode(each) for each in self.messages[len(self._encoded) :]]
         return self._encoded
 
     def rough_size(self) -> int:

@@ -1,6 +1,5 @@
 """The governor as an HTTP proxy, for any client in any language. It needs the extra `proxy`."""
 
-import json
 import posixpath
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
@@ -25,6 +24,7 @@ from ..sdk import endpoints
 from ..spend.budget import Budget
 from ..wire.advisor import Advisor
 from ..wire.blocks import without
+from ..wire.encoding import encode
 from ..wire.models import PLATFORM_LIMITS
 
 Pairs = list[tuple[bytes, bytes]]
@@ -37,7 +37,6 @@ _OF_THE_BODY = {b"content-length", b"content-encoding", b"accept-encoding"}
 _SET_BY_THE_SERVER = {b"date", b"server"}
 _TIMEOUTS = {"connect": 10, "write": 600, "read": None, "pool": None}
 """How long to wait for an answer is the client's choice, which it makes by hanging up."""
-_as_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 class _TooLarge(Exception):
@@ -183,7 +182,7 @@ class _Passage:
         headers = _passed_on(self._request.headers.raw, {*_OURS, *_OF_THE_BODY, b"anthropic-beta"})
         if betas := attempt.request.get("betas"):
             headers.append((b"anthropic-beta", ",".join(betas).encode("latin-1")))
-        content = _as_json(without(attempt.request, "betas")).encode(errors="backslashreplace")
+        content = encode(without(attempt.request, "betas"))
         async with self._sent(headers, content) as answer:
             if not answer.is_success:
                 await answer.aread()

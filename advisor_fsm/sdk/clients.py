@@ -1,13 +1,15 @@
 """What the middleware needs to know of the client that it is running in."""
 
 from collections.abc import Callable
+from copy import copy
 from functools import lru_cache
 from typing import Any
 
 import anthropic
-from anthropic import BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware
+from anthropic import APIRequest, BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware
 
 from ..errors import ConfigError
+from ..wire.blocks import Request
 
 SENDS_ITS_OWN = (BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware)
 """The SDK's middlewares that make several requests of one."""
@@ -46,6 +48,25 @@ def platform_of(client: Any) -> str | None:
 def _platform_of(kind: type, host: str) -> str | None:
     names = " ".join([host, *(each.__name__ for each in kind.__mro__)])
     return next((name for name, signs in _SIGNS.items() if any(s in names for s in signs)), None)
+
+
+def takes_bytes(client: Any, after: object = None) -> bool:
+    """Whether nothing reads a request's body as data, once the middleware `after` has had it.
+
+    Bedrock and Vertex rewrite the body, and so may a subclass. Tracing may record it.
+    """
+    if type(client) not in (anthropic.Anthropic, anthropic.AsyncAnthropic):
+        return False
+    is_last = not client.middleware or client.middleware[-1] is after
+    return is_last and not getattr(getattr(client, "_otel", None), "records_content", True)
+
+
+def with_body(request: APIRequest, body: Request | bytes) -> APIRequest:
+    """`APIRequest.copy` would copy the whole history, only for it to be replaced."""
+    twin = copy(request)
+    options = twin.options = copy(request.options)
+    options.json_data, options.content = (None, body) if isinstance(body, bytes) else (body, None)
+    return twin
 
 
 def check_order(client: Any, ours: anthropic.Middleware) -> None:

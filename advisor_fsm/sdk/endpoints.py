@@ -1,6 +1,5 @@
 """The governor's view of an HTTP request, for the middleware and the proxy. It needs no SDK."""
 
-import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -9,6 +8,7 @@ from ..errors import BudgetError, ConfigError
 from ..governor import Governor, RequestOptions
 from ..spend.around import HasAccount
 from ..wire.blocks import Request, split_betas
+from ..wire.encoding import decode
 
 BETAS, NAME, USE = "anthropic-beta", "advisor-conversation", "advisor-use"
 _MESSAGES, _COUNT_TOKENS = "/v1/messages", "/v1/messages/count_tokens"
@@ -35,7 +35,7 @@ def read_body(
     """The request with its betas, from data or bytes. None if that is for the API to refuse."""
     if isinstance(body, bytes):
         with suppress(ValueError, RecursionError):
-            body = json.loads(body)
+            body = decode(body)
     if isinstance(body, dict):
         return {**body, "betas": split_betas(headers.get(BETAS, ""))}
     if _limits(governor, scopes).is_limited:

@@ -21,6 +21,7 @@ from ..spend.budget import Budget
 from ..spend.ledger import Usage
 from ..wire.advisor import Advisor
 from ..wire.blocks import Request, without
+from ..wire.encoding import encode
 from . import clients, endpoints
 from .charging import refuse_a_second_charge
 from .endpoints import BETAS, NAME, USE
@@ -59,14 +60,14 @@ class AdvisorMiddleware(anthropic.Middleware):
     def handle(self, request: APIRequest, call_next: CallNext) -> APIResponse[Any]:
         """The SDK's hook: govern `request`, send it with `call_next`, and return the response."""
         if (body := self._body(request)) is None:
-            return call_next(_rebuilt(request, None))
+            return call_next(_without_our_headers(request))
         attempt, options = None, self._options(request, body, call_next)
         with _replay_as_the_api_asks(request):
             for _ in range(2):
                 attempt = self._governor.start(body, attempt, **options)
                 self._started(attempt)
                 with _failure_reported(attempt):
-                    response = call_next(_rebuilt(request, attempt.request))
+                    response = call_next(self._governed(request, attempt.request, call_next))
                     if response.status_code in ABOUT_THE_REQUEST:
                         response.http_response.read()
                     if not _is_cured(attempt, response):
@@ -78,7 +79,7 @@ class AdvisorMiddleware(anthropic.Middleware):
     ) -> AsyncAPIResponse[Any]:
         """`handle`, for the `request` and `call_next` of an async client."""
         if (body := self._body(request)) is None:
-            return await call_next(_rebuilt(request, None))
+            return await call_next(_without_our_headers(request))
         attempt, options = None, self._options(request, body, call_next)
         with _replay_as_the_api_asks(request):
             for _ in range(2):
@@ -86,7 +87,9 @@ class AdvisorMiddleware(anthropic.Middleware):
                 self._started(attempt)
                 try:
                     with _failure_reported(attempt):
-                        response = await call_next(_rebuilt(request, attempt.request))
+                        response = await call_next(
+                            self._governed(request, attempt.request, call_next)
+                        )
                         if response.status_code in ABOUT_THE_REQUEST:
                             await response.http_response.aread()
                         if not _is_cured(attempt, response):
@@ -109,6 +112,18 @@ class AdvisorMiddleware(anthropic.Middleware):
         if not options["counts_tokens"]:
             refuse_a_second_charge(body, self._scopes)
         return {**options, "platform": clients.platform_of(client), "scopes": self._scopes}
+
+    def _governed(self, request: APIRequest, governed: Request, call_next: Any) -> APIRequest:
+        """Encoding the body here takes a tenth of the SDK's time, which pays for the governing."""
+        body, is_opaque = (
+            without(governed, "betas"),
+            clients.takes_bytes(clients.client_behind(call_next), self),
+        )
+        rebuilt = clients.with_body(request, encode(body) if is_opaque else body)
+        headers = {k: v for k, v in request.headers.items() if k.lower() != BETAS}
+        betas = {BETAS: ",".join(governed["betas"])} if "betas" in governed else {}
+        rebuilt.options.headers = {**headers, **_omitting_ours(request), **betas}
+        return rebuilt
 
     def _started(self, attempt: Attempt) -> None:
         """For an adapter to note."""
@@ -193,16 +208,10 @@ def _is_cured(attempt: Attempt, response: APIResponse[Any] | AsyncAPIResponse[An
     return False
 
 
-def _rebuilt(request: APIRequest, governed: Request | None) -> APIRequest:
-    """The request without the library's own headers, and with the governed body if there is one."""
-    ours = {name: anthropic.omit for name in request.headers if name.lower() in (NAME, USE)}
-    if governed is None:
-        return request.copy(headers={**request.headers, **ours}) if ours else request
-    # `APIRequest.copy` would copy the whole history, only for it to be replaced.
-    rebuilt = copy(request)
-    options = rebuilt.options = copy(request.options)
-    headers = {k: v for k, v in request.headers.items() if k.lower() != BETAS} | ours
-    if "betas" in governed:
-        headers[BETAS] = ",".join(governed["betas"])
-    options.json_data, options.content, options.headers = without(governed, "betas"), None, headers
-    return rebuilt
+def _without_our_headers(request: APIRequest) -> APIRequest:
+    ours = _omitting_ours(request)
+    return request.copy(headers={**request.headers, **ours}) if ours else request
+
+
+def _omitting_ours(request: APIRequest) -> dict[str, anthropic.Omit]:
+    return {name: anthropic.omit for name in request.headers if name.lower() in (NAME, USE)}

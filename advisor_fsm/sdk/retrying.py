@@ -1,10 +1,11 @@
 """Retries of lost requests, taken over from the SDK so that the conversation can count each."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from random import uniform
-from typing import Any
+from typing import Any, cast
 
 import anthropic
 import attrs
@@ -12,12 +13,13 @@ import httpx2
 from anthropic import APIRequest
 
 from ..conversation import Conversation
+from ..conversation.shapes import joined
 from ..errors import ConfigError, ProtocolError
 from ..machine.failure import is_transient, may_have_run
 from ..spend.budget import tightest
 from ..wire.blocks import Request
 from .charging import Charge
-from .clients import SENDS_ITS_OWN, platform_of
+from .clients import SENDS_ITS_OWN, platform_of, takes_bytes, with_body
 from .middleware import unbound
 
 
@@ -48,7 +50,7 @@ class Sender:
         self._overrides = overrides
         self._chat, (self._client, self._scopes) = chat, unbound(client)
         self._is_sdk = _is_sdk(client)
-        self._guarded: Any = None
+        self._guard, self._guarded = _Guard(client), cast(Any, None)
         self._retries = 0
         limits = tightest(chat.budget, *(scope.budget for scope in self._scopes))
         if limits.max_total_cost is not None or (chat.advisor and limits.is_limited):
@@ -57,17 +59,24 @@ class Sender:
     def charge(self) -> Charge:
         return Charge(self._chat, self._scopes, self._overrides, False)
 
-    def send(self, request: Request, *, stream: bool) -> Any:
-        return self._messages.create(**request | {"stream": stream})
+    def sending(self, request: Request, *, stream: bool) -> Callable[[], Any]:
+        """The call that sends the request in flight.
 
-    @property
-    def _messages(self) -> Any:
-        client = self._client
+        `create` would copy and encode the whole history each time. So where the client allows, it
+        gets no messages, and the guard puts in the bytes that the conversation has kept.
+        """
+        client, request = self._client, request | {"stream": stream}
         if not self._can_guard:
-            return client.beta.messages
+            return partial(client.beta.messages.create, **request)
         if self._guarded is None:
-            self._guarded = client.with_options(middleware=[_Guard(client), *client.middleware])
-        return self._guarded.beta.messages
+            self._guarded = client.with_options(middleware=[self._guard, *client.middleware])
+        self._guard.messages = None
+        if takes_bytes(client) and not self._chat._is_consulting:
+            self._guard.messages, request["messages"] = (
+                list(self._chat._facts.outgoing().encoded()),
+                [],
+            )
+        return partial(self._guarded.beta.messages.create, **request)
 
     @property
     def _can_guard(self) -> bool:
@@ -120,11 +129,23 @@ class _Lost(Exception):
 
 class _Guard(anthropic.Middleware):
     def __init__(self, client: Any) -> None:
-        self._error_of = client._make_status_error_from_response
+        self._client = client
+        self.messages: list[bytes] | None = None
+        """Those of the request in flight, if it was made without them."""
+
+    def _whole(self, request: APIRequest) -> APIRequest:
+        return (
+            with_body(request, joined(cast(Request, request.json), self.messages))
+            if self.messages
+            else request
+        )
+
+    def _error_of(self, response: httpx2.Response) -> Any:
+        return self._client._make_status_error_from_response(response)
 
     def handle(self, request: APIRequest, call_next: anthropic.CallNext) -> Any:
         with _carrying_losses():
-            response = call_next(request)
+            response = call_next(self._whole(request))
             if response.status_code >= 400 and may_have_run(response):
                 response.read()
                 raise self._error_of(response.http_response)
@@ -132,7 +153,7 @@ class _Guard(anthropic.Middleware):
 
     async def handle_async(self, request: APIRequest, call_next: anthropic.AsyncCallNext) -> Any:
         with _carrying_losses():
-            response = await call_next(request)
+            response = await call_next(self._whole(request))
             if response.status_code >= 400 and may_have_run(response):
                 await response.read()
                 raise self._error_of(response.http_response)

@@ -121,7 +121,7 @@ class Turn:
 
         async with self.waiter.charged(self.sender.charge()) as request:
             token, is_advisors = chat.request_token, chat._is_consulting
-            send = partial(self.sender.send, request, stream=self.stream)
+            send = self.sender.sending(request, stream=self.stream)
             try:
                 await self.waiter.exchange(send, take, stream=self.stream)
                 self._go_on()

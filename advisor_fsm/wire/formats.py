@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NewType, TypedDict, is_typeddict
 
 from ..errors import AdvisorError, SnapshotError
 from .blocks import Block, without
-from .frozen import MAX_DEPTH, freeze, thaw
+from .frozen import MAX_DEPTH, freeze
 
 if TYPE_CHECKING:
     from cattrs import Converter
@@ -210,7 +210,10 @@ MIGRATIONS: dict[Any, list[Callable[[Block], Block]]] = {
 
 
 def write(schema: Any, source: Any, **values: Any) -> Block:
-    """JSON data in the newest format. A key that `values` lacks is an attribute of `source`."""
+    """JSON data in the newest format. A key that `values` lacks is an attribute of `source`.
+
+    Wire content is not copied, so the result may share it with `source`.
+    """
     data = _converter().unstructure(fields(schema, source, **values), schema)
     return {"format": len(MIGRATIONS[schema]) + 1, **data}
 
@@ -273,7 +276,7 @@ def _converter() -> "Converter":
     converter.register_structure_hook(Index, lambda text, _: int(text))
     converter.register_unstructure_hook_func(lambda kind: kind in (Decimal, Index), str)
     converter.register_structure_hook_func(lambda kind: kind in (Block, Any), _wire_data)
-    converter.register_unstructure_hook_func(lambda kind: kind in (Block, Any), thaw)
+    converter.register_unstructure_hook_func(lambda kind: kind in (Block, Any), lambda data: data)
     converter.register_unstructure_hook_factory(is_typeddict, writer)
     return converter
 

@@ -2,6 +2,7 @@
 
 import gc
 import json
+from base64 import b64decode, b64encode
 from itertools import count
 from statistics import median
 from time import perf_counter
@@ -10,6 +11,7 @@ import anthropic
 import httpx2
 
 from advisor_fsm import Advisor
+from advisor_fsm.testing.pictures import picture
 
 MODEL = "claude-sonnet-5-6"
 ADVISOR = Advisor("claude-opus-5-6", max_uses=2)
@@ -60,11 +62,30 @@ def advised(number):
     return round_of(1, 700, thinking, *([] if number % 10 else consultation()))
 
 
+def screenshot(number):
+    messages = round_of(1, 300)
+    if number % 10 == 0 and number < 900:
+        image = picture(1280, 800 + number)
+        image["source"]["data"] = b64encode(
+            b64decode(image["source"]["data"]) + bytes(60_000)
+        ).decode()
+        messages[1]["content"][0]["content"] = [{"type": "text", "text": prose(300)}, image]
+    return messages
+
+
 SHAPES = {
     "small rounds": lambda _: round_of(1, 1170),
     "thinking and advice": advised,
     "huge results": lambda number: round_of(1, 1_000_000 if number < 4 else 100),
     "wide calls": lambda _: round_of(12, 100),
+    "screenshots": screenshot,
+    "chat in Japanese": lambda _: [
+        {
+            "role": "assistant",
+            "content": [{"type": "text", "text": prose(9) + "作業を止めます。" * 40}],
+        },
+        {"role": "user", "content": prose(9) + "続けてください。" * 10},
+    ],
 }
 
 
@@ -84,9 +105,15 @@ def response_of(content, stop="tool_use"):
 
 
 def mock_client(body, content_type="application/json", **options):
-    def answer(_request):
-        return httpx2.Response(200, content=body, headers={"content-type": content_type})
+    """`body` may be a function that makes one."""
 
+    def answer(_request):
+        content = body() if callable(body) else body
+        return httpx2.Response(200, content=content, headers={"content-type": content_type})
+
+    if options.pop("is_async", False):
+        http_client = httpx2.AsyncClient(transport=httpx2.MockTransport(answer))
+        return anthropic.AsyncAnthropic(api_key="none", http_client=http_client, **options)
     http_client = httpx2.Client(transport=httpx2.MockTransport(answer))
     return anthropic.Anthropic(api_key="none", http_client=http_client, **options)
 

@@ -1,0 +1,23 @@
+"""JSON as bytes. `msgspec` is ten times as fast as `json`, but refuses a lone surrogate.
+
+Such text has to get through, since a repair mends it and a transcript keeps it.
+"""
+
+import json
+from typing import Any
+
+import msgspec
+
+
+def encode(data: Any) -> bytes:
+    try:
+        return msgspec.json.encode(data)
+    except (UnicodeError, TypeError):
+        return json.dumps(data, separators=(",", ":")).encode()
+
+
+def decode(text: str | bytes) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except ValueError:
+        return json.loads(text)
