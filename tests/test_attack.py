@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 
 import pytest
-from helpers import PLAIN, READ, STRONG, SYSTEM, conversation, holds, user
+from helpers import PLAIN, READ, STRONG, SYSTEM, conversation, holds, result, user
 from test_simulator import GO, ask
 
 from advisor_fsm import Advisor, Budget, ConfigError, Conversation, IncompleteTurn
@@ -147,7 +147,18 @@ web.urlopen(web.Request(sys.argv[1] + "/v1/messages", sys.argv[2].encode(), head
     assert (found[0], found[1].rule) == (None, "pause-abandoned")
 
 
-@pytest.mark.parametrize("wrong", [{"prompts": "Go."}, {"ignore": "crash"}, {"max_call": 1}])
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"prompts": "Go."},
+        {"ignore": "crash"},
+        {"max_call": 1},
+        {"script": [["say"]]},
+        {"examples": 0},
+        {"may_raise": "KeyError"},
+        {"inputs": {"raed": {}}, "script": []},
+    ],
+)
 def test_a_wrong_option_is_refused(wrong):
     with pytest.raises(ConfigError):
         attack(naive, **wrong)
@@ -170,3 +181,23 @@ def test_it_finds_faults_in_real_frameworks_and_none_with_the_library_added(loop
     assert (
         attacks.found_in(loop, False, script=[Reply("consult", "say")] * 4)[0].rule == "overspent"
     )
+
+
+def test_a_pause_is_judged_whatever_the_prompts_say():
+    right = attack(
+        with_the_library, prompts=["advisor", "ok"], script=[Reply("consult:open", "consult:cut")]
+    )
+    wrong = attack(keeps_only_text, prompts=["Go on"] * 2, script=[Reply("say", stop="pause_turn")])
+    assert (right, wrong.rule) == (None, "pause-abandoned")
+
+
+def test_one_fault_does_not_hide_the_next():
+    def agent(api, prompts):
+        for messages in ([user("")], [user(result())]):
+            with suppress(Exception):
+                api.create(**ask(*messages))
+        api.create(**ask(GO))
+        raise KeyError
+
+    found = attack(agent, script=[], every=True, ignore=["empty-text"])
+    assert [each.rule for each in found] == ["orphan-result", "crash"]

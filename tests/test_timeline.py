@@ -18,6 +18,7 @@ from helpers import (
     places,
     request,
     result,
+    send,
     step,
     use,
     user,
@@ -185,3 +186,25 @@ def test_mermaids_own_parser_takes_every_picture():
         for each in (pictures, [timeline(demo) + "  user->>: ;\n"])
     ]
     assert parsed == [0, 1]
+
+
+def test_whole_responses_are_no_fault_in_a_list_and_give_their_cost():
+    client = FakeAPI([Reply("consult", "say")]).client()
+    reply = client.beta.messages.create(**send(chat := conversation()))
+    chat.receive(reply)
+    assert steps([user("Go."), reply]) == steps(chat) == ["prompt", *steps(reply)]
+    lines = shared("files/one-response-on-four-lines.jsonl").read_text().splitlines(keepends=True)
+    assert [str(steps(lines)).count(each) for each in ("Fault", "consults", "$")] == [0, 1, 1]
+
+
+def test_switches_and_a_broken_stream_show_where_they_happened():
+    step(chat := conversation(), "A.")
+    for change in (chat.disable_advisor, chat.enable_advisor):
+        change()
+        chat.add_user("More.")
+        events = list(FakeAPI().stream(**send(chat)))
+        for event in events[:3]:
+            chat.feed(event)
+        chat.interrupt()
+    turn = ["prompt", "the advisor is switched off", "broke off"]
+    assert steps(chat)[2:] == [*turn, *(each.replace("d off", "d on") for each in turn)]

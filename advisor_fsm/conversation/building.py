@@ -11,6 +11,7 @@ from ..errors import ConfigError
 from ..history import attachments, edits, voiding
 from ..history.edits import Messages
 from ..machine import tables
+from ..machine.events import SWITCHES
 from ..machine.offer import Action, Offer
 from ..machine.tables import Outcome
 from ..rules import steps
@@ -234,6 +235,10 @@ def _declare(facts: Facts, offer: Offer) -> Offer:
         edit = edits.leave_out_tool_changes if facts.terms.appends else partial(_fold_system, facts)
         facts.edit(edit, "Rewrote the system messages, to fit the model and the declared tools.")
     old, ended_with_results = facts.head, facts.history.cursor.role == "user"
+    if old and (model := head.settings.params["model"]) != old.settings.params["model"]:
+        facts.record(f"The executor is now {model}.")
+    if old and not appended and _has_advisor(old) != _has_advisor(head):
+        facts.record(SWITCHES[_has_advisor(head)])
     if old and voiding.voids_all_thinking(old.request(), head.request()):
         if facts.bound:
             facts.edit(edits.leave_out_thinking, "Left out the thinking bound to the old tools.")
@@ -253,6 +258,10 @@ def _declare(facts: Facts, offer: Offer) -> Offer:
         facts.say({"role": "system", "content": changes})
     facts.plan = Plan(head.settings, offer, facts.history.cursor.revision, _params(facts, head))
     return offer
+
+
+def _has_advisor(head: Head) -> bool:
+    return bool(head.advisor or head.settings.is_client_side)
 
 
 def _next_head(facts: Facts, offer: Offer) -> tuple[Head, list[Block], bool]:

@@ -42,9 +42,9 @@ def _rounds(run: list[Step]) -> Iterator[Step]:
     end = len(run) - (run[-1].shape == "asks")
     names = tuple(name for at in asks for name in run[at].tools)
     yield from run[: asks[0]]
-    yield Step(
-        "note", ("executor", "tools"), f"{len(asks)} tool rounds: {counted(names)}", "tools", names
-    )
+    failures = sum(step.failures for step in run[asks[0] : end])
+    label = f"{len(asks)} tool rounds: {counted(names)}" + f", {failures} failed" * bool(failures)
+    yield Step("note", ("executor", "tools"), label, "tools", names)
     yield from run[end:]
 
 

@@ -20,6 +20,7 @@ from ..machine.exchange import priced
 from ..rules.catalog import Findings
 from ..rules.malformed import well_formed
 from ..wire.blocks import Message, advisor_in, blocks_of, field, starts_turn
+from ..wire.encoding import decode
 from ..wire.frozen import as_data
 from ..wire.responses import read_response
 
@@ -39,6 +40,8 @@ class Record:
     typed_in: dict[int, tables.State] = Factory(dict)
     """For the index of a user's input, the state in which it came."""
     is_advisor_off: bool = False
+    has_stop_reasons: bool = False
+    """Whether a response without one broke off."""
 
 
 def read(source: Any) -> Record:
@@ -56,26 +59,36 @@ def read(source: Any) -> Record:
         return _of_conversation(source)
     if hasattr(source, "script") and hasattr(source, "request"):
         return _of_counterexample(source)
-    source = list(source) if isinstance(source, tuple) else source
+    if isinstance(source, list | tuple):
+        source = [
+            _parsed(each) for each in source if not (isinstance(each, str) and each.isspace())
+        ]
+    elif kind_of(as_data(source)) == "response":
+        source = [as_data(source)]
     if kind_of(source) == "snapshot":
         return _of_conversation(files.Document("", source).conversation())
     if isinstance(source, list) and TRANSCRIPT in map(kind_of, source):
         return _of_claude_code(source)
     if maker := foreign_format(source):
         raise InvalidInput(f"This is in the format of {maker}. Give Anthropic's messages.")
-    request = {"messages": source} if isinstance(source, list) else source
-    messages = request.get("messages") if isinstance(request, Mapping) else None
+    messages = source.get("messages") if isinstance(source, Mapping) else source
     if not isinstance(messages, list) or (
         messages and not any(field(as_data(m), "role") for m in messages)
     ):
         raise InvalidInput("Expected a conversation, a snapshot, a request or a list of messages.")
-    return _of_request(request)
+    return _of_request({"messages": _joined(messages)} if messages is source else source)
+
+
+def _parsed(line: Any) -> Any:
+    with suppress(ValueError, RecursionError):
+        return decode(line) if isinstance(line, str | bytes) else line
 
 
 def _of_conversation(chat: Conversation) -> Record:
     models = {"executor": chat.model} | ({"advisor": chat.advisor.model} if chat.advisor else {})
     record = Record(chat.transcript, models, {each.id: each for each in chat.consultations})
     record.is_advisor_off = bool(chat.advisor) and chat.advisor_state is tables.OFF
+    record.has_stop_reasons = True
     # The path may have been forgotten, or the history adopted, so they are matched from the end.
     states = (
         edge.source for edge in reversed(chat.path) if edge.move in ("add_user", "queue_user")
@@ -114,10 +127,18 @@ def _of_request(request: Mapping[str, Any], rules: Iterable[str] | None = None) 
     record.models = {role: model for role, model in models.items() if isinstance(model, str)}
     params = {name: value for name, value in request.items() if name != "messages"}
     # A history that ends with its answer is no prefill, since nobody has sent it.
-    for problem in history_faults(params, request["messages"]):
-        if problem.rule in rules if rules else not problem.rule.startswith("prefill"):
+    # A bare list says nothing of tools, and may hold whole responses.
+    waived = ("prefill", "prefill-whitespace", *["unknown-reference"] * (not params))
+    messages = [_as_sent(each) if not params else each for each in request["messages"]]
+    for problem in history_faults(params, messages):
+        if problem.rule in rules if rules else problem.rule not in waived:
             _mark(record, problem.path, f"{problem.message} [{problem.rule}]")
     return record
+
+
+def _as_sent(message: Any) -> Any:
+    is_response = kind_of(message) == "response"
+    return {name: message.get(name) for name in ("role", "content")} if is_response else message
 
 
 def _mark(record: Record, path: str, words: str) -> None:
@@ -139,22 +160,28 @@ def _of_counterexample(found: Any) -> Record:
 
 
 def _of_claude_code(lines: list[Any]) -> Record:
-    """A response is spread over lines, with tool results among them. User text does part it."""
     spoken = [line for line in lines if field(line, "type") in ("user", "assistant")]
     main = [
         line for line in spoken if not (line.get("isSidechain") or line.get("parent_tool_use_id"))
     ]
-    messages, responses = list[Message](), dict[str, Message]()
-    for message in well_formed([line.get("message") for line in main or spoken], Findings(True)):
-        if message.get("model") == "<synthetic>":
-            continue
+    said = (line.get("message") for line in main or spoken)
+    messages = _joined([each for each in said if field(each, "model") != "<synthetic>"])
+    # Claude Code builds each request anew, and leaves out by itself a call that was never answered.
+    return _of_request({"messages": messages}, ["orphan-server-result"])
+
+
+def _joined(parts: list[Any]) -> list[Any]:
+    """A response may be spread over lines, with tool results among them. User text does part it."""
+    messages, responses = list[Any](), dict[str, Message]()
+    for part, message in zip(parts, well_formed(parts, Findings(True)), strict=True):
         if starts_turn(message):
             responses.clear()
-        if (key := str(message.get("id") or id(message))) in responses:
+        if kind_of(message) != "response" or not isinstance(key := message.get("id"), str):
+            messages.append(as_data(part))
+        elif key in responses:
             responses[key] |= message | {
                 "content": [*blocks_of(responses[key]), *blocks_of(message)]
             }
         else:
             messages.append(responses.setdefault(key, message))
-    # Claude Code builds each request anew, and leaves out by itself a call that was never answered.
-    return _of_request({"messages": messages}, ["orphan-server-result"])
+    return messages

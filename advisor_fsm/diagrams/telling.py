@@ -8,6 +8,7 @@ from attrs import Factory, define, frozen
 
 from .. import prompts
 from ..machine import tables
+from ..machine.events import SWITCHES
 from ..wire import blocks
 from ..wire.blocks import ADVISOR, Block, Message, blocks_of, field
 from ..wire.responses import CUT_OFF, DISCARDED, PAUSES
@@ -29,6 +30,7 @@ class Step:
     kind: Kind
     tools: tuple[str, ...] = ()
     cost: Decimal | None = None
+    failures: int = 0
 
 
 def tell(record: Record, *, text: bool) -> list[Step]:
@@ -162,7 +164,10 @@ class _Teller:
         self.is_paused = stop in PAUSES or (
             stop == "None" and bool(self.open_calls) and not has_calls
         )
-        if stop in _ODD_STOPS:
+        if self.record.has_stop_reasons and entry.get("stop_reason", "") is None:
+            self.is_paused = False
+            self._note("broke off", "pause")
+        elif stop in _ODD_STOPS:
             self._note(f"{_ODD_STOPS[stop]} ({stop})", "pause")
         elif self.is_paused:
             self._note("paused", "pause")
@@ -190,7 +195,9 @@ class _Teller:
             errors = sum(bool(each.get("is_error")) for each in own)
             label = "result" if len(own) == 1 else f"{len(own)} results"
             label += f", {errors} failed" * bool(errors)
-            self.steps.append(Step("answers", ("tools", "executor"), label, "tools"))
+            self.steps.append(
+                Step("answers", ("tools", "executor"), label, "tools", failures=errors)
+            )
         for result in advice:
             self._advice(result)
 
@@ -216,8 +223,9 @@ class _Teller:
 
     def _log(self, words: str) -> None:
         self.is_answering = False
-        if "since it is off" in words:
-            self.switch(is_off=True)
+        if words in SWITCHES.values():
+            self.switch(is_off=words == SWITCHES[False])
+            return
         if "open call" in words or words.startswith("Took back an input"):
             self.is_paused = False
             self._abandon()

@@ -15,6 +15,8 @@ from .tables import Transition
 
 log = logging.getLogger("advisor_fsm")
 
+SWITCHES = {False: "The advisor is switched off.", True: "The advisor is switched on."}
+"""For the transcript, where no system message says so."""
 _TRANSIENT = logging.INFO, "Treat it as transient."
 _REACTIONS = {
     "max_uses_exceeded": (logging.DEBUG, "Expected: the turn's max_uses or the budget is used up."),

@@ -6,7 +6,7 @@ from functools import cache
 from random import Random
 from typing import Any, Literal, TypedDict, Unpack, overload
 
-from attrs import field, frozen
+from attrs import asdict, field, frozen
 
 from .. import ConfigError
 from .script import Reading, Reply
@@ -92,7 +92,8 @@ def attack(agent: Agent, *, every: bool = False, **options: Unpack[Options]) -> 
     Raises:
         ConfigError: An option is unknown or wrong.
     """
-    prompts, trial = _prompts(options), _trial(agent, options)
+    _check(options)
+    prompts, trial = tuple(options.get("prompts", _PROMPTS)), _trial(agent, options)
     known, rules_seen, found = set(options.get("ignore", ())), set[str](), list[CounterExample]()
 
     @cache
@@ -114,22 +115,33 @@ def attack(agent: Agent, *, every: bool = False, **options: Unpack[Options]) -> 
             fault = news(story, of_losses)[0]
             known.add(fault.kind)
             test = _test(trial, fault, story, options)
-            found.append(CounterExample(list(story[0]), list(story[1]), *fault, test))
+            found.append(CounterExample(list(story[0]), list(story[1]), *fault[:4], test))
+    if not found and (unknown := options.get("inputs", {}).keys() - trial.declared):
+        raise ConfigError(f"inputs has {min(unknown)!r}, but the agent declares no such tool.")
     return found if every else next(iter(found), None)
 
 
-def _prompts(options: Options) -> tuple[str, ...]:
-    prompts = options.get("prompts", _PROMPTS)
-    if isinstance(prompts, str) or not prompts or not all(isinstance(p, str) for p in prompts):
-        raise ConfigError("prompts must be a list of one or more strings.")
-    return tuple(prompts)
+def _check(options: Mapping[str, Any]) -> None:
+    def is_list_of(kind: type, value: Any) -> bool:
+        return isinstance(value, list | tuple | set) and all(isinstance(v, kind) for v in value)
+
+    kinds: dict[str, tuple[str, Callable[[Any], object]]] = {
+        "prompts": ("a list of one or more strings", lambda v: v and is_list_of(str, v)),
+        "ignore": ("a list of the names of rules", lambda v: is_list_of(str, v)),
+        "script": ("a list of Reply objects", lambda v: is_list_of(Reply, v)),
+        "may_raise": ("types of exception", lambda v: isinstance(v, type) or is_list_of(type, v)),
+        "inputs": ("a mapping of tools' names", lambda v: isinstance(v, Mapping)),
+        "max_calls": ("a whole number", lambda v: isinstance(v, int | None)),
+        "examples": ("a whole number of 1 or more", lambda v: isinstance(v, int) and v > 0),
+    }
+    for name, value in options.items():
+        if name not in Options.__optional_keys__:
+            raise ConfigError(f"attack has no option {name!r}.")
+        if name in kinds and not kinds[name][1](value):
+            raise ConfigError(f"{name} must be {kinds[name][0]}.")
 
 
 def _trial(agent: Agent, options: Options) -> Trial:
-    if unknown := options.keys() - Options.__optional_keys__:
-        raise ConfigError(f"attack has no option {min(unknown)!r}.")
-    if isinstance(options.get("ignore"), str):
-        raise ConfigError("ignore must be a list of the names of rules.")
     allowed = options.get("may_raise", ())
     may_raise = (allowed,) if isinstance(allowed, type) else tuple(allowed)
     return Trial(
@@ -173,7 +185,8 @@ def _search(
 
 def _calling(reply: Reply, call: tuple[str, Json]) -> Reply:
     parts = [f"{part}:{call[0]}" if part in ("call", "program") else part for part in reply.parts]
-    return reply if parts == list(reply.parts) else Reply(*parts, stop=reply.stop, input=call[1])
+    options: Json = asdict(reply, recurse=False) | {"input": call[1]}
+    return reply if tuple(parts) == options.pop("parts") else Reply(*parts, **options)
 
 
 def _test(trial: Trial, fault: Fault, story: Story, options: Mapping[str, Any]) -> str:
@@ -187,12 +200,14 @@ def _test(trial: Trial, fault: Fault, story: Story, options: Mapping[str, Any]) 
         module, own = getattr(each, "__module__", None), getattr(each, "__qualname__", "")
         if module not in (None, "__main__", "builtins") and own.isidentifier():
             imports.append(f"from {module} import {own}")
+        elif each is trial.agent:
+            imports.append(f"# Import or define {name}, which is your agent.")
     arguments = "".join(f", {key}={value}" for key, value in shown.items())
     return "\n".join(
         [
             *imports,
             "\n",
-            f"def test_{re.sub('[^a-z0-9]', '_', fault.kind.lower())}():",
+            f"def test_{re.sub('[^a-z0-9]', '_', fault.kind.split()[0].lower())}():",
             f"    prompts = {list(story[0])!r}",
             f"    script = {list(story[1])!r}",
             f"    assert attack({name}, prompts=prompts, script=script{arguments}) is None",

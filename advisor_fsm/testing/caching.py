@@ -13,7 +13,7 @@ _LOOKBACK = 20
 
 class PromptCache:
     def __init__(self) -> None:
-        self._written: set[bytes] = set()
+        self._tokens_of: dict[bytes, int] = {}
 
     def use(self, request: Json, tokens: int, *, as_advisor: bool = False) -> Json:
         """The counts of a prompt of so many `tokens`, once it has been read from and written to."""
@@ -32,12 +32,16 @@ class PromptCache:
                 sizes.append(sizes[-1] + len(data))
             reach = len(blocks) if as_advisor else _LOOKBACK
             near = {at for mark in marks for at in range(max(0, mark - reach), mark + 1)}
-            hit = max((at for at in near if keys[at] in self._written), default=-1)
+            hit = max((at for at in near if keys[at] in self._tokens_of), default=-1)
             hour = max((at for at in marks if dig(marks[at], "ttl") == "1h"), default=-1)
-            ends = (hit, max(marks), max(hour, hit))
-            read, end, long_end = (tokens * sizes[at + 1] // sizes[-1] for at in ends)
-            written, long = end - read, long_end - read
-            self._written.update(keys[at] for at in marks)
+            counted = {at: min(tokens, sizes[at + 1] // 4) for at in marks} | {
+                len(blocks) - 1: tokens
+            }
+            read = min(tokens, self._tokens_of[keys[hit]]) if hit >= 0 else 0
+            written = max(0, counted[max(marks)] - read) if hit < max(marks) else 0
+            long = min(written, max(0, counted.get(hour, 0) - read))
+            for at in marks:
+                self._tokens_of.setdefault(keys[at], counted[at])
         counts: Json = {
             "input_tokens": tokens - read - written,
             "cache_read_input_tokens": read,

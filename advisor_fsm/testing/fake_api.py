@@ -147,6 +147,8 @@ class FakeAPI:
                 self.refusals.append(error)
                 raise
             reply = reply or self._next_reply(whole)
+            if not isinstance(reply, Reply):
+                raise ConfigError(f"A script is made of Reply objects, not of {reply!r}.")
             if reply.status != 200:
                 raise FakeAPIError(reply.status, f"Simulated error {reply.status}")
             composer = Composer(whole, self.reading, self.account, self._serial, self._cache)

@@ -2,16 +2,20 @@
 
 import inspect
 import json
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from contextvars import copy_context
+from traceback import extract_tb
 from typing import Any, NamedTuple
 
-from attrs import frozen
+from attrs import Factory, frozen
 
+from .. import prompts as library_prompts
 from .fake_api import FakeAPI
 from .script import Reading, Reply
-from .server_view import Json, asks_the_advisor, count_advice, dig, is_advisor
+from .server_view import Json, asks_the_advisor, count_advice, dig, every_block, is_advisor
 
 Agent = Callable[[FakeAPI, list[str]], Any]
 LOSSES = ("advice-dropped", "pause-abandoned")
@@ -27,11 +31,12 @@ class Fault(NamedTuple):
     error: str
     request: Json
     response: Json | None = None
+    place: str = ""
+    """For a crash, its type and where it was raised, which tell it from another."""
 
     @property
     def kind(self) -> str:
-        """What tells it from another fault."""
-        return self.error.partition(":")[0] if self.rule == "crash" else self.rule
+        return self.place or self.rule
 
 
 class _Exchange(NamedTuple):
@@ -53,6 +58,8 @@ class Trial:
     reading: Reading | None
     may_raise: tuple[type[BaseException], ...]
     port: int | None
+    declared: set[Any] = Factory(set)
+    """The names of the tools that the agent has declared so far."""
 
     def faults(self, prompts: Sequence[str], script: Sequence[Reply]) -> list[Fault]:
         """Gravest first."""
@@ -78,11 +85,17 @@ class Trial:
         for request, reply in asked[:_MAX_REQUESTS]:
             response = next(responses, None) if reply.status == 200 else None
             exchanges.append(_Exchange(request, response if reply.break_after is None else None))
-        refused = [Fault(each.rule, each.message, each.request) for each in api.refusals[:1]]
+        self.declared.update(t.get("name") for each, _ in asked for t in each.get("tools") or ())
+        refused = [Fault(each.rule, each.message, each.request) for each in api.refusals]
+        is_refused = (
+            bool(refused) and refused[-1].request is api.requests[-1]
+            if api.requests
+            else bool(refused)
+        )
         return [
             *refused,
             *self._overspent(exchanges),
-            *self._ending(exchanges, raised, len(asked), is_refused=bool(refused)),
+            *self._ending(exchanges, raised, len(asked), is_refused=is_refused),
             *_dropped_advice(exchanges),
             *_abandoned_pauses(exchanges, prompts, has_returned=not (raised or refused)),
         ]
@@ -113,7 +126,9 @@ class Trial:
         elif is_refused or is_after_outage:
             return
         elif raised and not (exchanges and isinstance(raised, self.may_raise)):
-            yield Fault("crash", f"{type(raised).__name__}: {raised}", *last)
+            name, frame = type(raised).__name__, extract_tb(raised.__traceback__)[-1]
+            place = f"{name} {frame.filename}:{frame.lineno}"
+            yield Fault("crash", f"{name}: {raised}", *last, place=place)
         elif not exchanges:
             yield Fault("silent", "The agent sent no request to the simulator.", {})
 
@@ -171,16 +186,22 @@ def _abandoned_pauses(
 ) -> Iterator[Fault]:
     """After a pause the agent returned, or went on to another prompt."""
 
-    def prompts_in(request: Json) -> set[str]:
-        sent = json.dumps(request["messages"])
-        return {prompt for prompt in prompts if json.dumps(prompt)[1:-1] in sent}
+    def prompts_in(request: Json) -> Counter[str]:
+        said = every_block(each for each in request["messages"] if each["role"] == "user")
+        texts = [b["text"] for b in said if b.get("text") not in (None, library_prompts.CONTINUE)]
+        whole = "\n".join(texts)
+        return Counter(
+            {p: len(re.findall(rf"(?<!\w){re.escape(p)}(?!\w)", whole)) for p in prompts}
+        )
 
     chain = 0
     for at, (request, response) in enumerate(exchanges):
         chain = chain + 1 if dig(response, "stop_reason") == "pause_turn" else 0
         following = [each.request for each in exchanges[at + 1 : at + 2]]
         moves_on = prompts_in(following[0]) - prompts_in(request) if following else has_returned
-        if 0 < chain <= _RESUMES_EXPECTED and moves_on and not asks_the_advisor(request):
+        # A script may pause any request, but the API only one that has a tool of the server's.
+        can_pause = any("input_schema" not in tool for tool in request.get("tools") or ())
+        if 0 < chain <= _RESUMES_EXPECTED and moves_on and can_pause:
             error = f"Response {at + 1} stopped with pause_turn, and was not resumed."
             yield Fault("pause-abandoned", error, request, response)
             return
