@@ -462,7 +462,9 @@ class Conversation(Core):
         Raises:
             InvalidInput: No limit is given, or one is below 1.
         """
-        start = trimming.first_kept(self._facts.history.messages, max_messages, max_tokens, count)
+        start, _ = trimming.first_kept(
+            self._facts.history.messages, max_messages, max_tokens, count
+        )
         changes.trim(self._facts, start)
 
     @move("replace_history")
@@ -530,7 +532,7 @@ class Conversation(Core):
         history = self._facts.outgoing()
         if as_bytes:
             return shapes.as_bytes(request, history.encoded())
-        return request | {"messages": list(history.messages)}
+        return {**request, "messages": history.messages.copy()}
 
     def _build(self, overrides: Request, claim: Claim | None) -> Request:
         facts = self._facts

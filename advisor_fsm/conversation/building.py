@@ -192,9 +192,18 @@ def _catch_up(facts: Facts, overrides: Mapping[str, Any]) -> bool:
     if _is_refused_prefill(facts, executor.prefill or not executor.known) and facts.stage != "over":
         facts.end_pause()
     forced = facts.force and _force(facts, overrides)
-    offer, plan = facts.offer_at("open"), facts.plan
-    is_same = plan and plan.settings is facts.settings and plan.offer == offer
-    if not (plan and is_same and plan.revision == facts.history.cursor.revision):
+    plan, grounds = facts.plan, facts.grounds
+    if plan and not (
+        plan.settings is facts.settings and plan.revision == facts.history.cursor.revision
+    ):
+        plan = None
+    if plan and grounds and plan.grounds == grounds:
+        return forced
+    offer = facts.offer_at("open")
+    if plan and plan.offer == offer:
+        if grounds and offer.state is facts.advisor_state:
+            facts.plan = evolve(plan, grounds=grounds)
+    else:
         offer = _declare(facts, offer)
     facts.move_advisor(offer.state)
     return forced
@@ -300,15 +309,10 @@ def _settle_history(facts: Facts, head: Head) -> None:
     limits, cursor = head.settings.limits, facts.history.cursor
     if cursor.may_exceed(limits):
         messages = facts.history.messages
-        newest = blocks.all_blocks(messages[_last_reply_end(messages) :])
+        newest = blocks.all_blocks(facts.history.since_last_response())
         spared = sum(each["type"] == "image" for each in attachments.attachments_in(newest))
         fitted = attachments.fit(request | {"messages": messages}, limits, spared=spared)
         facts.edit(lambda _: fitted, "Left out attachments, to keep the API's limits on them.")
-
-
-def _last_reply_end(messages: Messages) -> int:
-    replies = (i + 1 for i in reversed(range(len(messages))) if messages[i]["role"] == "assistant")
-    return next(replies, 0)
 
 
 def _params(facts: Facts, head: Head) -> Request:

@@ -84,9 +84,11 @@ class Core:
     def _take_news(self) -> Sequence[Event | str]:
         """What has not been announced, unless nobody would hear of it."""
         facts = self._facts
-        events, edges, facts.events, facts.edges = facts.events, facts.edges, [], []
-        is_heard = events or self.listener or log.isEnabledFor(logging.DEBUG)
-        return [*events, *edges] if is_heard else ()
+        if not (facts.events or self.listener or log.isEnabledFor(logging.DEBUG)):
+            facts.edges.clear()
+            return ()
+        news, facts.events, facts.edges = [*facts.events, *facts.edges], [], []
+        return news
 
     def _announce(self) -> None:
         with self._lock:

@@ -50,6 +50,8 @@ class Plan:
     offer: Offer
     revision: int
     params: Block = field(repr=False)
+    grounds: object = None
+    """What `Facts.grounds` were when `offer` was last found to be right."""
 
 
 @define
@@ -137,6 +139,12 @@ class Facts:
         """`decide`, for a request at this stage of a turn. It must leave what others reserved."""
         return self._decide(self.advisor_state, stage, reserved=True)
 
+    @property
+    def grounds(self) -> object:
+        """What can change `decide`'s answer while a plan stands. None if others can change that."""
+        left = self.settings.budget.left(self.account.ledger)
+        return None if self.is_shared else (self.advisor_state, self.history.cursor.used, left)
+
     def _decide(self, state: AdvisorState, stage: Stage, *, reserved: bool) -> Offer:
         declared = self.head.advisor if self.head else None
         turn = Turn(stage, self.history.cursor, declared, self.bound, knows_tools=True)
@@ -198,7 +206,7 @@ class Facts:
         request = self.head.request() if self.flight.consults else self.flight.request
         results = trimming.rough_size([*self.results.values()])
         if known := self.ledger.context_tokens:
-            return request_size(request, self.history.messages, known + results)
+            return request_size(request, self.history.since_last_response(), known + results)
         return request_size(request, [], self.history.rough_size() + results)
 
     def abandon(self) -> None:
@@ -281,10 +289,14 @@ class Facts:
         """Whether the next request must carry on as the last one began."""
         return self.state is tables.PAUSED or bool(self.history.cursor.open_calls)
 
+    @property
+    def is_client_side(self) -> bool:
+        """Whether the last request declared a client-side advisor."""
+        return self.head is not None and self.head.settings.is_client_side
+
     def is_advisors(self, call: Block) -> bool:
         """Whether a client call is the client-side advisor's, which the library answers."""
-        is_named = call["name"] == ADVISOR and not call.get("toolset_name")
-        return bool(is_named and self.head and self.head.settings.is_client_side)
+        return call["name"] == ADVISOR and self.is_client_side and not call.get("toolset_name")
 
     def consultations_due(self) -> list[str]:
         """The ids of such calls that have no result yet."""

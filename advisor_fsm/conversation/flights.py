@@ -1,7 +1,7 @@
 """How a request in flight ends: with a response, a failure or an interrupt."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from attrs import evolve
 
@@ -70,13 +70,13 @@ def receive(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
         consulting.answer(facts, settlement.ended[0])
         facts.move_advisor()
         return
-    run = _as_sent_back(facts, content, runs_tools=stop == "tool_use")
-    kept = content if run is None else blocks.all_blocks(run)
+    kept = _as_sent_back(facts, content, runs_tools=stop == "tool_use")
+    going_back = blocks.all_blocks(kept.run) if kept else content
     compaction = facts.compaction
     if compaction:
         outcome = facts.ending(settlement.spent)
-    elif stop == "tool_use" and (calls := [b for b in kept if b["type"] == "tool_use"]):
-        is_for_advisor = all(map(facts.is_advisors, calls))
+    elif stop == "tool_use" and (calls := [b for b in going_back if b["type"] == "tool_use"]):
+        is_for_advisor = head.settings.is_client_side and all(map(facts.is_advisors, calls))
         outcome = Outcome.ADVISOR_CALLED if is_for_advisor else Outcome.TOOLS_OWED
     elif stop in PAUSES or (stop == "tool_use" and open_calls):
         outcome = Outcome.PAUSE
@@ -102,7 +102,7 @@ def receive(facts: Facts, raw: Any, *, streamed: bool = False) -> None:
     elif compaction:
         facts.record(f"No summary came, so the history stays. The response stopped with {stop}.")
     else:
-        _keep(facts, content, run)
+        _keep(facts, content, kept)
     if facts.stage == "over":
         facts.leave_out_open_calls("The turn ended before their results.")
     # Within a turn, an advisor that is on stays on for as long as it is not consulted.
@@ -249,21 +249,35 @@ def _distrust(facts: Facts, why: str) -> None:
     facts.record(f"{why} From now on, tools are switched off by leaving them out.")
 
 
-def _as_sent_back(facts: Facts, content: Content, *, runs_tools: bool) -> list[Message] | None:
-    """The last run of assistant messages, with what the API will take back of this content.
+class _Kept(NamedTuple):
+    earlier: list[Message]
+    """The messages at the end of the history whose place `run` takes."""
+    run: list[Message]
 
-    None means that the content goes back as it is, which is the common case.
-    """
+
+def _as_sent_back(facts: Facts, content: Content, *, runs_tools: bool) -> _Kept | None:
+    """What the API will take back of this content. None means all of it, as is usual."""
     if _needs_no_edit(content, runs_tools):
         return None
-    earlier = list(facts.history.last_run())
-    signed = edits.as_the_server_kept_it([*earlier, {"role": "assistant", "content": content}])
-    run = edits.leave_out_empty_text(correct_blocks(without_stray_fields(signed)))
-    if not runs_tools:
-        run = edits.leave_out_client_calls(run)
-    if facts.head and facts.head.settings.executor.text_after_calls == "no":
-        run = edits.text_before_calls(run)
-    return voiding.finish([*earlier, signed[-1]], run, bound=facts.bound)
+
+    def after(earlier: list[Message]) -> _Kept:
+        signed = edits.as_the_server_kept_it([*earlier, {"role": "assistant", "content": content}])
+        run = edits.leave_out_empty_text(correct_blocks(without_stray_fields(signed)))
+        if not runs_tools:
+            run = edits.leave_out_client_calls(run)
+        if facts.head and facts.head.settings.executor.text_after_calls == "no":
+            run = edits.text_before_calls(run)
+        return _Kept(earlier, voiding.finish([*earlier, signed[-1]], run, bound=facts.bound))
+
+    # After pauses, the reply so far may be long. It is read only if the edit can concern it.
+    alone, kinds = after([]), [block["type"] for block in content]
+    while kinds and kinds[-1] in blocks.THINKING:
+        kinds.pop()
+    thinking = sum(block["type"] in blocks.THINKING for block in blocks.all_blocks(alone.run))
+    has_lost_thinking = thinking < sum(kind in blocks.THINKING for kind in kinds)
+    if has_lost_thinking or "fallback" in kinds or any("citations" in block for block in content):
+        return after(list(facts.history.last_run()))
+    return alone
 
 
 def _needs_no_edit(content: Content, runs_tools: bool) -> bool:
@@ -282,12 +296,12 @@ def _needs_no_edit(content: Content, runs_tools: bool) -> bool:
     )
 
 
-def _keep(facts: Facts, content: Content, run: list[Message] | None) -> None:
+def _keep(facts: Facts, content: Content, kept: _Kept | None) -> None:
     history, message = facts.history, FrozenDict(role="assistant", content=content)
-    if run is None:
+    if kept is None:
         history.append(message)
         return
-    earlier = list(history.last_run())
+    earlier, run = kept
     if content and run != [*earlier, message]:
         facts.record("Left out the parts of the response that the API does not take back.")
     if run[: len(earlier)] == earlier:

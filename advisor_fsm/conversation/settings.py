@@ -45,6 +45,12 @@ class Settings:
     platform: str | None = None
     executor: Model = attrs.field(init=False, eq=False, repr=False)
 
+    is_client_side: bool = attrs.field(init=False, eq=False, repr=False)
+
+    @is_client_side.default
+    def _side(self) -> bool:
+        return isinstance(self.advisor, Advisor) and self.advisor.client_side
+
     @executor.default
     def _traits(self) -> Model:
         return traits_of(self.params)
@@ -57,10 +63,6 @@ class Settings:
     @property
     def limits(self) -> Limits:
         return Limits.of(self.params, self.where)
-
-    @property
-    def is_client_side(self) -> bool:
-        return bool(self.advisor and self.advisor.client_side)
 
     def request(self) -> Block:
         """The parameters with every tool that may be offered."""

@@ -23,7 +23,7 @@ def add_input(facts: Facts, move: str, message: Message) -> None:
 
 def add_result(facts: Facts, result: Block) -> None:
     owed_by_host = len(facts.history.cursor.owed) - len(facts.results)
-    if facts.head and facts.head.settings.is_client_side:
+    if facts.is_client_side:
         owed_by_host -= len(facts.consultations_due())
     facts.move("add_tool_result", Outcome.ANSWER_DUE if owed_by_host == 1 else Outcome.TOOLS_OWED)
     keep_result(facts, result)
@@ -32,21 +32,28 @@ def add_result(facts: Facts, result: Block) -> None:
 def keep_result(facts: Facts, result: Block) -> None:
     facts.results[result["tool_use_id"]] = freeze(result)
     if len(facts.results) == len(facts.history.cursor.owed):
-        close_round(facts)
+        _append_results(facts, is_hosts=not facts.is_client_side or bool(facts.hosts_results()))
 
 
 def results_in_order(facts: Facts) -> list[Block]:
     """In the order of their calls, but the advisor's last, where its next prompt expects them."""
-    calls = sorted(facts.history.cursor.owed.values(), key=facts.is_advisors)
-    return [facts.results[call["id"]] for call in calls if call["id"] in facts.results]
+    owed, results = facts.history.cursor.owed, facts.results
+    ids = sorted(owed, key=lambda id: facts.is_advisors(owed[id])) if facts.is_client_side else owed
+    return [results[id] for id in ids if id in results]
 
 
 def close_round(facts: Facts) -> None:
     """Append the results, with an error for each that is missing."""
-    kind = FrozenDict if facts.hosts_results() else Note
+    is_hosts = bool(facts.hosts_results())
     for call_id in facts.history.cursor.owed.keys() - facts.results.keys():
         facts.results[call_id] = _interrupted(call_id)
-    message = kind(role="user", content=FrozenList(results_in_order(facts)))
+    _append_results(facts, is_hosts=is_hosts)
+
+
+def _append_results(facts: Facts, *, is_hosts: bool) -> None:
+    message = (FrozenDict if is_hosts else Note)(
+        role="user", content=FrozenList(results_in_order(facts))
+    )
     facts.transcript.append(message)
     facts.history.append(message)
     facts.results.clear()

@@ -61,11 +61,14 @@ def govern(out: Outgoing, problems: list[Problem]) -> None:
     """Make the edits that are in force, repair, and hold the budget."""
     policy, is_removed_by_host = out.policy, out.cursor.advisor_removed
     whole = _with_dropped_blocks(out)
-    if _with_insertions(out) or whole is not out.lineage.rounds:
+    has_insertions = _with_insertions(out)
+    # A system message mends nothing, and a repair reads the request again in any case.
+    is_still_broken = problems and all(i.message["role"] == "system" for i in out.edits.inserted)
+    if (has_insertions and not is_still_broken) or whole is not out.lineage.rounds:
         problems, out.cursor = policy.examine(out.request)
     policy.refuse_unless_repairing(problems)
     if policy.repair and (problems or out.edits.left_out or out.edits.cures):
-        out.edit(out.edits.cured(out.request))
+        out.edit(out.edits.cured(out.request), is_broken=bool(problems))
     out.advisor = advisor_in(out.request.get("tools"))
     if not out.advisor:
         out.note(offer=Offer(tables.OFF, Action.DROP))

@@ -135,25 +135,29 @@ class Outgoing:
         offset = sum(not blocks.is_blank(block) for block in self.begun)
         self.note(inserted=(*self.edits.inserted, Insertion(self.lineage.depth, offset, message)))
 
-    def edit(self, edited: Request) -> None:
+    def edit(self, edited: Request, *, is_broken: bool = False) -> None:
         """Take an edited request, clear up after the edit, and repair what is left.
 
         The edit will recur. Leaving out all thinking after it each time would lose the newer
-        thinking too, which is valid, so the server is asked to choose where it can be.
+        thinking too, which is valid, so the server is asked to choose where it can be. `is_broken`
+        says that the present request is known to need a repair.
         """
         before, platform = self.request, self.policy.platform
         bound = traits_of(edited).binds and not self.can_drop_blocks
         if edited is not before:
             edited = finish_request(before, edited, bound=bound)
-        if self.policy.examine(edited)[0]:
+        problems, cursor = (
+            ([], None) if is_broken and edited is before else self.policy.examine(edited)
+        )
+        if problems or not cursor:
             mended = repair.mend(self.dropping_blocks(edited), None, platform, bound=bound)
             for change in mended.changes:
                 log.warning("Repaired %s", change)
-            edited = mended.request
+            edited, cursor = mended.request, Cursor().see(*mended.request["messages"])
         if any(edited.get(name) != before.get(name) for name in ("messages", "tools")):
             self.note(drop_block=True)
         self._note_new_ending(before["messages"][-1], edited["messages"])
-        self.request, self.cursor = edited, Cursor().see(*edited["messages"])
+        self.request, self.cursor = edited, cursor
 
     def _note_new_ending(self, old_last: blocks.Message, messages: Messages) -> None:
         """A repair of the last reply would not recur by itself, once that reply has gone on."""

@@ -52,8 +52,11 @@ class Recurring(NamedTuple):
 
 def with_insertions(messages: Messages, inserted: Iterable[Insertion], shift: int) -> list[Message]:
     """`shift` is the depth of the first round of these messages."""
-    result, due = list[Message](), sorted(inserted, key=lambda each: each[:2])[::-1]
-    for depth, shown in enumerate(Rounds(messages), shift):
+    rounds, due = Rounds(messages), sorted(inserted, key=lambda each: each[:2])[::-1]
+    first = max(due[-1].depth - shift, 0) if due else len(rounds)
+    later = [rounds[index] for index in range(first, len(rounds))]
+    result = list(messages[: len(messages) - sum(len(r.question) + len(r.reply) for r in later)])
+    for depth, shown in enumerate(later, shift + first):
         result += shown.question
         content, done = [block for block in shown.content if not is_blank(block)], 0
         while due and due[-1].depth <= depth:

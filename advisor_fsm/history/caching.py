@@ -10,7 +10,7 @@ def breakpoints(blocks: Iterable[Block]) -> list[bool]:
     """For each breakpoint in these blocks, in order, whether it lasts an hour."""
     found = []
     for block in blocks:
-        if _has_parts(block):
+        if "content" in block and _has_parts(block):
             found += breakpoints(block["content"])
         if block.get("cache_control"):
             found.append(field(block, "cache_control", "ttl") == "1h")

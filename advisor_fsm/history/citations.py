@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from ..wire import media
-from ..wire.blocks import At, Block, Message, all_blocks, blocks_of, field, without
+from ..wire.blocks import At, Block, Message, all_blocks, field, without
 from .edits import Messages, located, map_blocks
 
 _INDEXES = {"document": "document_index", "search_result": "search_result_index"}
@@ -55,7 +55,8 @@ def map_citations(messages: Messages, change: Callable[[Block], Block | None]) -
 
 def following(before: Messages, after: Messages) -> list[Message]:
     """After an edit, renumber each citation whose source has moved, and drop it if that is gone."""
-    if not any("citations" in block for each in after for block in blocks_of(each)):
+    contents = [each.get("content") or () for each in after]
+    if not [1 for each in contents if type(each) is not str for b in each if "citations" in b]:
         return list(after)
     old, new = Sources(all_blocks(before)), Sources(all_blocks(after))
     moved = {index: _moves(old.numbered[index], new.numbered[index]) for index in old.numbered}

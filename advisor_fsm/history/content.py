@@ -156,13 +156,14 @@ def _as_object(value: Any) -> Block:
     return value if isinstance(value, dict) else {} if value in (None, "", []) else {"input": value}
 
 
-def measure(data: Any) -> tuple[int, bool]:
-    """At the speed of a copy: about the size of JSON data, and whether it may hold a surrogate."""
+def measure(data: Any) -> tuple[int, bool, bool]:
+    """At the speed of a copy: about its size, if it may hold a surrogate, and if it is plain."""
     try:
-        encoded = marshal.dumps(data, 2)
+        encoded, is_plain = marshal.dumps(data, 2), True
     except ValueError:  # It takes no subclass, such as a conversation's read-only data.
         encoded = json.dumps(data, ensure_ascii=False, default=str).encode(errors="surrogatepass")
-    return len(encoded), b"\xed" in encoded and bool(_ENCODED_SURROGATE.search(encoded))
+        is_plain = False
+    return len(encoded), b"\xed" in encoded and bool(_ENCODED_SURROGATE.search(encoded)), is_plain
 
 
 def paths_to_surrogates(value: Any, path: str = "") -> Iterator[str]:

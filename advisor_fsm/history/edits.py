@@ -4,12 +4,15 @@ An edit takes a list of messages and returns a new one that shares all that it l
 edit is followed by `voiding.finish`, which clears up after it.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import accumulate, chain
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from itertools import chain, pairwise
+from operator import is_not
 
 from .. import prompts
 from ..wire import blocks
 from ..wire.blocks import SERVER_CALLS, THINKING, At, Block, Message, blocks_of, field, text_block
+from . import finding
 from .calls import OpenCalls
 
 Messages = Sequence[Message]
@@ -28,56 +31,70 @@ def answered_in(messages: Messages) -> list[int]:
 
     A call that may still be answered counts as answered after the end.
     """
-    calls, last_text, answered = OpenCalls(), -1, [-1] * len(messages)
-    for (i, j), block in located(messages):
-        if messages[i]["role"] == "user":
-            last_text = last_text if block["type"] == "tool_result" else i
-        elif (call := calls.see(block, (i, j))) and blocks.is_server_result(block):
-            _, (called_in, _) = call
-            answered[called_in] = i
+    calls, answered = OpenCalls(), [-1] * len(messages)
+    for i in finding.unusual(messages):
+        for j, block in enumerate(blocks_of(messages[i]) if messages[i]["role"] != "user" else ()):
+            if (call := calls.see(block, (i, j))) and blocks.is_server_result(block):
+                _, (called_in, _) = call
+                answered[called_in] = i
+    last_text = max(finding.turn_starts(messages), default=-1) if calls else -1
     for _, (i, _) in calls.values():
         if i > last_text:
             answered[i] = len(messages)
     return answered
 
 
-def map_blocks(messages: Messages, change: Change) -> list[Message]:
-    """Replace each block by `change(block, at)`, or leave it out where that is None."""
-    result = []
-    for i, message in enumerate(messages):
-        old = blocks_of(message)
+def map_blocks(messages: Messages, change: Change, kinds: Container[str] = ()) -> list[Message]:
+    """Replace each block by `change(block, at)`, or leave it out where that is None.
+
+    With `kinds`, it reads only the messages that hold such a block, which is much faster.
+    """
+    result = list(messages)
+    for i in finding.holding(messages, kinds) if kinds else range(len(messages)):
+        old = blocks_of(messages[i])
         new = [change(block, (i, j)) for j, block in enumerate(old)]
-        if all(a is b for a, b in zip(old, new, strict=True)):
-            result.append(message)
-        else:
-            result.append({**message, "content": [block for block in new if block is not None]})
+        if any(map(is_not, old, new)):
+            result[i] = {**messages[i], "content": [block for block in new if block is not None]}
     return result
 
 
-def edit_blocks(messages: Messages, change: Change) -> list[Message]:
+def edit_blocks(messages: Messages, change: Change, kinds: Container[str] = ()) -> list[Message]:
     """`map_blocks` for real edits: on any model, a turn's thinking must stay as it stood."""
-    turns = list(accumulate(int(blocks.starts_turn(message)) for message in messages))
-    edited: set[int] = set()
-    disturbed: set[int] = set()
+    edited: dict[At, None] = {}
 
     def watch(block: Block, at: At) -> Block | None:
-        new, turn = change(block, at), turns[at[0]]
-        if new is not block and messages[at[0]]["role"] == "assistant":
-            edited.add(turn)
-        elif block["type"] in THINKING and turn in edited:
-            disturbed.add(turn)
+        if (new := change(block, at)) is not block and messages[at[0]]["role"] == "assistant":
+            edited[at] = None
         return new
 
-    result = map_blocks(messages, watch)
-    return _drop_thinking(result, lambda at: turns[at[0]] in disturbed) if disturbed else result
+    result = map_blocks(messages, watch, kinds)
+    if not (thinkers := finding.holding(messages, THINKING) if edited else []):
+        return result
+    starts = finding.turn_starts(messages)
+    first_edits = {bisect_right(starts, at[0]): at for at in reversed(edited)}
+    disturbed = set[int]()
+    for i in thinkers:
+        if (turn := bisect_right(starts, i)) in first_edits and turn not in disturbed:
+            places = ((i, j) for j, b in enumerate(blocks_of(messages[i])) if b["type"] in THINKING)
+            if any(at > first_edits[turn] and at not in edited for at in places):
+                disturbed.add(turn)
+    for i in thinkers:
+        if bisect_right(starts, i) in disturbed:
+            result[i] = _without_thinking(result[i])
+    return result
 
 
-def _drop_thinking(messages: Messages, where: Callable[[At], bool]) -> list[Message]:
-    return map_blocks(messages, lambda b, at: None if b["type"] in THINKING and where(at) else b)
+def _without_thinking(message: Message, start: int = 0) -> Message:
+    old = message["content"]
+    new = [*old[:start], *[block for block in old[start:] if block["type"] not in THINKING]]
+    return message if len(new) == len(old) else {**message, "content": new}
 
 
 def leave_out_thinking(messages: Messages, start: At = (0, 0)) -> list[Message]:
-    return _drop_thinking(messages, lambda at: at >= start)
+    (first, block), result = start, list(messages)
+    for i in finding.holding(messages[first:], THINKING):
+        result[first + i] = _without_thinking(messages[first + i], 0 if i else block)
+    return result
 
 
 def leave_out_last_thinking(messages: Messages) -> list[Message]:
@@ -128,7 +145,8 @@ def leave_out_advisor(messages: Messages, ids: Collection[str] | None = None) ->
             return _advice_as_text(block)
         return block
 
-    return text_before_calls(edit_blocks(messages, change), prompts.ADVICE_LABEL)
+    edited = edit_blocks(messages, change, ("server_tool_use", blocks.ADVISOR_RESULT))
+    return text_before_calls(edited, prompts.ADVICE_LABEL)
 
 
 def _advice_as_text(block: Block) -> Block | None:
@@ -160,7 +178,7 @@ def leave_out_client_calls(messages: Messages, ids: Collection[str] | None = Non
         is_gone = block["type"] == "tool_use" and (ids is None or block["id"] in ids)
         return None if is_gone else block
 
-    return edit_blocks(messages, change)
+    return edit_blocks(messages, change, ["tool_use"])
 
 
 def leave_out_empty_text(messages: Messages) -> list[Message]:
@@ -255,6 +273,9 @@ def system_as_user_text(messages: Messages) -> list[Message]:
 
 def text_before_calls(messages: Messages, prefix: str = "") -> list[Message]:
     """Move the client calls to the end of each message in which text like this follows them."""
+    followers = {b for a, b in set(pairwise(finding.kinds_in(messages))) if a == "tool_use"}
+    if followers <= {"tool_use", "tool_result"}:
+        return list(messages)
     result = []
     for role, run in blocks.runs(messages):
         content = list(blocks.all_blocks(run)) if role == "assistant" else []

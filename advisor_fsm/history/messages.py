@@ -70,6 +70,13 @@ class History:
         """The assistant messages at the end, which the next response will merge with."""
         return self.messages[reply_start(self.messages, len(self.messages)) :]
 
+    def since_last_response(self) -> Sequence[Message]:
+        """The last assistant message, and those after it."""
+        start = max(len(self.messages) - 1, 0)
+        while start and self.messages[start]["role"] != "assistant":
+            start -= 1
+        return self.messages[start:]
+
     def fit_breakpoints(self, request: Mapping[str, Any]) -> None:
         if not self._marked:
             return

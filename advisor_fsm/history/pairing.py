@@ -3,6 +3,7 @@
 import json
 import re
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from itertools import groupby
 
 from .. import prompts
@@ -10,6 +11,7 @@ from ..wire import blocks
 from ..wire.blocks import At, Block, Message, blocks_of, runs, text_block, user_message
 from .content import mixes_references
 from .edits import Messages, answered_in, edit_blocks, leave_out_open_calls, located
+from .finding import rounds_around
 
 
 def sort_by_role(messages: Messages) -> list[Message]:
@@ -127,6 +129,21 @@ def pair_client_calls(messages: Messages) -> list[Message]:
                     answer = {**answer, "content": texts or ""}
                 owed.append(answer)
     return [*result, user_message([*owed, *spilled])] if owed else result
+
+
+def pair_client_calls_near(messages: Messages, faulty: Sequence[int]) -> list[Message]:
+    """`pair_client_calls`, for a history that is in order apart from these messages."""
+    ids = {block.get("tool_use_id") for i in faulty for block in blocks_of(messages[i])}
+    callers = [
+        i
+        for i, each in enumerate(messages)
+        if each["role"] == "assistant" and not isinstance(each["content"], str)
+        for block in each["content"]
+        if block["type"] == "tool_use" and block["id"] in ids
+    ]
+    result, span = list(messages), rounds_around(messages, min([*faulty, *callers]), max(faulty))
+    result[span] = pair_client_calls(result[span])
+    return result
 
 
 def _continues(result: list[Message]) -> bool:

@@ -3,13 +3,16 @@
 import json
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, takewhile
+from operator import ge
 from typing import Any
 
 from .. import prompts
 from ..errors import InvalidInput
 from ..wire import blocks, media
-from ..wire.blocks import Block, Message, blocks_of, field, starts_turn
+from ..wire.blocks import Block, Message, blocks_of, field
+from . import finding
 from .attachments import attachments_in
 from .edits import Messages, answered_in, removal_of
 
@@ -42,38 +45,50 @@ def _compactions_in(message: Message) -> list[Block]:
     return [b for b in blocks_of(message) if b["type"] == "compaction" and b.get("content")]
 
 
-def cut_points(messages: Messages) -> list[int]:
-    """The indexes from which the rest of the history stands on its own."""
-    points, previous, busy_until = [], "", -1
-    for i, (message, answered) in enumerate(zip(messages, answered_in(messages), strict=True)):
-        role = message["role"]
-        answers = any(block["type"] == "tool_result" for block in blocks_of(message))
+def cut_points(messages: Messages, first: int = 0) -> list[int]:
+    """The indexes, from `first` on, from which the rest of the history stands on its own."""
+    answered = answered_in(messages)
+    spoken = (
+        messages[i]["role"] for i in reversed(range(first)) if messages[i]["role"] != "system"
+    )
+    points, previous, busy_until = [], next(spoken, ""), max(answered[:first], default=-1)
+    for i in range(first, len(messages)):
+        role = messages[i]["role"]
+        answers = "tool_result" in [block["type"] for block in blocks_of(messages[i])]
         if role not in (previous, "system") and not answers and i > busy_until:
             points.append(i)
-        previous, busy_until = previous if role == "system" else role, max(busy_until, answered)
+        previous, busy_until = previous if role == "system" else role, max(busy_until, answered[i])
     return points
 
 
 def first_kept(
     messages: Messages, max_messages: int | None, max_tokens: int | None, count: Counter
-) -> int:
-    """The earliest cut point whose result fits, or else the last one."""
+) -> tuple[int, list[Message]]:
+    """The earliest cut point whose result fits, or else the last one. Also that result."""
     measures: list[tuple[Any, Counter]] = [(max_messages, lambda _: 1), (max_tokens, count)]
     limits = [(limit, measure) for limit, measure in measures if limit is not None]
     if not limits or any(type(limit) is not int or limit < 1 for limit, _ in limits):
         raise InvalidInput("Give max_messages or max_tokens, as a whole number of 1 or more.")
     if not callable(count):
         raise InvalidInput("count must be a function that gives the size of one message.")
-    points, carrier = cut_points(messages), _Carrier(messages)
-    totals = [[0, *accumulate(map(measure, reversed(messages)))][::-1] for _, measure in limits]
+    # For each limit, the size of the last 0, 1, 2... messages, for as long as they fit.
+    totals = [
+        list(takewhile(partial(ge, limit), accumulate(map(measure, reversed(messages)), initial=0)))
+        for limit, measure in limits
+    ]
+    carrier = _Carrier(messages)
 
     def fits(point: int) -> bool:
         return all(
-            rest[point] <= limit and rest[point] + sum(map(measure, carrier.over(point))) <= limit
-            for (limit, measure), rest in zip(limits, totals, strict=True)
+            total[len(messages) - point] + sum(map(measure, carrier.over(point))) <= limit
+            for (limit, measure), total in zip(limits, totals, strict=True)
         )
 
-    return points[min(bisect_left(points, True, key=fits), len(points) - 1)] if points else 0
+    if points := cut_points(messages, len(messages) + 1 - min(map(len, totals))):
+        start = points[min(bisect_left(points, True, key=fits), len(points) - 1)]
+    else:
+        start = max(cut_points(messages), default=0)
+    return start, [*carrier.over(start), *messages[start:]]
 
 
 def cut(messages: Messages, start: int) -> list[Message]:
@@ -92,13 +107,12 @@ class _Carrier:
     def __init__(self, messages: Messages) -> None:
         self._messages = messages
         self._system = [i for i, each in enumerate(messages) if each["role"] == "system"]
-        self._summaries: list[tuple[int, Message]] = []
-        for i, message in enumerate(messages):
-            found = _compactions_in(message)
-            if found or is_summary(message):
-                self._summaries.append(
-                    (i, {**message, "content": found[-1:]} if found else message)
-                )
+        self._starts = finding.turn_starts(messages)
+        summaries = {i: messages[i] for i in self._starts if is_summary(messages[i])}
+        for i in finding.holding(messages, ["compaction"]):
+            if found := _compactions_in(messages[i]):
+                summaries[i] = {**messages[i], "content": found[-1:]}
+        self._summaries = sorted(summaries.items())
 
     def over(self, start: int) -> list[Message]:
         prompt = self._prompt(start)
@@ -109,18 +123,19 @@ class _Carrier:
         """The user's messages that began the turn, if the cut is inside one."""
         messages, found = self._messages, dict[int, Message]()
         is_inside = start < len(messages) and messages[start]["role"] == "assistant"
-        for i in reversed(range(start if is_inside else 0)):
-            if starts_turn(messages[i]):
-                rest = [block for block in blocks_of(messages[i]) if block["type"] != "tool_result"]
-                is_whole = len(rest) == len(blocks_of(messages[i]))
-                found = {i: messages[i] if is_whole else {**messages[i], "content": rest}} | found
-            elif found:
+        for at in reversed(range(bisect_left(self._starts, start) if is_inside else 0)):
+            if found and self._starts[at] + 1 not in found:
                 break
+            message = messages[i := self._starts[at]]
+            rest = [block for block in blocks_of(message) if block["type"] != "tool_result"]
+            is_whole = len(rest) == len(blocks_of(message))
+            found = {i: message if is_whole else {**message, "content": rest}} | found
         return found
 
     def _system_messages(self, start: int) -> list[Message]:
         """Each instruction once, the last effort, and the switches that are still in force."""
-        earlier = [self._messages[i] for i in self._system if i < start]
+        if not (earlier := [self._messages[i] for i in self._system if i < start]):
+            return []
         later = blocks.all_blocks(self._messages[i] for i in self._system if i >= start)
         overruled = {blocks.changed_tool(block)[0] for block in later} - {None}
         kept: dict[Any, list[Block]] = {}

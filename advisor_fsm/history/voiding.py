@@ -9,7 +9,7 @@ from itertools import zip_longest
 from .. import prompts
 from ..wire import blocks
 from ..wire.blocks import At, Block, Message, Request, all_blocks, blocks_of, field, without
-from . import citations, edits
+from . import citations, edits, finding
 from .calls import OpenCalls
 from .cursor import Cursor
 from .edits import Messages
@@ -21,7 +21,8 @@ def finish_request(before: Request, after: Request, *, bound: bool) -> Request:
     """End an edit to someone else's request. `bound` is whether its thinking may be bound."""
     messages = after["messages"]
     if after.get("tools") != before.get("tools"):
-        cursor = Cursor().see(*messages)
+        # Only tool changes and references matter here, and references stand in results.
+        cursor = Cursor().see(*_about_tools(messages))
         after, messages = without_void_choice(after, cursor), without_void_references(after, cursor)
     # A reply that is continued by a token must go back as it came.
     end = blocks.reply_start(messages, len(messages)) if blocks.token_of(after) else len(messages)
@@ -32,6 +33,17 @@ def finish_request(before: Request, after: Request, *, bound: bool) -> Request:
     if is_prefill(messages) and not (is_prefill(before["messages"]) or blocks.token_of(after)):
         messages.append(dict(CONTINUE))
     return {**after, "messages": messages}
+
+
+def _about_tools(messages: Messages) -> list[Message]:
+    nesting = [
+        i
+        for i, each in enumerate(messages)
+        if each["role"] == "user" and not isinstance(each["content"], str)
+        for block in each["content"]
+        if type(block.get("content")) is not str
+    ]
+    return [messages[i] for i in sorted({*nesting, *finding.unusual(messages)})]
 
 
 def voids_all_thinking(before: Request, after: Request) -> bool:
@@ -64,6 +76,8 @@ def without_void_choice(request: Request, cursor: Cursor) -> Request:
 
 def is_prefill(messages: Messages) -> bool:
     """Whether these end with the assistant, in a way that does not resume a pause."""
+    if messages and messages[-1]["role"] == "user":
+        return False
     spoken = [message for message in messages if message["role"] != "system"]
     reply = spoken[blocks.reply_start(spoken, len(spoken)) :]
     return bool(reply) and not any(map(blocks.resumes, all_blocks(reply)))
@@ -103,6 +117,26 @@ def signed(block: Block) -> Block:
 
 
 def _tidy(messages: Messages, merged: bool) -> list[Message]:
+    suspects = [
+        i
+        for i, each in enumerate(messages)
+        if not (content := each.get("content"))
+        or (
+            content.isspace()
+            if isinstance(content, str)
+            else (last := content[-1])["type"] in blocks.THINKING
+            or (last["type"] == "text" and not last["text"].strip())
+        )
+    ]
+    result = list(messages)
+    if suspects:
+        span = finding.rounds_around(messages, suspects[0], suspects[-1])
+        result[span] = _without_blanks(result[span], merged)
+    return _place_system_messages(result)
+
+
+def _without_blanks(messages: Messages, merged: bool) -> list[Message]:
+    """Without trailing thinking, and the messages that say nothing."""
     kept = []
     present = [each for each in messages if blocks_of(each) or blocks.is_directive(each)]
     for role, group in blocks.runs(present):
@@ -110,7 +144,7 @@ def _tidy(messages: Messages, merged: bool) -> list[Message]:
             _strip_trailing_thinking(run)
             if not all(map(blocks.is_blank, all_blocks(run))) or any(map(blocks.is_directive, run)):
                 kept += run
-    return _place_system_messages(kept)
+    return kept
 
 
 def _strip_trailing_thinking(run: list[Message]) -> None:
@@ -123,29 +157,31 @@ def _strip_trailing_thinking(run: list[Message]) -> None:
 
 def _place_system_messages(messages: list[Message]) -> list[Message]:
     """Move each system message to the next legal place, or else to the last one."""
-    if not any(message["role"] == "system" for message in messages):
+    if "system" not in [message["role"] for message in messages]:
         return messages
     result: list[Message] = []
     waiting: list[Message] = []
     open_calls = OpenCalls()
     previous: Message | None = None
-    last_place, changes_tools = None, False
-    for message in (*messages, None):
+    last_place, changes_tools, unusual = None, False, set(finding.unusual(messages))
+    for i, message in enumerate((*messages, None)):
         if message and message["role"] == "system":
             (result if blocks.is_directive(message) and not waiting else waiting).append(message)
             changes_tools |= any(map(blocks.tool_changes_in, blocks_of(message)))
             continue
         if previous and not open_calls and (not message or message["role"] == "assistant"):
             after_user = previous["role"] == "user"
-            after_result = blocks.is_server_result(blocks_of(previous)[-1])
-            if after_user or (after_result and not changes_tools):
+            if waiting and (
+                after_user
+                or (blocks.is_server_result(blocks_of(previous)[-1]) and not changes_tools)
+            ):
                 result += waiting
                 waiting, changes_tools = [], False
             if after_user:
                 last_place = len(result)
         if message:
             result.append(previous := message)
-            for block in blocks_of(message):
+            for block in blocks_of(message) if i in unusual else ():
                 open_calls.see(block)
     if last_place is None and waiting:
         return [dict(CONTINUE), *waiting, *result]

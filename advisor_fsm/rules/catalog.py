@@ -60,12 +60,12 @@ _UNANSWERED = (
 )
 _BOUND = "Invalid `signature` in `thinking` block. The block is bound to a different conversation."
 
-_pair_client_calls = on_messages(pairing.pair_client_calls)
+pair_client_calls = on_messages(pairing.pair_client_calls)
 _AS_KEPT = on_messages(edits.as_the_server_kept_it), "Left it out."
 _NEW_IDS = on_messages(pairing.mend_ids), "Gave each call a valid id of its own."
 _NO_ADVICE = steps.drop_stranded_advice, "Left out the advisor's blocks, keeping readable advice."
 _NO_THINKING = on_messages(edits.leave_out_thinking), "Left out the thinking."
-_RESULTS_PAIRED = _pair_client_calls, "Put each result after its call, or else sent it as text."
+_RESULTS_PAIRED = pair_client_calls, "Put each result after its call, or else sent it as text."
 _SERVER_PAIRED = on_messages(pairing.pair_server_calls), "Joined the pair, or left out its half."
 _CORRECTED = on_messages(content.correct_blocks)
 _FITTED = steps.fit_attachments, "Put a note in place of the fewest attachments, oldest first."
@@ -274,7 +274,7 @@ _RULES = (
     Rule("unanswered-call", "error", RECORDED,
          "The tool call {0} has no result in the next user message. Add one, or an error result.",
          _UNANSWERED,
-         _pair_client_calls, "Answered the call, with an error if its result is gone."),
+         pair_client_calls, "Answered the call, with an error if its result is gone."),
     Rule("orphan-result", "error", RECORDED,
          "The result for {0} has no call in the previous assistant message. Restore the call, or "
          "send the result as text.",

@@ -107,6 +107,7 @@ def _scan(messages: Any, params: Params, found: Findings, partial: bool) -> Scan
     except WRONG_SHAPE:
         del found.problems[before:]
         scan = Scan(well_formed(messages, found), scan.executors, found, partial=partial)
+        scan.contents.is_plain = False
         scan.run()
     return scan
 

@@ -26,6 +26,7 @@ class Contents:
         self.unmeasured: list[Any] = []
         """All that may hold a surrogate, or is of a size that `Scan` has not counted."""
         self.has_citations = False
+        self.is_plain = True
 
     def fields(self, kind: str, holder: Block, at: At) -> None:
         if mark := holder.get("cache_control"):
@@ -120,7 +121,10 @@ class Contents:
     def _measure(self, body: Params, limits: Limits, text_size: int) -> None:
         """Reading all of a request is slow, so it is done only where a quick look calls for it."""
         messages = body["messages"]
-        size, may_hold_surrogate = content.measure([self.unmeasured, {**body, "messages": None}])
+        size, may_hold_surrogate, is_plain = content.measure(
+            [self.unmeasured, {**body, "messages": None}]
+        )
+        self.is_plain &= is_plain
         for path in content.paths_to_surrogates(body) if may_hold_surrogate else ():
             self.add("lone-surrogate", path)
         encoded = sum(len(media.data_of(block) or "") for _, block in self.attachments)

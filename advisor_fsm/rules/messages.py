@@ -105,8 +105,10 @@ class Scan:
                         if kind == "text":
                             text = block["text"]
                             size += len(text)
-                            if is_space(text) or not text or len(block) != 2 or not text.isascii():
+                            if is_space(text) or not text or len(block) != 2:
                                 self.unusual_text(block, (i, j), role)
+                            elif not text.isascii():
+                                look_later(text)
                         else:
                             self.user_block(block, (i, j))
             elif role == "assistant":
@@ -130,8 +132,10 @@ class Scan:
                     if kind == "text":
                         text = block["text"]
                         size += len(text)
-                        if is_space(text) or not text or len(block) != 2 or not text.isascii():
+                        if is_space(text) or not text or len(block) != 2:
                             self.unusual_text(block, (i, j), role)
+                        elif not text.isascii():
+                            look_later(text)
                     elif kind == "tool_use":
                         call_id = block["id"]
                         if call_id in calls:
@@ -177,6 +181,12 @@ class Scan:
         cursor = Cursor().see(*[self.messages[i] for i in sorted(self.landmarks) if 0 <= i < tail])
         cursor.owed.clear()
         return cursor.see(*self.messages[tail:])
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether edits can read the request as it is: it has no SDK object, and no tuple."""
+        kinds = {type(each.get("content")) for each in self.messages}
+        return self.contents.is_plain and kinds <= {str, list, type(None)}
 
     def block_at(self, at: At) -> Block:
         return blocks_of(self.messages[at[0]])[at[1]]
@@ -248,6 +258,7 @@ class Scan:
         if not isinstance(parts, list | tuple):
             self.contents.unmeasured.append(_expect(parts, str))
             return
+        self.contents.is_plain &= type(parts) is list
         for index, part in enumerate(parts):
             kind = part["type"]
             if kind == "text":

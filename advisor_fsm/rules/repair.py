@@ -7,15 +7,15 @@ from attrs import evolve, field, frozen
 
 from .. import prompts
 from ..errors import RepairError
-from ..history import edits
-from ..history.edits import Messages
+from ..history import edits, finding, pairing
 from ..history.voiding import finish_request
 from ..wire import blocks
-from ..wire.blocks import Request, all_blocks, without
+from ..wire.blocks import Request, without
 from ..wire.frozen import MAX_DEPTH, freeze_or, given, thaw
 from ..wire.models import traits_of
-from .catalog import RULES, Problem
-from .check import errors_in, under_version
+from .catalog import RULES, Problem, pair_client_calls
+from .check import survey, under_version
+from .messages import Scan
 from .refusal import Refusal
 
 
@@ -65,7 +65,8 @@ def repair(
         api_version: As for `check`.
 
     Returns:
-        The mended `request`, and the `changes` that were made.
+        The mended `request`, and the `changes` that were made. It shares its unchanged messages
+        with the first.
 
     Raises:
         RepairError: A fault cannot be mended, or there is an `error` and nothing to change.
@@ -90,17 +91,27 @@ def mend(
     request: Any, error: Any, platform: str | None, *, bound: bool, api_version: str | None = None
 ) -> Repair:
     """`bound` says whether thinking that follows an edit has to be left out."""
+    try:
+        return _mend(request, error, platform, bound, api_version)
+    except RecursionError:
+        raise RepairError("The request is not usable. It is nested too deeply.") from None
 
-    def errors(request: Any) -> list[Problem]:
-        refuse_unmendable(problems := errors_in(under_version(request, api_version), platform))
-        return problems
 
-    problems, refusal = errors(request), Refusal.of(error)
+def _mend(
+    request: Any, error: Any, platform: str | None, bound: bool, api_version: str | None
+) -> Repair:
+    def errors(request: Any) -> tuple[list[Problem], Scan | None]:
+        problems, scan = survey(under_version(request, api_version), platform)
+        refuse_unmendable(problems := [each for each in problems if each.severity == "error"])
+        return problems, scan
+
+    (problems, scan), refusal = errors(request), Refusal.of(error)
     if not problems and error is None:
         return Repair({k: list(v) if k == "messages" else v for k, v in request.items()}, [])
-    draft, changes = _plain_request(request), list[Change]()
-    draft["messages"] = edits.as_the_server_kept_it(draft["messages"])
-    thinking, before = _count_thinking(draft["messages"]), draft
+    draft, changes = _draft_of(request, is_plain=bool(scan and scan.is_plain)), list[Change]()
+    if not scan or scan.fallbacks or any(problem.rule == "parsed-output" for problem in problems):
+        draft["messages"] = edits.as_the_server_kept_it(draft["messages"])
+    first = before = draft
     cure = refusal.rule_behind(draft, problems)
     uncured = None if cure or not error else _why_uncured(refusal, problems)
     if cure and (cure.subjects or all(problem.rule != cure.name for problem in problems)):
@@ -109,13 +120,14 @@ def mend(
     for _ in range(_ROUNDS):
         if not problems and draft is before:
             break
-        draft = finish_request(before, _mend_each(draft, problems, changes, platform), bound=bound)
+        draft = _mend_each(draft, problems, changes, platform, is_as_checked=draft is before)
+        draft = finish_request(before, draft, bound=bound)
         if not draft["messages"] and any(each["role"] != "user" for each in before["messages"]):
             draft["messages"] = [blocks.user_message(prompts.CONTINUE)]
-        problems, before = errors(draft), draft
+        (problems, _), before = errors(draft), draft
     if problems:
         raise RepairError(f"The request could not be mended. {problems[0]}")
-    if lost := thinking - _count_thinking(draft["messages"]):
+    if lost := _count_thinking(first) - _count_thinking(draft):
         changes.append(Change("thinking", "messages", f"Left out {lost} thinking block(s)."))
     return Repair(draft if changes else dict(request), changes, uncured)
 
@@ -129,15 +141,16 @@ def _why_uncured(refusal: Refusal, problems: list[Problem]) -> str | None:
     return f"The error was not cured. {advice}"
 
 
-def _plain_request(request: Mapping[str, Any]) -> Request:
-    """An editable copy, with SDK objects as data."""
+def _draft_of(request: Mapping[str, Any], *, is_plain: bool) -> Request:
+    """The request with SDK objects as data. No edit changes its input, so plain data is shared."""
     draft = given(request)
     if isinstance(extra := draft.get("extra_body"), dict):
         moved = {name: extra[name] for name in _EDITED if name in extra}
         draft |= given(moved) | {"extra_body": without(extra, *moved)}
     parts = {name: draft[name] for name in ("messages", "tools", "system") if name in draft}
-    draft |= thaw(freeze_or(RepairError, "The request", parts, MAX_DEPTH + 2))
-    draft["messages"] = list(map(blocks.as_message, draft["messages"]))
+    shared = {"messages": parts.pop("messages")} if is_plain else {}
+    draft |= thaw(freeze_or(RepairError, "The request", parts, MAX_DEPTH + 2)) | shared
+    draft["messages"] = [blocks.as_message(m) if "type" in m else m for m in draft["messages"]]
     return draft
 
 
@@ -151,16 +164,26 @@ def refuse_unmendable(problems: list[Problem]) -> None:
 
 
 def _mend_each(
-    draft: Request, problems: list[Problem], changes: list[Change], platform: str | None
+    draft: Request,
+    problems: list[Problem],
+    changes: list[Change],
+    platform: str | None,
+    *,
+    is_as_checked: bool,
 ) -> Request:
-    last_step = None
-    for rule in RULES.values():
-        if found := [problem for problem in problems if problem.rule == rule.name]:
-            if rule.mend is not last_step:
-                draft, last_step = rule.mend_on(platform, draft), rule.mend
-            changes += [Change(rule.name, p.path, rule.repaired) for p in found if rule.repaired]
+    """`is_as_checked` means that the problems' paths still hold."""
+    broken, last_step = {problem.rule for problem in problems}, None
+    if is_as_checked and {RULES[name].mend for name in broken} == {pair_client_calls}:
+        faulty = [int(problem.path.split(".")[1]) for problem in problems]
+        draft = {**draft, "messages": pairing.pair_client_calls_near(draft["messages"], faulty)}
+        last_step = pair_client_calls
+    for rule in (each for each in RULES.values() if each.name in broken):
+        if rule.mend is not last_step:
+            draft, last_step = rule.mend_on(platform, draft), rule.mend
+        found = (problem for problem in problems if problem.rule == rule.name)
+        changes += [Change(rule.name, p.path, rule.repaired) for p in found if rule.repaired]
     return draft
 
 
-def _count_thinking(messages: Messages) -> int:
-    return sum(block["type"] in blocks.THINKING for block in all_blocks(messages))
+def _count_thinking(request: Request) -> int:
+    return sum(map(finding.kinds_in(request["messages"]).count, blocks.THINKING))

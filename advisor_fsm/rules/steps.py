@@ -40,7 +40,9 @@ def drop_advisor(draft: Request) -> Request:
     def without_inline(block: Block, _: blocks.At) -> Block | None:
         return None if is_advisor_tool(blocks.changed_tool(block)[1]) else block
 
-    messages = edits.map_blocks(edits.leave_out_advisor(draft["messages"]), without_inline)
+    messages = edits.map_blocks(
+        edits.leave_out_advisor(draft["messages"]), without_inline, blocks.TOOL_CHANGES
+    )
     return undeclare_advisor({**draft, "messages": messages})
 
 

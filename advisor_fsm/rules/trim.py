@@ -5,10 +5,13 @@ from typing import Any
 
 from ..errors import InvalidInput
 from ..history import voiding
-from ..history.trimming import Counter, cut, first_kept, rough_tokens
+from ..history.edits import Messages
+from ..history.trimming import Counter, first_kept, rough_tokens
+from ..wire.blocks import Message, Params
 from ..wire.frozen import freeze, thaw
 from ..wire.models import traits_of
-from .check import check
+from .check import check, survey
+from .messages import WRONG_SHAPE
 
 
 def trim(
@@ -28,17 +31,28 @@ def trim(
         count: Gives the tokens of one message. The default is a rough, high estimate.
 
     Returns:
-        A shorter request or list.
+        A shorter request or list, which shares its unchanged messages with the first.
 
     Raises:
         InvalidInput: The request is malformed, or the limits are.
     """
-    for problem in check(request):
-        if problem.rule == "shape":
-            raise InvalidInput(str(problem))
-    is_request = isinstance(request, Mapping)
-    messages = [thaw(freeze(each)) for each in (request["messages"] if is_request else request)]
-    if start := first_kept(messages, max_messages, max_tokens, count):
-        bound = traits_of(request if is_request else {}).binds
-        messages = voiding.finish(messages, cut(messages, start), bound=bound)
-    return {**request, "messages": messages} if is_request else messages
+    is_request, limits = isinstance(request, Mapping), (max_messages, max_tokens, count)
+    params = request if is_request else {"messages": request}
+    try:
+        # Nearly always, only what is kept has to be read closely.
+        kept = _trimmed(params, params["messages"], *limits)
+        problems, scan = survey({**params, "messages": kept}, None)
+        is_right = scan and scan.is_plain and all(each.rule != "shape" for each in problems)
+    except (*WRONG_SHAPE, IndexError):
+        is_right = False
+    if not is_right:
+        for problem in check(request):
+            if problem.rule == "shape":
+                raise InvalidInput(str(problem))
+        kept = _trimmed(params, [thaw(freeze(each)) for each in params["messages"]], *limits)
+    return {**request, "messages": kept} if is_request else kept
+
+
+def _trimmed(params: Params, messages: Messages, *limits: Any) -> list[Message]:
+    start, kept = first_kept(messages, *limits)
+    return voiding.finish(messages, kept, bound=traits_of(params).binds) if start else kept

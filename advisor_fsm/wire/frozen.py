@@ -1,6 +1,7 @@
 """Read-only JSON data, so that history can be handed out without being copied."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from math import isfinite
 from typing import Any, NoReturn, TypeVar
 
@@ -76,16 +77,19 @@ def as_data(value: Any) -> Any:
     """The dict that the SDK would send for one of its objects. Other values stay as they are."""
     if isinstance(value, (dict, type)):
         return value
-    if isinstance(value, Mapping):
-        return dict(value)
     if not hasattr(value, "to_dict"):
-        return value
+        return dict(value) if isinstance(value, Mapping) else value
     if not hasattr(value, "model_dump"):
         return value.to_dict()
     data = value.to_dict(mode="json", warnings=False)
-    for name in getattr(type(value), "__api_exclude__", ()):
+    for name in _never_sent(value.__class__):
         data.pop(name, None)
     return data
+
+
+@lru_cache
+def _never_sent(kind: type) -> Iterable[str]:
+    return getattr(kind, "__api_exclude__", ())
 
 
 def given(params: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,9 +5,11 @@ from typing import Any
 from .blocks import SERVER_CALLS, is_server_result
 
 _CALL = (("id", str), ("name", str), ("input", dict))
+_RESULT = (("tool_use_id", str),)
 _FIELDS: dict[str, tuple[tuple[str, type], ...]] = {
     "text": (("text", str),),
     "tool_use": _CALL,
+    "tool_result": _RESULT,
     **dict.fromkeys(SERVER_CALLS, _CALL[:2]),
 }
 
@@ -22,13 +24,9 @@ def block_fault(block: Any, *, any_input: bool = False) -> tuple[str, str] | Non
     kind = block.get("type")
     if not isinstance(kind, str):
         return ".type", "a block type, which is a string"
-    is_result = kind == "tool_result" or is_server_result(block)
-    for name, expected in (("tool_use_id", str),) if is_result else _FIELDS.get(kind, ()):
-        if not (
-            name in block
-            if any_input and name == "input"
-            else isinstance(block.get(name), expected)
-        ):
+    for name, expected in _FIELDS.get(kind) or (_RESULT if is_server_result(block) else ()):
+        is_right = isinstance(block.get(name), expected)
+        if not (is_right or (any_input and name == "input" and name in block)):
             return f".{name}", "a string" if expected is str else "an object"
     content = block.get("content") if kind == "tool_result" else None
     if content is None or isinstance(content, str):
