@@ -27,7 +27,7 @@ def server(url, **more):
     "url",
     [
         "https://mcp.deepwiki.com/mcp",
-        "https://demo-day.mcp.cloudflare.com/sse",
+        "https://docs.mcp.cloudflare.com/sse",
         "http://10.0.0.1:80/v1/mcp/",
     ],
 )
@@ -41,6 +41,7 @@ def test_a_plainly_public_url_is_saved_without_anything_unknown_beside_it(url):
     [
         "https://u:k3y@h.com/mcp",
         "https://k3y9f.h.com/mcp",
+        "https://brave-k3y-fox.trycloudflare.com/mcp",
         "https://h.com/k3y/mcp",
         "https://h.com/mcp;k3y",
         "https://h.com/mcp?region=k3y",

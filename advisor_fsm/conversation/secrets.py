@@ -6,11 +6,11 @@ from typing import Any
 from ..wire.blocks import Block, without
 from .settings import TRANSPORT, Settings
 
-_WORD = r"[a-z]{1,15}\d?"
 _PUBLIC_URL = re.compile(
-    rf"https?://({_WORD}([.-]{_WORD})*|\d+(\.\d+){{3}})(:\d+)?(/(mcp|sse|api|v\d+))*/?"
+    r"https?://(((mcp|api|www|docs)\.)*[a-z0-9-]+\.[a-z]+|localhost|\d+(\.\d+){3})(:\d+)?"
+    r"(/(mcp|sse|api|v\d+))*/?"
 )
-"""A host of short words, and a path of the usual names. Any other part of a URL may be a key."""
+"""A registered domain, with only the usual names around it. Any other part may be a key."""
 _SECRET_NAME = re.compile(r"token$|key|secret|auth|header|credential|password")
 _SERVER_FIELDS = ("type", "name", "tool_configuration")
 
