@@ -21,6 +21,9 @@ from helpers import (
     text,
     use,
 )
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from advisor_fsm import (
     Advisor,
@@ -32,7 +35,7 @@ from advisor_fsm import (
     Suspended,
 )
 from advisor_fsm.cli import demo
-from advisor_fsm.sdk import arun, run
+from advisor_fsm.sdk import AdvisorMiddleware, arun, run
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reading, Reply
 from advisor_fsm.testing.judge import tool
 
@@ -464,3 +467,31 @@ def test_a_client_that_cannot_work_is_refused_before_anything_is_sent():
     with pytest.raises(ConfigError, match="client_side=True"):
         run(conversation(), anthropic.AnthropicFoundry(api_key="a", resource="r", http_client=http))
     assert api.requests == []
+
+
+def test_bytes_are_sent_only_where_nothing_would_notice():
+    seen, sent = [], []
+
+    def hosts(request, call_next):
+        seen.append(request.json["messages"])
+        return call_next(request)
+
+    for middleware in ([], [hosts], [AdvisorMiddleware()], [AdvisorMiddleware(), hosts]):
+        api = FakeAPI([Reply("say", "call")], seed=0)
+        chat = conversation(prompt="Grüße", extra_body={"novel": 1}, extra_headers={"x-a": "b"})
+        run(chat, api.client(middleware=middleware))
+        sent.append(api.requests)
+    assert sent[1:] == sent[:1] * 3
+    assert seen == [each["messages"] for each in sent[0]] * 2
+
+
+@pytest.mark.parametrize("middleware", [[], [AdvisorMiddleware()]])
+def test_tracing_that_records_content_still_sees_it(middleware):
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    tracing = {"tracer_provider": provider, "traces": {"content_mode": "content"}}
+    run(
+        conversation(prompt="A marked prompt."),
+        FakeAPI().client(open_telemetry=tracing, middleware=middleware),
+    )
+    assert "A marked prompt." in "".join(span.to_json() for span in exporter.get_finished_spans())

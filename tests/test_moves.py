@@ -519,3 +519,13 @@ def test_adoption_reads_tools_once_and_takes_the_sdks_placeholders():
     )
     assert send(adopted)["tools"] == [tool("read")]
     assert "tools" not in send(conversation(tools=omit, advisor=None))
+
+
+@pytest.mark.parametrize("odd", [[text("")], [thinking()]])
+def test_a_step_in_a_chain_of_pauses_does_not_read_the_chain(odd, monkeypatch):
+    chat = conversation(BINDING, max_total_cost=1000)
+    chat.subagent(BINDING)
+    monkeypatch.setattr("advisor_fsm.history.messages.History.last_run", pytest.fail)
+    for number in range(5):
+        step(chat, *pair(number), *odd, stop="pause_turn")
+    assert kinds(send(chat))[1:] == ["server_tool_use", "advisor_tool_result"] * 5

@@ -182,3 +182,17 @@ def test_a_consultation_in_flight_opens_whole():
         True,
         saved,
     )
+
+
+def test_json_text_is_the_same_snapshot_whatever_it_holds():
+    chat = conversation(prompt="日本語 \u2028", metadata={"big": 2**80, "small": 1e-7})
+    step(chat, "Half a character: \ud83c")
+    for text in (chat.to_json(), chat.to_json().encode(), json.dumps(chat.to_dict(), indent=1)):
+        assert (
+            Conversation.from_json(text).to_dict()
+            == Conversation.from_dict(chat.to_dict()).to_dict()
+        )
+    assert json.loads(chat.to_json()) == chat.to_dict()
+    for wrong in ("", "{", b"\xff", None, "[]"):
+        with pytest.raises(SnapshotError):
+            Conversation.from_json(wrong)

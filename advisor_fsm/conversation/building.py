@@ -31,7 +31,7 @@ def send(facts: Facts, overrides: Mapping[str, Any]) -> Request:
 
     The executor's request lacks its messages, which are those of `facts.outgoing()`.
     """
-    is_advisor_called = bool(facts.history.cursor.owed)
+    is_advisor_called = bool(facts.history.cursor.owed) and facts.is_client_side
     refusal = consulting.why_not(facts) if is_advisor_called else None
     if is_advisor_called and not refusal:
         return consulting.send(facts, overrides)
