@@ -1,4 +1,4 @@
-"""The benchmark. Name any of targets, sizes, stores, frameworks, hostile and footprint."""
+"""The benchmark. Name any of paths, targets, sizes, stores, frameworks, hostile and footprint."""
 
 import gc
 import json
@@ -13,9 +13,11 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
+import peers
 import toolrepair
 from anthropic._utils import prepare_request_data
 from anthropic.types.beta import BetaMessage
+from attrs import evolve
 from sqlalchemy import create_engine, text
 from workloads import (
     ADVISOR,
@@ -31,9 +33,9 @@ from workloads import (
     round_of,
 )
 
-from advisor_fsm import Budget, Conversation, Scope, Store, charged, check, repair, trim
+from advisor_fsm import Budget, Conversation, Scope, Store, charged, check, repair, timeline, trim
 from advisor_fsm.governor import Governor
-from advisor_fsm.sdk import AdvisorMiddleware
+from advisor_fsm.sdk import AdvisorMiddleware, run
 from advisor_fsm.testing import FakeAPI
 from advisor_fsm.testing.events import events_of
 
@@ -88,12 +90,6 @@ def whole_request(request):
     return race(as_bytes, lambda: client.beta.messages.create(**request))
 
 
-def with_middleware(request):
-    plain = mock_client(ANSWER).beta.messages
-    governed = mock_client(ANSWER, middleware=[AdvisorMiddleware(budget=BUDGET)]).beta.messages
-    return race(lambda: governed.create(**request), lambda: plain.create(**request), seconds=2)
-
-
 def per_event(length):
     """Seconds per event: `feed` on dicts, `feed` on SDK objects, and the SDK's `stream()`."""
     text = {"type": "text", "text": prose(16 * length)}
@@ -131,8 +127,6 @@ def against_peers(shape):
     }
     for work, (ours, peer) in pairs.items():
         row(work, name, shown(ours), shown(peer), f"{peer / ours:.1f}x faster")
-    ours, peer = with_middleware(request)
-    row("middleware", name, shown(ours), shown(peer), f"{ours / peer - 1:.0%} added")
 
 
 def targets():
@@ -159,6 +153,31 @@ def targets():
             )
 
 
+def paths():
+    table("Whole paths: ours, the peer's, and the ratio", *SHAPES)
+    for name, measure in (peers.FASTER | peers.ADDED).items():
+        cells = []
+        for shape in SHAPES:
+            ours, peer = measure(request_of(shape, 1000))
+            ratio = f"{peer / ours:.1f}x" if name in peers.FASTER else f"{ours / peer - 1:+.0%}"
+            cells.append(f"{shown(ours)}, {shown(peer)}, {ratio}")
+        row(name, *cells)
+
+
+def consulting(chat):
+    """A client-side advisor's second request, and its answer."""
+    chat, times = copy(chat), []
+    chat.set_advisor(evolve(ADVISOR, client_side=True))
+    for _ in range(6):
+        chat.next_request()
+        chat.receive(response_of([calls(1)[0] | {"name": "advisor"}]))
+        advice, start = json.loads(peers.answer()), perf_counter()
+        chat.next_request()
+        chat.receive(advice)
+        times.append(perf_counter() - start)
+    return median(times)
+
+
 def once(work):
     return race(work, seconds=0)[0]
 
@@ -175,7 +194,8 @@ def command_time(request):
 
 def every_interface(request):
     chat = Conversation.from_request(request)
-    saved = chat.to_dict()
+    saved, client = chat.to_json(), mock_client(peers.answer)
+    tools = dict.fromkeys(("read", "write", "search"), str)
     broken = {**request, "messages": request["messages"][2:]}
     governed = mock_client(ANSWER, middleware=[AdvisorMiddleware(budget=BUDGET)]).beta.messages
     return {
@@ -185,8 +205,14 @@ def every_interface(request):
         "repair": once(lambda: repair(broken)),
         "trim": once(lambda: trim(request, max_messages=6)),
         "from_request": once(lambda: Conversation.from_request(request)),
-        "to_dict": once(chat.to_dict),
-        "from_dict": once(lambda: Conversation.from_dict(saved)),
+        "to_json": once(chat.to_json),
+        "from_json": once(lambda: Conversation.from_json(saved)),
+        "client-side consultation": consulting(chat),
+        "run, one request": once(lambda: run(copy(chat), client, tools)),
+        "chat.trim": once(lambda: copy(chat).trim(max_messages=6)),
+        "rewind(turns=1)": once(lambda: copy(chat).rewind(turns=1)),
+        "forget": once(lambda: copy(chat).forget()),
+        "timeline": once(lambda: timeline(request, "svg")),
         "create with middleware": once(lambda: governed.create(**request)),
         "simulator": once(lambda: FakeAPI().create(**request)),
         "advisor-fsm check": command_time(request),
@@ -194,7 +220,7 @@ def every_interface(request):
 
 
 def sizes():
-    for shape in SHAPES:
+    for shape in [each for each in SHAPES if each in sys.argv] or SHAPES:
         table(shape, *(f"{size:,} messages" for size in SIZES))
         columns = [every_interface(request_of(shape, size)) for size in SIZES]
         for work in columns[0]:
@@ -384,6 +410,6 @@ def footprint():
 
 
 if __name__ == "__main__":
-    for part in (targets, sizes, stores, frameworks, hostile, footprint):
+    for part in (paths, targets, sizes, stores, frameworks, hostile, footprint):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()
