@@ -20,7 +20,8 @@ def examples(page):
 def helpful(request):
     last = request["messages"][-1]
     prompted = last["role"] == "user" and "tool_result" not in str(last["content"])
-    return Reply("think", "consult", "say", "call") if prompted else Reply("say")
+    calls = ["call"] * any("input_schema" in tool for tool in request.get("tools", ()))
+    return Reply("think", "consult", "say", *calls) if prompted else Reply("say")
 
 
 @pytest.mark.parametrize("page", [*filter(examples, generated.pages())], ids=lambda page: page.name)
@@ -96,6 +97,9 @@ def test_every_public_member_explains_itself_and_its_arguments():
 
 
 def test_every_link_between_pages_leads_somewhere():
-    for page in generated.pages():
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), (page.name, target)
+    for page in (*generated.pages(), generated.ROOT / "CHANGELOG.md"):
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / name if name else page
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert anchor in ("", *anchors), (page.name, name, anchor)

@@ -116,7 +116,7 @@ class Consultation(TypedDict):
 
 
 class Snapshot(TypedDict):
-    """docs/snapshots.md says what each key holds."""
+    """docs/reference.md says what each key holds."""
 
     state: str
     advisor_state: str

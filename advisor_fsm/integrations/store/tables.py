@@ -1,4 +1,4 @@
-"""The store's schema. docs/store.md says what each table holds."""
+"""The store's schema. docs/scopes.md says what each table holds."""
 
 from collections.abc import Callable
 
