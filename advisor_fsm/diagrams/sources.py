@@ -19,7 +19,7 @@ from ..machine.events import Consultation, consultations_in, ended
 from ..machine.exchange import priced
 from ..rules.catalog import Findings
 from ..rules.malformed import well_formed
-from ..wire.blocks import Message, advisor_in, blocks_of, field, starts_turn
+from ..wire.blocks import Message, advisor_in, blocks_of, field, starts_turn, without
 from ..wire.encoding import decode
 from ..wire.frozen import as_data
 from ..wire.responses import read_response
@@ -179,9 +179,9 @@ def _joined(parts: list[Any]) -> list[Any]:
         if kind_of(message) != "response" or not isinstance(key := message.get("id"), str):
             messages.append(as_data(part))
         elif key in responses:
-            responses[key] |= message | {
-                "content": [*blocks_of(responses[key]), *blocks_of(message)]
-            }
+            responses[key]["content"] += blocks_of(message)
+            responses[key] |= without(message, "content")
         else:
-            messages.append(responses.setdefault(key, message))
+            responses[key] = message | {"content": list(blocks_of(message))}
+            messages.append(responses[key])
     return messages

@@ -1,6 +1,6 @@
 """From a record of a conversation to the steps of its timeline."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from decimal import Decimal
 from typing import Literal
 
@@ -34,15 +34,13 @@ class Step:
 
 
 def tell(record: Record, *, text: bool) -> list[Step]:
-    teller, faults = _Teller(record, text), defaultdict(list)
+    teller = _Teller(record, text)
     for index, block, words in record.faults:
-        faults[index].append((block, words))
+        teller.faults.setdefault(index, {}).setdefault(block, []).append(words)
     for index, entry in enumerate(record.entries):
-        teller.faults = faults[index]
         teller.see(index, entry)
-        teller.mark_faults()
-    teller.faults = faults[len(record.entries)]
-    teller.mark_faults()
+        teller.mark_faults(index)
+    teller.mark_faults(len(record.entries))
     if record.is_advisor_off and not teller.is_off:
         teller.switch(is_off=True)
     return teller.steps
@@ -59,8 +57,8 @@ class _Teller:
     record: Record
     shows_text: bool
     steps: list[Step] = Factory(list)
-    faults: list[tuple[int | None, str]] = Factory(list)
-    """Those of the present entry that have not been marked."""
+    faults: dict[int, dict[int | None, list[str]]] = Factory(dict)
+    """Those that have not been marked, by entry and block."""
     open_calls: dict[str, str] = Factory(dict)
     """The names of the server calls, and a client-side advisor's, that have no result."""
     is_paused: bool = False
@@ -71,8 +69,7 @@ class _Teller:
 
     def see(self, index: int, entry: Message) -> None:
         if entry["role"] == "assistant":
-            following = self.record.entries[index + 1 : index + 2]
-            self._response(entry, goes_on=[each["role"] for each in following] == ["assistant"])
+            self._response(index, entry)
         elif entry["role"] == "user":
             self._results([b for b in blocks_of(entry) if b["type"] == "tool_result"])
             if blocks.starts_turn(entry):
@@ -82,11 +79,12 @@ class _Teller:
         elif entry["role"] == "log":
             self._log(str(entry["content"]))
 
-    def mark_faults(self, up_to: int | None = None) -> None:
-        for fault in list(self.faults):
-            if up_to is None or fault[0] == up_to:
-                self.faults.remove(fault)
-                self._note(f"Fault: {fault[1]}", "fault", "user", "tools")
+    def mark_faults(self, index: int, block: int | None = None) -> None:
+        """Those of one block, or else all that are left of this entry."""
+        faults = self.faults.get(index, {})
+        for at in list(faults) if block is None else [block]:
+            for words in faults.pop(at, ()):
+                self._note(f"Fault: {words}", "fault", "user", "tools")
 
     def switch(self, *, is_off: bool) -> None:
         self.is_off = is_off
@@ -138,7 +136,9 @@ class _Teller:
             self._note("no result", "pause", "advisor" if name == ADVISOR else "tools")
         self.open_calls.clear()
 
-    def _response(self, entry: Message, *, goes_on: bool) -> None:
+    def _response(self, index: int, entry: Message) -> None:
+        following = self.record.entries[index + 1 : index + 2]
+        goes_on = [each["role"] for each in following] == ["assistant"]
         if not (self.is_answering or self.is_paused or self.open_calls):
             self._release()
         self.is_answering, calls, texts = False, list[str](), list[str]()
@@ -157,7 +157,7 @@ class _Teller:
                 self._note(
                     "compacted" if kind == "compaction" else "falls back to another model", "edit"
                 )
-            self.mark_faults(at)
+            self.mark_faults(index, at)
         self._call(calls)
         has_calls = any(block["type"] == "tool_use" for block in blocks_of(entry))
         stop = str(entry.get("stop_reason"))

@@ -3,7 +3,6 @@
 import json
 import re
 from collections import defaultdict, deque
-from collections.abc import Sequence
 from itertools import groupby
 
 from .. import prompts
@@ -131,7 +130,7 @@ def pair_client_calls(messages: Messages) -> list[Message]:
     return [*result, user_message([*owed, *spilled])] if owed else result
 
 
-def pair_client_calls_near(messages: Messages, faulty: Sequence[int]) -> list[Message]:
+def pair_client_calls_near(messages: Messages, faulty: set[int]) -> list[Message]:
     """`pair_client_calls`, for a history that is in order apart from these messages."""
     ids = {block.get("tool_use_id") for i in faulty for block in blocks_of(messages[i])}
     callers = [

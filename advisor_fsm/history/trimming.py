@@ -129,8 +129,8 @@ class _Carrier:
             message = messages[i := self._starts[at]]
             rest = [block for block in blocks_of(message) if block["type"] != "tool_result"]
             is_whole = len(rest) == len(blocks_of(message))
-            found = {i: message if is_whole else {**message, "content": rest}} | found
-        return found
+            found[i] = message if is_whole else {**message, "content": rest}
+        return dict(reversed(found.items()))
 
     def _system_messages(self, start: int) -> list[Message]:
         """Each instruction once, the last effort, and the switches that are still in force."""

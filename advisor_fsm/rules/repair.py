@@ -174,7 +174,7 @@ def _mend_each(
     """`is_as_checked` means that the problems' paths still hold."""
     broken, last_step = {problem.rule for problem in problems}, None
     if is_as_checked and {RULES[name].mend for name in broken} == {pair_client_calls}:
-        faulty = [int(problem.path.split(".")[1]) for problem in problems]
+        faulty = {int(problem.path.split(".")[1]) for problem in problems}
         draft = {**draft, "messages": pairing.pair_client_calls_near(draft["messages"], faulty)}
         last_step = pair_client_calls
     for rule in (each for each in RULES.values() if each.name in broken):

@@ -165,9 +165,9 @@ def paths():
 
 
 def consulting(chat):
-    """A client-side advisor's second request, and its answer."""
+    """A client-side advisor's request, and its answer."""
     chat, times = copy(chat), []
-    chat.set_advisor(evolve(ADVISOR, client_side=True))
+    chat.set_advisor(evolve(ADVISOR, max_uses=6, client_side=True))
     for _ in range(6):
         chat.next_request()
         chat.receive(response_of([calls(1)[0] | {"name": "advisor"}]))
@@ -348,16 +348,34 @@ def hostile():
             *({"role": "assistant", "content": " "} for _ in range(n)),
             go,
         ],
+        "empty blocks in one reply": lambda n: [
+            go,
+            message("assistant", *[{"type": "text", "text": ""}] * n),
+            go,
+        ],
+        "a prompt in many messages": lambda n: [*[go] * n, *round_of(1, 9), *round_of(1, 9)],
     }
-    table("repair of", "9,000 faults", "90,000 faults", "Growth")
+    works = {
+        "repair": repair,
+        "repair, then trim": lambda request: trim(repair(request).request, max_messages=5),
+        "timeline": timeline,
+    }
+
+    def clocked(work, messages):
+        """Without the garbage collector, whose rare full passes would hide the growth."""
+        request = request_of("small rounds", 0) | {"messages": messages}
+        gc.collect()
+        gc.disable()
+        start = perf_counter()
+        work(request)
+        seconds = perf_counter() - start
+        gc.enable()
+        return seconds
+
+    table("At 90,000, and the growth from 9,000", *works)
     for name, build in histories.items():
-        times = []
-        for size in (9_000, 90_000):
-            request = request_of("small rounds", 0) | {"messages": build(size)}
-            start = perf_counter()
-            repair(request)
-            times.append(perf_counter() - start)
-        row(name, *map(shown, times), f"{times[1] / times[0]:.0f}x")
+        times = [[clocked(work, build(n)) for n in (9_000, 90_000)] for work in works.values()]
+        row(name, *(f"{shown(long)}, {long / short:.0f}x" for short, long in times))
 
 
 def retained(build):
