@@ -155,7 +155,7 @@ def test_the_readmes_first_example_holds_its_ceiling(monkeypatch):
     readme, names = (generated.ROOT / "README.md").read_text("utf-8"), {}
     with pytest.raises(anthropic.APITimeoutError):
         exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], names)
-    assert api.advisor_calls == names["chat"].usage.unconfirmed_calls == 2
+    assert api.advisor_calls == names["chat"].usage.unconfirmed_calls == 4
 
 
 @pytest.mark.parametrize("way", ["run", "middleware"])

@@ -74,7 +74,8 @@ def test_every_response_is_taken_by_the_conversation_adopted_from_its_request(ac
         assert chat.messages == exchange["request"]["messages"], exchange["id"]
         deliver(chat, exchange)
         assert chat.usage.cost is not None, exchange["id"]
-        go_on(Conversation.from_dict(json.loads(json.dumps(chat.to_dict()))))
+        servers = {k: v for k, v in exchange["request"].items() if k == "mcp_servers"}
+        go_on(Conversation.from_json(chat.to_json(), **servers))
 
 
 def test_responses_with_no_recorded_request_are_chained_from_a_stub(accepted):
