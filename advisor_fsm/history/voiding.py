@@ -89,9 +89,9 @@ def finish(before: Messages, after: Messages, *, bound: bool, merged: bool = Fal
     `merged` tidies less, by judging neighbouring messages of one role together as the API does.
     """
     result = _tidy(citations.following(before, after), merged)
-    if bound and (start := _first_difference(before, result)):
-        result = _tidy(edits.leave_out_thinking(result, start), merged)
-    return result
+    start = _first_difference(before, result) if bound else None
+    unbound = edits.leave_out_thinking(result, start) if start else result
+    return result if unbound == result else _tidy(unbound, merged)
 
 
 def _first_difference(before: Messages, after: Messages) -> At | None:

@@ -127,7 +127,7 @@ def _mend(
         (problems, _), before = errors(draft), draft
     if problems:
         raise RepairError(f"The request could not be mended. {problems[0]}")
-    if lost := _count_thinking(first) - _count_thinking(draft):
+    if (thinking := _count_thinking(first)) and (lost := thinking - _count_thinking(draft)):
         changes.append(Change("thinking", "messages", f"Left out {lost} thinking block(s)."))
     return Repair(draft if changes else dict(request), changes, uncured)
 
