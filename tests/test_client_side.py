@@ -288,3 +288,33 @@ def test_advice_that_was_cut_says_so():
     step(chat, ASK, stop="tool_use")
     step(chat, "Do not dro", stop="max_tokens")
     assert last_results(send(chat)) == [("Do not dro" + prompts.ADVICE_WAS_CUT, False)]
+
+
+def test_a_cure_to_a_setting_keeps_the_advisor_on_the_client():
+    advisor = Advisor(STRONG, client_side=True)
+    chat = conversation(advisor=advisor, temperature=0.5)
+    chat.next_request()
+    assert chat.fail("temperature: Extra inputs are not permitted")
+    assert "temperature" not in step(chat, use(name="advisor"), stop="tool_use")
+    assert (chat.advisor, chat.pending_tool_calls) == (advisor, [])
+    assert chat.next_request()["model"] == STRONG
+
+
+@pytest.mark.parametrize(
+    ("kind", "code"),
+    [("not_found_error", "model_not_found"), ("request_too_large", "prompt_too_long")],
+)
+def test_an_error_body_means_what_its_status_would(kind, code):
+    chat = conversation(advisor=Advisor(STRONG, client_side=True))
+    step(chat, use(name="advisor"), stop="tool_use")
+    chat.next_request()
+    chat.fail({"type": "error", "error": {"type": kind, "message": "No."}})
+    assert chat.consultations[-1].error_code == code
+
+
+def test_a_routing_prefix_does_not_hide_the_price():
+    advisor = Advisor("anthropic:claude-opus-5-6", client_side=True)
+    chat = conversation(advisor=advisor, max_cost=1)
+    step(chat, use(name="advisor"), stop="tool_use")
+    step(chat, text(), model="claude-opus-5-6")
+    assert chat.usage.advisor_cost > 0

@@ -529,3 +529,10 @@ def test_a_step_in_a_chain_of_pauses_does_not_read_the_chain(odd, monkeypatch):
     for number in range(5):
         step(chat, *pair(number), *odd, stop="pause_turn")
     assert kinds(send(chat))[1:] == ["server_tool_use", "advisor_tool_result"] * 5
+
+
+def test_a_fault_in_an_override_is_not_called_cured():
+    chat = conversation()
+    chat.next_request(temperature=0.5)
+    assert not chat.fail("temperature: Extra inputs are not permitted")
+    assert "temperature" not in chat.next_request()

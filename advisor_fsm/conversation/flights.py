@@ -17,7 +17,7 @@ from ..machine.failure import advisor_error_code, diagnose, may_have_run, was_no
 from ..machine.tables import Outcome
 from ..rules.catalog import Rule
 from ..wire import blocks
-from ..wire.blocks import Block, Message, Request, field, is_advisor_block, is_blank
+from ..wire.blocks import ADVISOR, Block, Message, Request, field, is_advisor_block, is_blank
 from ..wire.frozen import FrozenDict, FrozenList, freeze
 from ..wire.responses import DISCARDED, PAUSES, Response, read_response
 from . import consulting, turns
@@ -136,15 +136,16 @@ def fail(facts: Facts, error: Any) -> bool:
     _land(facts, response, settlement)
     facts.force |= flight.forced
     facts.record("Left out a broken stream." if response else "The request failed.")
+    is_cured = verdict.distrusts or ends_pause or cured != before
     if verdict.distrusts:
         _distrust(facts, "The API refused the way in which a tool was switched.")
     elif cure:
         facts.rewrite(cured, cure.repaired)
-        _cure_settings(facts, cure)
+        is_cured |= _cure_settings(facts, cure)
     if ends_pause:
         facts.end_pause()
     facts.move_advisor()
-    return cure is not None
+    return is_cured
 
 
 def _fail_consultation(facts: Facts, flight: Flight, error: Any) -> bool:
@@ -162,8 +163,11 @@ def _fail_consultation(facts: Facts, flight: Flight, error: Any) -> bool:
     return not is_still_due
 
 
-def _cure_settings(facts: Facts, cure: Rule) -> None:
-    """A cure may be to a parameter or a tool, and later requests need it as well."""
+def _cure_settings(facts: Facts, cure: Rule) -> bool:
+    """Cure a parameter or a tool for later requests too. False if the fault was in neither.
+
+    It may have been in a keyword of `next_request`, which only the host can leave out.
+    """
 
     def cured(request: Request) -> Request:
         return blocks.without(cure.apply(request | {"messages": [voiding.CONTINUE]}), "messages")
@@ -172,13 +176,17 @@ def _cure_settings(facts: Facts, cure: Rule) -> None:
         if (request := cured(settings.request())) == settings.request():
             return settings
         tools, advisor = read_tools(request.pop("tools", None))
+        if settings.is_client_side:
+            tools, advisor = tuple(t for t in tools if t.get("name") != ADVISOR), settings.advisor
         return evolve(settings, params=read_params(request), tools=tools, advisor=advisor)
 
     assert facts.head
+    before = facts.head.request(), facts.settings, facts.container
     head = freeze(cured({"tools": list(facts.head.tools), "system": facts.head.system}))
     facts.head = Head(of(facts.head.settings), tuple(head.get("tools", ())), head["system"])
     facts.settings, facts.plan = of(facts.settings), None
     facts.container = None if facts.container in cure.subjects else facts.container
+    return before != (facts.head.request(), facts.settings, facts.container)
 
 
 def interrupt(facts: Facts) -> None:

@@ -7,13 +7,18 @@ from ..rules.refusal import Refusal, class_names
 from ..wire.blocks import Request, field
 
 _TIMEOUTS = (408, 504, 524)
-_STATUS_OF: dict[Any, int | None] = {
+_TRANSIENT: dict[Any, int | None] = {
     "rate_limit_error": 429,
     "api_error": 500,
     "timeout_error": 504,
     "overloaded_error": 529,
 }
-"""The transient types of error. In the middle of a stream they come with the status 200."""
+_STATUS_OF = _TRANSIENT | {
+    "permission_error": 403,
+    "not_found_error": 404,
+    "request_too_large": 413,
+}
+"""By the type of an error. A bare body has no status, and in a stream it comes with 200."""
 _CODES: dict[int | None, str] = {
     **dict.fromkeys((400, 401, 422), "invalid_request"),
     **dict.fromkeys((403, 404), "model_not_found"),
@@ -78,7 +83,7 @@ def advisor_error_code(error: Any) -> str:
 
 def is_transient(error: Any) -> bool:
     """Whether a stream that ended with this `error` event may work if it is sent again."""
-    return field(getattr(error, "body", None), "error", "type") in (None, *_STATUS_OF)
+    return field(getattr(error, "body", None), "error", "type") in (None, *_TRANSIENT)
 
 
 def may_have_run(error: Any) -> bool:

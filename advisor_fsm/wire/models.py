@@ -57,7 +57,7 @@ class Rates:
 
 @frozen
 class Model:
-    """A model's traits, for `register_model`. The defaults are those of an unknown model.
+    """A model's traits, for `register_model`. The defaults are the most cautious ones.
 
     Args:
         id: The model's id, without a date or a platform's prefix.
@@ -98,7 +98,7 @@ class Model:
 
     @staticmethod
     def named(name: str) -> "Model":
-        """Return the traits of the model `name`. One that is not in the table gets the defaults."""
+        """Return the traits of the model `name`. An unknown one gets the most cautious."""
         return lookup(name)
 
     @property
@@ -149,7 +149,7 @@ def _with_refused_thinking(model: Model) -> Model:
 MODELS = {model.id: _with_refused_thinking(model) for model in _TABLE}
 
 _OLDER = re.compile(r"claude-([123][-.].*|(opus|sonnet)-4(-[015])?|4-(opus|sonnet))")
-_DECORATION = re.compile(r"^.*anthropic\.|^.*/|(-\d{8}|-latest)?(-v\d+(:\d+)?)?(@.*|\[.*)?$")
+_DECORATION = re.compile(r"^.*anthropic[.:]|^.*/|(-\d{8}|-latest)?(-v\d+(:\d+)?)?(@.*|\[.*)?$")
 
 
 def register_model(model: Model) -> None:
