@@ -3,12 +3,14 @@ import gzip
 import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 from itertools import repeat
 
 import anthropic
 import httpx2
 import pytest
 from helpers import (
+    BETA,
     BINDING,
     PLAIN,
     STRONG,
@@ -367,3 +369,29 @@ def test_a_careless_host_meets_no_400_whatever_the_server_does(model, params):
                 history.append(user(prompt))
 
     assert attack(careless, max_calls=2, examples=25, ignore=["pause-abandoned"]) is None
+
+
+@pytest.mark.parametrize(
+    "value", [b"aGk=", float("nan"), Decimal(1), {1}, {200: "a", "default": "b"}, (1, 2), 10**30]
+)
+def test_what_is_not_plain_json_is_sent_or_refused_as_the_sdk_would(value):
+    def outcome(*middleware):
+        api, odd = FakeAPI(), tool("read") | {"input_schema": {"type": "object", "default": value}}
+        try:
+            talk(
+                api.client(middleware=middleware), [], tools=[odd, ADVISOR.to_tool()], betas=[BETA]
+            )
+        except (TypeError, ValueError) as error:
+            return type(error)
+        return api.requests[0]["tools"]
+
+    assert outcome(AdvisorMiddleware()) == outcome()
+
+
+@pytest.mark.parametrize(("name", "is_restored"), [("private", True), ("other", False)])
+def test_advice_goes_back_by_text_alone_only_where_the_tools_are_the_same(name, is_restored):
+    api = FakeAPI([Reply("consult", "say:Hello!")])
+    client, _ = governed(api)
+    talk(client, [], model=PLAIN, tools=[tool("private")])
+    talk(client, [user("Go."), assistant("Hello!")], model=PLAIN, tools=[tool(name)])
+    assert ("advisor_tool_result" in kinds(api.requests[-1])) == is_restored

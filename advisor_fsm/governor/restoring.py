@@ -5,7 +5,7 @@ them would be refused. But advice is content, so a likeness is not enough. It go
 
 - beside an id or a signature from that very response,
 - under the same name, or
-- where the system prompt and the whole history before it are identical.
+- where the system prompt, the tools and the whole history before it are identical.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from itertools import islice
 
 from ..history.voiding import signed
 from ..wire import blocks
-from ..wire.blocks import Block, Message, Request, is_advisor_block, is_blank
+from ..wire.blocks import Block, Message, Request, is_advisor_block, is_advisor_tool, is_blank
 from .lineage import Lineage
 from .records import Dropped, Record
 from .rounds import Round, Rounds, canonical, digest, words_of
@@ -100,6 +100,8 @@ def _histories(request: Request, rounds: Rounds) -> Iterator[bytes]:
         so_far.update(digest(role, text, canonical(others) if others else None))
 
     add(str(blocks.field(request, "metadata", "user_id")), blocks.as_blocks(request.get("system")))
+    tools = [signed(tool) for tool in request.get("tools") or () if not is_advisor_tool(tool)]
+    so_far.update(digest(canonical([tools, request.get("mcp_servers")])))
     for shown in rounds:
         for role, run in blocks.runs(shown.question):
             add(role, list(blocks.all_blocks(run)))

@@ -16,7 +16,14 @@ from zlib import crc32
 from ..history.edits import Messages
 from ..wire.blocks import Block, Message, blocks_of, mark_of, reply_start
 
-canonical = json.JSONEncoder(sort_keys=True, default=str).encode
+_sorted_json = json.JSONEncoder(sort_keys=True, default=str).encode
+
+
+def canonical(value: object) -> str:
+    try:
+        return _sorted_json(value)
+    except TypeError:  # Keys that are numbers cannot be sorted among those that are strings.
+        return _sorted_json(json.loads(json.dumps(value, default=str)))
 
 
 def digest(*parts: str | bytes | None) -> bytes:
@@ -105,6 +112,7 @@ class Rounds(Sequence[Round]):
 
     def __init__(self, messages: Messages) -> None:
         self.messages, self._roles = messages, list(map(itemgetter("role"), messages))
+        # A reply starts where the assistant follows another role. `str.count` finds those fastest.
         order = "user" + "".join(self._roles)
         replies = order.count("userassistant") + order.count("systemassistant")
         self._count = replies + (self._roles[-1:] != ["assistant"])

@@ -21,7 +21,7 @@ from ..spend.budget import Budget
 from ..spend.ledger import Usage
 from ..wire.advisor import Advisor
 from ..wire.blocks import Request, without
-from ..wire.encoding import encode
+from ..wire.encoding import encode_exactly
 from . import clients, endpoints
 from .charging import refuse_a_second_charge
 from .endpoints import BETAS, NAME, USE
@@ -114,12 +114,11 @@ class AdvisorMiddleware(anthropic.Middleware):
         return {**options, "platform": clients.platform_of(client), "scopes": self._scopes}
 
     def _governed(self, request: APIRequest, governed: Request, call_next: Any) -> APIRequest:
-        """Encoding the body here takes a tenth of the SDK's time, which pays for the governing."""
-        body, is_opaque = (
-            without(governed, "betas"),
-            clients.takes_bytes(clients.client_behind(call_next), self),
-        )
-        rebuilt = clients.with_body(request, encode(body) if is_opaque else body)
+        """Encoding the body here is faster than the SDK's way, which pays for the governing."""
+        body = without(governed, "betas")
+        is_opaque = clients.takes_bytes(clients.client_behind(call_next), self)
+        encoded = encode_exactly(body) if is_opaque else None
+        rebuilt = clients.with_body(request, encoded or body)
         headers = {k: v for k, v in request.headers.items() if k.lower() != BETAS}
         betas = {BETAS: ",".join(governed["betas"])} if "betas" in governed else {}
         rebuilt.options.headers = {**headers, **_omitting_ours(request), **betas}
@@ -162,9 +161,8 @@ def without_default(client: Any) -> tuple[list[Any], tuple[HasAccount, ...]]:
 def unbound(client: Any) -> tuple[Any, tuple[Account, ...]]:
     """For `run`: the client, and the scopes around it that no middleware of the host's charges."""
     chain, scopes = without_default(client)
-    accounts = scopes_around(
-        scopes
-    )  # Only the caller's thread can tell if one has lost its context.
+    # Only the caller's thread can tell if a scope has lost its context.
+    accounts = scopes_around(scopes)
     if any(isinstance(each, AdvisorMiddleware) for each in chain):
         return client, ()
     return client.with_options(middleware=chain) if scopes else client, accounts

@@ -21,3 +21,12 @@ def decode(text: str | bytes) -> Any:
         return msgspec.json.decode(text)
     except ValueError:
         return json.loads(text)
+
+
+def encode_exactly(data: Any) -> bytes | None:
+    """None unless it is plain JSON data. `msgspec` would turn bytes to text, and NaN to null."""
+    try:
+        encoded = msgspec.json.encode(data)
+    except (UnicodeError, TypeError):
+        return None
+    return encoded if msgspec.json.decode(encoded) == data else None
