@@ -1,4 +1,4 @@
-"""Ready prompts, and every sentence that the library itself puts before a model."""
+"""Ready prompts, and the notes that the library itself puts in a history."""
 
 EXECUTOR = """\
 You have an `advisor` tool that brings in a stronger model. It reads the whole conversation, so \

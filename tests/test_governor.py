@@ -161,3 +161,18 @@ def test_a_wrong_value_anywhere_in_a_state_gives_only_the_librarys_errors(wrong)
 def test_a_wrong_argument_is_named(options, error, cause):
     with pytest.raises(error, match=cause):
         Governor(ADVISOR).start(**{"request": ASKED} | options)
+
+
+def test_tools_may_be_a_tuple():
+    sent = {"model": PLAIN, "max_tokens": 9, "messages": [user("Go.")], "tools": ()}
+    assert declared(Governor(Advisor(STRONG)).start(sent).request)
+
+
+def test_an_attempt_that_is_over_announces_nothing_more():
+    heard, api = [], FakeAPI([Reply("consult", "say")])
+    sent = {"model": PLAIN, "max_tokens": 9, "messages": [user("Go.")]}
+    attempt = Governor(Advisor(STRONG), listener=heard.append).start(sent)
+    attempt.fail()
+    for event in FakeAPI.events(Reply(), api.create(**attempt.request)):
+        attempt.feed(event)
+    assert (api.advisor_calls, heard) == (1, [])

@@ -495,3 +495,16 @@ def test_tracing_that_records_content_still_sees_it(middleware):
         FakeAPI().client(open_telemetry=tracing, middleware=middleware),
     )
     assert "A marked prompt." in "".join(span.to_json() for span in exporter.get_finished_spans())
+
+
+def test_a_conversation_that_asks_for_streams_gets_them():
+    api = FakeAPI()
+    run(conversation(stream=True), api.client(), [READ])
+    assert api.requests[0]["stream"] is True
+
+
+def test_runnable_tools_are_adopted_from_an_iterator():
+    sent = {"model": "claude-sonnet-4-6", "max_tokens": 9, "tools": iter([READ])}
+    chat = Conversation.from_request(sent | {"messages": [{"role": "user", "content": "Go."}]})
+    run(chat, FakeAPI([Reply("call"), Reply("say")]).client())
+    assert "Contents." in str(chat.messages)

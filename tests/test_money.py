@@ -391,3 +391,20 @@ def test_a_subagent_runs_where_its_parent_does_and_on_its_bill():
     sent = send(child_of(conversation(**billing, system="Mine.", tools=[tool("read")])))
     assert ({name: sent[name] for name in billing}, "system" in sent) == (billing, False)
     assert kinds(sent) == ["text"]
+
+
+def test_a_lost_request_with_no_max_uses_is_taken_to_have_consulted_once():
+    chat = Conversation(PLAIN, 99, advisor=Advisor(STRONG))
+    chat.add_user("Go.")
+    chat.next_request()
+    chat.interrupt()
+    assert chat.usage.unconfirmed_calls == 1
+
+
+def test_a_budget_that_losses_used_up_says_so():
+    chat = Conversation(PLAIN, 99, advisor=Advisor(STRONG), budget=Budget(max_total_cost=1))
+    chat.add_user("Go.")
+    chat.next_request()
+    chat.fail()
+    with pytest.raises(BudgetError, match=f"{chat.usage.unconfirmed_cost:.4f} is the most that"):
+        chat.next_request()

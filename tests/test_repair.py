@@ -212,3 +212,13 @@ def test_trimming_passes_an_abandoned_call():
         GO,
         assistant("A."),
     ]
+
+
+def test_a_limit_that_check_accepts_is_not_lowered():
+    advisor = Advisor("claude-new", max_tokens=200_000).to_tool()
+    mended = repair(request(GO, tools=[advisor | {"name": "sage"}]))
+    assert mended.request["tools"] == [advisor]
+
+
+def test_a_change_is_listed_once():
+    assert len(repair(request(system("Be brief."), GO, model=BINDING, tools=[])).changes) == 1

@@ -128,3 +128,8 @@ def test_tool_output_stays_text_from_the_user_in_a_repair(planted, role):
         if holds(b, "PLANTED")
     ]
     assert (places, check(mended)) == ([("user", "text")], [])
+
+
+def test_where_a_request_runs_is_saved_from_extra_body_too():
+    chat = Conversation.from_json(conversation(extra_body={"inference_geo": "us"}).to_json())
+    assert chat.next_request()["extra_body"] == {"inference_geo": "us"}

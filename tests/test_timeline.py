@@ -208,3 +208,8 @@ def test_switches_and_a_broken_stream_show_where_they_happened():
         chat.interrupt()
     turn = ["prompt", "the advisor is switched off", "broke off"]
     assert steps(chat)[2:] == [*turn, *(each.replace("d off", "d on") for each in turn)]
+
+
+def test_a_picture_format_that_it_cannot_write_is_refused(cli, tmp_path):
+    status, _, error = cli("timeline", "a.json", "-o", "a.png", **{"a.json": [user("Go.")]})
+    assert (status, ".svg" in error, (tmp_path / "a.png").exists()) == (2, True, False)

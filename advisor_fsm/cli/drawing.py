@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import diagrams
+from ..errors import InvalidInput
 from ..integrations.files import read
 from .histories import refuse_overwrite
 from .output import CLEAN
@@ -39,7 +40,10 @@ def timeline(args: Namespace) -> int:
 
 def _format(args: Namespace) -> Any:
     by_suffix = {f".{suffix}": name for name, suffix in diagrams.SUFFIXES.items()}
-    return args.format or by_suffix.get(Path(args.output or "").suffix.lower())
+    suffix = Path(args.output or "").suffix.lower()
+    if suffix in (".png", ".jpg", ".jpeg", ".pdf"):
+        raise InvalidInput(f"This cannot write {suffix} files. Write an .svg, and convert that.")
+    return args.format or by_suffix.get(suffix)
 
 
 def _write(args: Namespace, picture: str) -> int:

@@ -104,6 +104,8 @@ class Conversation(Core):
             InvalidInput: The history is broken. `repair` may mend it.
             ConfigError: The request's settings cannot work.
         """
+        if isinstance(request, Mapping) and isinstance(request.get("tools"), Iterator):
+            request = {**request, "tools": list(request["tools"])}
         facts = adoption.adopt(request, budget or Budget(), platform)
         return cls.__new__(cls)._start(facts, listener, runnables_in(request.get("tools") or ()))
 
@@ -257,11 +259,11 @@ class Conversation(Core):
             InvalidInput: The call is not pending, or the content is malformed.
         """
         facts = self._facts
-        call = facts.history.cursor.owed.get(id) if isinstance(id, str) else None
-        if call is None or id in facts.results or facts.is_advisors(call):
+        if not (isinstance(id, str) and facts.is_owed_by_host(id)):
             fault = "has its result already" if id in facts.results else "is not pending"
             pending = [each.id for each in self.pending_tool_calls]
             raise InvalidInput(f"The call {id!r} {fault}. Results are owed for {pending}.")
+        call = facts.history.cursor.owed[id]
         turns.add_result(facts, inputs.tool_result(call, content, is_error, facts.settings))
 
     @move("fail")
@@ -347,7 +349,7 @@ class Conversation(Core):
             model: The new executor.
             advisor: A new advisor, if the present one cannot advise it.
             platform: Where requests go from now on. A paused turn is then ended and asked to go on.
-            **params: Parameters to replace. None unsets one.
+            **params: Parameters to replace. None unsets one. `betas` are added to the present ones.
 
         Raises:
             ConfigError: The API would refuse the new settings.

@@ -183,8 +183,7 @@ def _changes_have_lapsed(facts: Facts) -> bool:
 
 def _catch_up(facts: Facts, overrides: Mapping[str, Any]) -> bool:
     """Apply all that was waiting. True if the request is to force a consultation."""
-    if facts.cut:
-        turns.apply_cut(facts)
+    turns.apply_cut(facts)
     if facts.held:
         facts.release()
     executor = facts.settings.executor

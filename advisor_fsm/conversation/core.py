@@ -155,7 +155,7 @@ class Core:
         return [
             ToolCall(id, call["name"], call["input"], call.get("toolset_name"))
             for id, call in facts.history.cursor.owed.items()
-            if id not in facts.results and not facts.is_advisors(call)
+            if facts.is_owed_by_host(id)
         ]
 
     @property

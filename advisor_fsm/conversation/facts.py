@@ -9,7 +9,7 @@ from .. import prompts
 from ..history import edits, trimming, voiding
 from ..history.messages import History, Note
 from ..machine import offer, tables
-from ..machine.events import Consultation
+from ..machine.events import OPEN_CALLS, Consultation
 from ..machine.exchange import Exchange, request_size
 from ..machine.offer import Offer, Stage, Terms, Turn
 from ..machine.tables import AdvisorState, Outcome, State, Transition
@@ -303,6 +303,10 @@ class Facts:
         owed = self.history.cursor.owed.items()
         return [id for id, call in owed if self.is_advisors(call) and id not in self.results]
 
+    def is_owed_by_host(self, id: str) -> bool:
+        call = self.history.cursor.owed.get(id)
+        return call is not None and id not in self.results and not self.is_advisors(call)
+
     def hosts_results(self) -> list[Block]:
         owed = self.history.cursor.owed
         return [result for id, result in self.results.items() if not self.is_advisors(owed[id])]
@@ -363,7 +367,7 @@ class Facts:
 
     def leave_out_open_calls(self, why: str) -> None:
         if calls := self.history.cursor.open_calls:
-            self.edit(edits.leave_out_open_calls, f"Left out {len(calls)} open call(s). {why}")
+            self.edit(edits.leave_out_open_calls, f"Left out {len(calls)} {OPEN_CALLS}. {why}")
 
     def release(self) -> None:
         """Pass the held input on to the history."""

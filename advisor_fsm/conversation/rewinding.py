@@ -9,6 +9,7 @@ from attrs import evolve
 from ..errors import InvalidInput
 from ..history.messages import History, Note
 from ..machine import tables
+from ..machine.events import TAKEN_BACK
 from ..machine.tables import Outcome
 from ..wire.blocks import Message, blocks_of, starts_turn, user_message
 from ..wire.frozen import freeze, thaw
@@ -103,7 +104,7 @@ def _take_back_message(facts: Facts, index: int, held: list[Message]) -> Any:
     facts.cut = facts.cut and evolve(facts.cut, start=min(facts.cut.start, len(kept)))
     facts.stop_reason, facts.compaction = "tool_use" if owed else None, None
     facts.scale_context(messages)
-    facts.record(f"Took back an input, and {len(messages) - index - 1} message(s) after it.")
+    facts.record(f"{TAKEN_BACK}, and {len(messages) - index - 1} message(s) after it.")
     return taken
 
 

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from ..wire.blocks import Block, without
-from .settings import TRANSPORT, Settings
+from ..wire.blocks import TRANSPORT, Block, without
+from .settings import ROUTING, Settings
 
 _PUBLIC_URL = re.compile(
     r"https?://(((mcp|api|www|docs)\.)*[a-z0-9-]+\.[a-z]+|localhost|\d+(\.\d+){3})(:\d+)?"
@@ -25,7 +25,8 @@ def public_params(params: Block) -> Block:
     if "mcp_servers" in kept:
         kept["mcp_servers"] = list(map(_public_server, kept["mcp_servers"]))
     if "extra_body" in kept:
-        kept["extra_body"] = {k: v for k, v in kept["extra_body"].items() if not _holds_text(v)}
+        extra = without(kept["extra_body"], *TRANSPORT).items()
+        kept["extra_body"] = {k: v for k, v in extra if k in ROUTING or not _holds_text(v)}
     return kept
 
 

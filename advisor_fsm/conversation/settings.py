@@ -13,16 +13,12 @@ from ..rules.check import check_settings
 from ..spend.budget import Budget, check_budget, check_types
 from ..wire import blocks
 from ..wire.advisor import Advisor
-from ..wire.blocks import ADVISOR, Block, field, is_advisor_tool
+from ..wire.blocks import ADVISOR, AS_HEADERS, TRANSPORT, Block, field, is_advisor_tool
 from ..wire.frozen import freeze_or, given
 from ..wire.models import Model, platform_of, traits_of
 
 _frozen = partial(freeze_or, ConfigError)
-TRANSPORT = ("extra_headers", "extra_query", "timeout")
-ROUTING = (
-    *("inference_geo", "service_tier", "billing_policy", "metadata"),
-    *("workspace_id", "user_profile_id", *TRANSPORT),
-)
+ROUTING = ("inference_geo", "service_tier", "billing_policy", "metadata", *AS_HEADERS, *TRANSPORT)
 """Where requests run and who pays. Subagents and a client-side advisor take these over."""
 _OWNED = ("messages", "model", "system", "tools", "fallbacks")
 _CHANGE_THE_RULES = {
@@ -90,7 +86,7 @@ class Settings:
         """These settings with some parameters replaced, or removed where they are None."""
         betas = [*self.params.get("betas", ()), *_betas(params.get("betas"))]
         merged = read_params({**self.params, **params, "betas": betas})
-        if blocks.drops_invalid_thinking(self.params) > blocks.drops_invalid_thinking(merged):
+        if blocks.drops_invalid_thinking(self.params) and not blocks.drops_invalid_thinking(merged):
             raise ConfigError("Once drop_block has been sent, every later request must have it.")
         return attrs.evolve(self, params=merged)
 

@@ -7,20 +7,23 @@ from attrs import field, frozen
 
 from ..errors import ConfigError
 from ..rules.contents import version_of
-from ..wire.blocks import API_VERSION, SAMPLING, Params, Request, without
+from ..wire.blocks import (
+    API_VERSION,
+    AS_HEADERS,
+    OUTSIDE_THE_BODY,
+    SAMPLING,
+    TRANSPORT,
+    Params,
+    Request,
+    without,
+)
 from ..wire.encoding import encode
 from ..wire.frozen import given
-from .settings import TRANSPORT
 
-_HEADERS = {
-    "user_profile_id": "anthropic-user-profile-id",
-    "workspace_id": "anthropic-workspace-id",
-}
-_OUTSIDE_THE_BODY = ("betas", "extra_body", *_HEADERS, *TRANSPORT)
 _COUNTED = (
     *("messages", "model", "system", "tools", "tool_choice", "thinking", "output_config", "speed"),
     *("cache_control", "compaction", "context_management", "mcp_servers", "billing_policy"),
-    *without(dict.fromkeys(_OUTSIDE_THE_BODY), "extra_body"),
+    *("betas", *AS_HEADERS, *TRANSPORT),
 )
 
 
@@ -77,11 +80,11 @@ def for_count_tokens(request: Request) -> Request:
 
 
 def _body(request: Params) -> Request:
-    return {**without(request, *_OUTSIDE_THE_BODY), **request.get("extra_body", {})}
+    return {**without(request, *OUTSIDE_THE_BODY), **request.get("extra_body", {})}
 
 
 def for_batch(request: Params, custom_id: str) -> Request:
-    outside = {name: request[name] for name in _OUTSIDE_THE_BODY if name in request}
+    outside = {name: request[name] for name in OUTSIDE_THE_BODY if name in request}
     entry = {"custom_id": custom_id, "params": without(_body(request), "stream")}
     return {"requests": [entry], **without(outside, "extra_body")}
 
@@ -101,7 +104,7 @@ def as_bytes(params: Request, messages: Sequence[bytes]) -> EncodedRequest:
     headers = {"content-type": "application/json", "anthropic-version": API_VERSION}
     if "betas" in params:
         headers["anthropic-beta"] = ",".join(params["betas"])
-    headers |= {header: params[name] for name, header in _HEADERS.items() if name in params}
+    headers |= {header: params[name] for name, header in AS_HEADERS.items() if name in params}
     extra = params.get("extra_headers", {})
     headers |= {name.lower(): value for name, value in extra.items() if isinstance(value, str)}
     return EncodedRequest(joined(_body(params), messages), headers)

@@ -182,7 +182,7 @@ def _load_history(facts: Facts, messages: list[Any], notes: list[int]) -> None:
 def _check_loose_ends(facts: Facts, turn: str) -> None:
     cursor, flight, state = facts.history.cursor, facts.flight, facts.state
     due = facts.consultations_due()
-    owed_by_host = cursor.owed.keys() - facts.results.keys() - set(due)
+    owed_by_host = list(filter(facts.is_owed_by_host, cursor.owed))
     consults = flight and flight.consults
     faults = {
         f"it cannot be in {state}": turn != _turn(facts)

@@ -8,7 +8,7 @@ from attrs import Factory, define, frozen
 
 from .. import prompts
 from ..machine import tables
-from ..machine.events import SWITCHES
+from ..machine.events import OPEN_CALLS, SWITCHES, TAKEN_BACK
 from ..wire import blocks
 from ..wire.blocks import ADVISOR, Block, Message, blocks_of, field
 from ..wire.responses import CUT_OFF, DISCARDED, PAUSES
@@ -226,7 +226,7 @@ class _Teller:
         if words in SWITCHES.values():
             self.switch(is_off=words == SWITCHES[False])
             return
-        if "open call" in words or words.startswith("Took back an input"):
+        if OPEN_CALLS in words or words.startswith(TAKEN_BACK):
             self.is_paused = False
             self._abandon()
         self._note(words, "edit", "user", "advisor")

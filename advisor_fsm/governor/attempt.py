@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
@@ -91,7 +92,7 @@ class Attempt:
     def feed(self, event: Any) -> None:
         """Take one `event`, as a dict or an SDK object. `message_stop` ends the attempt."""
         exchange = self._exchange
-        if exchange.stream.add_piece(event) or is_ignored(event):
+        if self.is_over or exchange.stream.add_piece(event) or is_ignored(event):
             return
         with suppress(ProtocolError):
             announce(exchange.add(event := read_event(event)), self._out.policy.listener)
@@ -131,9 +132,8 @@ class Attempt:
         out, stream = self._out, self._exchange.stream
         verdict = diagnose(error, self.request, distrust=out.edits.distrust, began=stream.has_begun)
         if not verdict.lost:
-            out.edits = (
-                out.lineage.standing.edits
-            )  # What this request added to them never took effect.
+            # What this request added to the edits never took effect.
+            out.edits = out.lineage.standing.edits
         is_cured = out.policy.repair and not out.is_thread and self._learn(verdict)
         self._settle(stream.so_far(self._exchange.model, whole=False), lost=verdict.lost)
         if out.policy.repair and out.is_thread and verdict.is_history_fault:
@@ -192,14 +192,14 @@ class Attempt:
         may_not_show = lost or not kept or kept.will_not_show
         may_be_retried = is_news and may_not_show
 
-        def remember() -> None:
+        def remember(key: int) -> None:
             with shelf.opened():
                 if may_be_retried:
                     out.lineage.leave_for_retry((key, after))
                 if kept:
                     retry = key if may_be_retried else None
                     is_intact = not (lost or was_ignored)
-                    self._record = kept.remember(after, retry, continues_thread=is_intact)
+                    self._record = kept.remember(after, retry, is_intact=is_intact)
 
         with LOCK:
             if self.is_over:
@@ -208,7 +208,7 @@ class Attempt:
             self._retry, self._spent = (key, after), spent
             self._may_not_show = may_not_show
             self._total.add(spent)
-            out.claim.settle(spent, remember if kept or may_be_retried else None)
+            out.claim.settle(spent, partial(remember, key) if kept or may_be_retried else None)
         if not self._is_async:
             out.claim.save()
         announce(events, out.policy.listener)

@@ -84,7 +84,7 @@ def govern(out: Outgoing, problems: list[Problem]) -> None:
 def _with_advisor(request: Request, policy: Policy) -> Request:
     """Add the host's advisor, if it can advise here."""
     tools, advisor = request.get("tools") or [], policy.advisor
-    if not isinstance(tools, list):
+    if not isinstance(tools, list | tuple):
         return request
     if any(blocks.field(tool, "description") == prompts.ADVISOR_TOOL for tool in tools):
         raise ConfigError(NO_CLIENT_SIDE)

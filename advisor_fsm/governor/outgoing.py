@@ -30,11 +30,11 @@ class Policy(NamedTuple):
 
     advisor: Advisor | None
     budget: Budget
-    repair: bool = True
-    platform: str | None = None
-    listener: Listener | None = None
-    warn_once: Callable[[str], object] = log.warning
-    on_usage: UsageListener | None = None
+    repair: bool
+    platform: str | None
+    listener: Listener | None
+    warn_once: Callable[[str], object]
+    on_usage: UsageListener | None
     name: str | None = None
     state: State | None = None
     caller: str | None = None

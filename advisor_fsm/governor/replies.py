@@ -38,7 +38,7 @@ class Reply:
         self.will_not_show = is_wordless or stop in DISCARDED
         """Whether the host's next request may hold no trace of it."""
 
-    def remember(self, standing: Standing, retry: int | None, *, continues_thread: bool) -> Record:
+    def remember(self, standing: Standing, retry: int | None, *, is_intact: bool) -> Record:
         out, response, lineage, turn = self._out, self._response, self._out.lineage, self.turn
         size = 0
         if standing.edits is not lineage.standing.edits:
@@ -56,7 +56,7 @@ class Reply:
             aliases=turn.aliases(lineage.name) if has_other_forms and is_final else (),
             retry=retry,
         )
-        if continues_thread and response.id and out.request.get("thread"):
+        if is_intact and response.id and out.request.get("thread"):
             shelf = lineage.records.shelf
             shelf.forget(threads.key_continued_by(out.request))
             if lineage.record or not out.is_thread:

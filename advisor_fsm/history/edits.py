@@ -113,8 +113,11 @@ def leave_out_open_calls(messages: Messages, *, keep_last: bool = False) -> list
     for at, block in located(messages):
         if messages[at[0]]["role"] != "user":
             earlier = calls.see(block, at)
-            if bool(earlier) != blocks.is_server_result(block):
-                unpaired.add(earlier[1] if earlier else at)
+            is_result = blocks.is_server_result(block)
+            if is_result and not earlier:
+                unpaired.add(at)
+            elif earlier and not is_result:  # A new call has taken the id of an open one.
+                unpaired.add(earlier[1])
         elif block["type"] != "tool_result":
             unpaired.update(place for _, place in calls.values())
             calls.clear()

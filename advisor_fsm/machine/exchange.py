@@ -55,8 +55,11 @@ class Exchange:
     def reservation(self, size: int) -> Estimate:
         if self.consults:
             return estimates.of_calls(self.request, self.advisor, 1, size)
-        max_uses = None if self.cursor.advisor_removed else field(self.advisor, "max_uses")
+        advisor = None if self.cursor.advisor_removed else self.advisor
+        max_uses = field(advisor, "max_uses")
         calls = calls_allowed(max_uses, self.cursor)
+        if advisor and not max_uses:
+            calls = calls or 1  # Nothing says how many it may make, so one is assumed.
         return estimates.of_request(self.request, self.advisor, calls, size)
 
     def calls_after(self, event: Block) -> OpenCalls:

@@ -129,7 +129,7 @@ def _mend(
         raise RepairError(f"The request could not be mended. {problems[0]}")
     if (thinking := _count_thinking(first)) and (lost := thinking - _count_thinking(draft)):
         changes.append(Change("thinking", "messages", f"Left out {lost} thinking block(s)."))
-    return Repair(draft if changes else dict(request), changes, uncured)
+    return Repair(draft if changes else dict(request), list(dict.fromkeys(changes)), uncured)
 
 
 def _why_uncured(refusal: Refusal, problems: list[Problem]) -> str | None:

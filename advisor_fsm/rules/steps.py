@@ -7,7 +7,7 @@ from .. import prompts
 from ..history import attachments, caching, citations, content, edits, voiding
 from ..history.cursor import Cursor
 from ..wire import blocks
-from ..wire.advisor import MIN_TOKENS, bare_model
+from ..wire.advisor import MIN_TOKENS, bare_model, within_limits
 from ..wire.blocks import (
     Block,
     Request,
@@ -48,7 +48,7 @@ def drop_advisor(draft: Request) -> Request:
 
 def drop_stranded_advice(draft: Request) -> Request:
     # A bare list of messages says nothing about tools.
-    if len(draft) == 1 or blocks.advisor_in(draft.get("tools")):
+    if draft.keys() == {"messages"} or blocks.advisor_in(draft.get("tools")):
         return draft
     return {**draft, "messages": edits.leave_out_advisor(draft["messages"])}
 
@@ -72,8 +72,7 @@ def mend_definition(draft: Request) -> Request:
             return tool
         tool = {**tool, "name": blocks.ADVISOR, "model": bare_model(tool["model"])}
         if type(tool.get("max_tokens")) is int:
-            limit = lookup(tool["model"]).max_output
-            tool["max_tokens"] = min(max(tool["max_tokens"], MIN_TOKENS), limit)
+            tool["max_tokens"] = within_limits(tool["max_tokens"], tool["model"])
         return tool
 
     return {**draft, "tools": [mended(tool) for tool in draft.get("tools", ())]}
@@ -249,9 +248,14 @@ def fit_api_version(draft: Request) -> Request:
         )
 
     messages = edits.map_blocks(draft["messages"], change)
-    return leave_out_fields(
-        {**draft, "messages": messages}, *(f"..{name}" for name in blocks.SAMPLING)
-    )
+    return _without_params({**draft, "messages": messages}, *blocks.SAMPLING)
+
+
+def _without_params(draft: Request, *names: str) -> Request:
+    draft = without(draft, *names)
+    if any(name in (draft.get("extra_body") or ()) for name in names):
+        draft["extra_body"] = without(draft["extra_body"], *names)
+    return draft
 
 
 def leave_out_fields(draft: Request, *paths: str) -> Request:
@@ -259,9 +263,7 @@ def leave_out_fields(draft: Request, *paths: str) -> Request:
     for path in paths:
         part, holder, name = path.split(".")
         if not part and name in blocks.SAMPLING:
-            draft = without(draft, name)
-            if name in (draft.get("extra_body") or ()):
-                draft["extra_body"] = without(draft["extra_body"], name)
+            draft = _without_params(draft, name)
         elif part in ("messages", "tools", "system") and part in draft:
             draft = {**draft, part: content.without_field(draft[part], part, holder, name)}
     return draft

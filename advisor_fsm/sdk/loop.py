@@ -142,7 +142,8 @@ def _turn(
         overrides["output_config"] = {**config, "format": {"type": "json_schema", "schema": schema}}
     check_client(chat, client, is_async=isinstance(waiter, Awaiting))
     turn = Turn(chat, Sender(chat, client, overrides), Toolbox(chat, tools), waiter, **options)
-    turn.stream = turn.stream or bool(turn.on_event)
+    is_streamed = options.get("stream", chat._facts.settings.params.get("stream"))
+    turn.stream = bool(is_streamed or turn.on_event)
     return turn
 
 

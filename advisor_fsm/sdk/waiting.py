@@ -29,11 +29,11 @@ class Blocking:
         self._stopped, self._inbox = Event(), SimpleQueue[Any]()
 
     @staticmethod
-    def finish(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    def finish(coroutine: Coroutine[Any, Any, None]) -> None:
         try:
             coroutine.send(None)
-        except StopIteration as end:
-            return end.value
+        except StopIteration:
+            return
         raise AssertionError("The loop awaited something else than `Blocking`.")
 
     def wake(self) -> None:

@@ -12,6 +12,10 @@ from .budget import Budget
 from .estimates import Estimate
 from .ledger import Ledger
 
+_ABOUT_LOSSES = (
+    " Of that spend, ${:.4f} is the most that stopped or lost requests can have cost. To keep it"
+    " low, stream, and give the advisor a small max_uses and max_tokens."
+)
 LOCK = RLock()
 """Guards every account, and records in memory. Take it after a conversation's own lock.
 
@@ -48,9 +52,11 @@ class Account:
             return
         spent, reserved = self.ledger.budgeted_total, self.reserved.total_cost
         if spent + reserved >= limit:
+            unconfirmed = self.ledger.summary().unconfirmed_cost
+            hint = _ABOUT_LOSSES.format(unconfirmed) if unconfirmed else ""
             raise BudgetError(
                 f"The max_total_cost of {self.label} is ${limit:f}. It has spent ${spent:.4f}, "
-                f"and unsettled requests have reserved ${reserved:.4f}. Nothing was sent."
+                f"and unsettled requests have reserved ${reserved:.4f}. Nothing was sent.{hint}"
             )
 
     def settle(self, reservation: Estimate | None, spent: Ledger) -> None:

@@ -19,10 +19,10 @@ _USES_UNDER_MAX_COST = 3
 
 @frozen
 class Budget:
-    """Limits on spend. Once the first two are reached, the executor goes on without the advisor.
+    """Limits on spend. Once either of the first two is reached, the executor goes on alone.
 
     Args:
-        max_calls: A ceiling on their number.
+        max_calls: A ceiling on the number of consultations.
         max_cost: A threshold on the advisor's spend, in US dollars. It is checked between requests,
             because a price is known only afterwards. Under it, `max_uses` defaults to 3.
         keep_history: Whether the advisor's blocks stay in the history once the tool has been left

@@ -96,7 +96,7 @@ def _advice_limit(advisor: Block | None) -> int:
 
 
 def _server_uses(tools: Any) -> int:
-    tools = tools if isinstance(tools, list) else ()
+    tools = tools if isinstance(tools, list | tuple) else ()
     own = (tool for tool in tools if str(field(tool, "type")).startswith(_SERVER_TOOLS))
     return sum(_count(tool.get("max_uses")) or _SERVER_USES for tool in own)
 

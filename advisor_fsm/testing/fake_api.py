@@ -209,7 +209,8 @@ class FakeAPI:
 
     def _sharing_messages(self, request: Json) -> Json:
         """Keep one copy of a history that is sent again and again."""
-        last, messages = dig([{}, *self.requests[-1:]][-1], "messages"), request.get("messages")
+        last = dig(self.requests[-1], "messages") if self.requests else None
+        messages = request.get("messages")
         if isinstance(last, list) and isinstance(messages, list) and messages[: len(last)] == last:
             messages[: len(last)] = last
         return request

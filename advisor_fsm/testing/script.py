@@ -1,6 +1,6 @@
 """What the simulator is told to do, and how it reads the disputed rules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from random import Random
 from typing import Any, Literal
 
@@ -101,11 +101,11 @@ ODD_STOPS = (
 )
 
 
-def random_reply(random: Random, parts: Sequence[str] = COMMON_PARTS * 3 + RARE_PARTS) -> Reply:
+def random_reply(random: Random) -> Reply:
     if random.random() < 0.05:
         return Reply(status=random.choice((429, 529)))
     return Reply(
-        *random.choices(parts, k=random.randint(1, 5)),
+        *random.choices(COMMON_PARTS * 3 + RARE_PARTS, k=random.randint(1, 5)),
         stop=random.choice(ODD_STOPS) if random.random() < 0.2 else None,
         break_after=random.randint(0, 12) if random.random() < 0.05 else None,
     )

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from math import inf
 from typing import Any, Self
 
 import attrs
@@ -103,8 +102,7 @@ def faults(tool: Block) -> Iterator[tuple[str, str]]:
     if max_uses is not None and (type(max_uses) is not int or max_uses < 1):
         yield "max_uses", "must be a whole number of 1 or more"
     limit = lookup(model).max_output
-    most = limit if lookup(model).known else inf
-    is_in_range = type(max_tokens) is int and MIN_TOKENS <= max_tokens <= most
+    is_in_range = type(max_tokens) is int and max_tokens == within_limits(max_tokens, model)
     if max_tokens is not None and not is_in_range:
         yield "max_tokens", f"must be from {MIN_TOKENS} to {limit} (2048 is a good start)"
     for name in ("caching", "cache_control"):
@@ -117,6 +115,12 @@ def faults(tool: Block) -> Iterator[tuple[str, str]]:
             yield name, "must be true or false"
     if not isinstance(tool.get("allowed_callers"), list | tuple | None):
         yield "allowed_callers", "must be a list, such as ['direct']"
+
+
+def within_limits(max_tokens: int, model: str) -> int:
+    """The nearest `max_tokens` that an advisor takes. An unknown one may have any upper limit."""
+    traits, enough = lookup(model), max(max_tokens, MIN_TOKENS)
+    return min(enough, traits.max_output) if traits.known else enough
 
 
 def bare_model(model: str) -> str:

@@ -39,7 +39,12 @@ MAX_MESSAGES = 100_000
 API_VERSION = "2026-10-21"
 """The one that the SDK sends. It no longer has the parameters in `SAMPLING`."""
 SAMPLING = ("temperature", "top_p", "top_k")
-OUTSIDE_THE_BODY = ("betas", "extra_body", "extra_headers", "extra_query", "timeout")
+TRANSPORT = ("extra_headers", "extra_query", "timeout")
+AS_HEADERS = {
+    "user_profile_id": "anthropic-user-profile-id",
+    "workspace_id": "anthropic-workspace-id",
+}
+OUTSIDE_THE_BODY = ("betas", "extra_body", *AS_HEADERS, *TRANSPORT)
 COMPACT_EDIT = "compact_20260112"
 
 
@@ -121,7 +126,8 @@ def mark_of(block: Block) -> str | None:
     if (kind := block["type"]) == "text":
         return None
     mark = block.get("id") or block.get("tool_use_id") or block.get("signature")
-    mark = mark or block.get({"redacted_thinking": "data", "compaction": "content"}.get(kind, ""))
+    if not mark and kind in ("redacted_thinking", "compaction"):
+        mark = block.get("data") or block.get("content")
     return mark if isinstance(mark, str) else None
 
 
