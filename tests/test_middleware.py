@@ -10,7 +10,6 @@ import anthropic
 import httpx2
 import pytest
 from helpers import (
-    BETA,
     BINDING,
     PLAIN,
     STRONG,
@@ -23,9 +22,11 @@ from helpers import (
     kinds,
     list_price,
     response,
+    result,
     roles,
     system,
     tool,
+    use,
     user,
 )
 
@@ -42,6 +43,7 @@ from advisor_fsm.rules import repair as repairing
 from advisor_fsm.sdk import AdvisorMiddleware, Scope
 from advisor_fsm.testing import FakeAPI, Reading, Reply, attack
 from advisor_fsm.testing.events import events_of
+from advisor_fsm.testing.pictures import picture
 
 pytestmark = pytest.mark.usefixtures("either_shelf")
 
@@ -374,16 +376,19 @@ def test_a_careless_host_meets_no_400_whatever_the_server_does(model, params):
 @pytest.mark.parametrize(
     "value", [b"aGk=", float("nan"), Decimal(1), {1}, {200: "a", "default": "b"}, (1, 2), 10**30]
 )
-def test_what_is_not_plain_json_is_sent_or_refused_as_the_sdk_would(value):
+@pytest.mark.parametrize("place", ["schema", "input"])
+def test_what_is_not_plain_json_is_sent_or_refused_as_the_sdk_would(place, value):
+    odd = {place: value}.get
+    read = tool("read") | {"input_schema": {"type": "object", "default": odd("schema")}}
+    history = [user("Go."), assistant(use(input={"a": odd("input")})), user(result())]
+
     def outcome(*middleware):
-        api, odd = FakeAPI(), tool("read") | {"input_schema": {"type": "object", "default": value}}
+        api = FakeAPI()
         try:
-            talk(
-                api.client(middleware=middleware), [], tools=[odd, ADVISOR.to_tool()], betas=[BETA]
-            )
+            talk(api.client(middleware=middleware), list(history), tools=[read])
         except (TypeError, ValueError) as error:
             return type(error)
-        return api.requests[0]["tools"]
+        return api.requests[0]["tools"], api.requests[0]["messages"]
 
     assert outcome(AdvisorMiddleware()) == outcome()
 
@@ -395,3 +400,11 @@ def test_advice_goes_back_by_text_alone_only_where_the_tools_are_the_same(name, 
     talk(client, [], model=PLAIN, tools=[tool("private")])
     talk(client, [user("Go."), assistant("Hello!")], model=PLAIN, tools=[tool(name)])
     assert ("advisor_tool_result" in kinds(api.requests[-1])) == is_restored
+
+
+def test_an_image_whose_data_is_bytes_is_not_encoded_twice():
+    api, image = FakeAPI(), picture()
+    image["source"]["data"] = image["source"]["data"].encode()
+    with pytest.raises(TypeError, match="bytes"):
+        talk(governed(api)[0], [user(image)])
+    assert api.requests == []

@@ -35,6 +35,18 @@ def unusual(messages: Sequence[Message]) -> list[int]:
     return holding(messages, _PLAIN, inverse=True)
 
 
+def free_form(messages: Sequence[Message]) -> list[object]:
+    """What may hold values of any type: the input of each call, and all blocks but plain text."""
+    return [
+        block["input"] if kind == "tool_use" else block
+        for message in messages
+        if type(content := message.get("content")) is not str
+        for block in content or ()
+        if (kind := block["type"]) != "text"
+        and (kind != "tool_result" or type(block.get("content")) is not str)
+    ]
+
+
 def turn_starts(messages: Sequence[Message]) -> list[int]:
     return [
         index

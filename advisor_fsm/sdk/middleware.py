@@ -13,7 +13,9 @@ from anthropic.types import ThreadNotFoundError
 from ..errors import ConfigError, ReplayNeeded
 from ..governor import Governor, Options, RequestOptions
 from ..governor.attempt import Attempt
+from ..history.finding import free_form
 from ..machine.events import log
+from ..rules.messages import WRONG_SHAPE
 from ..rules.refusal import ABOUT_THE_REQUEST, Refusal
 from ..spend.account import Account
 from ..spend.around import HasAccount, scopes_around
@@ -21,7 +23,7 @@ from ..spend.budget import Budget
 from ..spend.ledger import Usage
 from ..wire.advisor import Advisor
 from ..wire.blocks import Request, without
-from ..wire.encoding import encode_exactly
+from ..wire.encoding import encode, is_plain_json
 from . import clients, endpoints
 from .charging import refuse_a_second_charge
 from .endpoints import BETAS, NAME, USE
@@ -117,8 +119,9 @@ class AdvisorMiddleware(anthropic.Middleware):
         """Encoding the body here is faster than the SDK's way, which pays for the governing."""
         body = without(governed, "betas")
         is_opaque = clients.takes_bytes(clients.client_behind(call_next), self)
-        encoded = encode_exactly(body) if is_opaque else None
-        rebuilt = clients.with_body(request, encoded or body)
+        rebuilt = clients.with_body(
+            request, encode(body) if is_opaque and _is_plain(body) else body
+        )
         headers = {k: v for k, v in request.headers.items() if k.lower() != BETAS}
         betas = {BETAS: ",".join(governed["betas"])} if "betas" in governed else {}
         rebuilt.options.headers = {**headers, **_omitting_ours(request), **betas}
@@ -186,6 +189,14 @@ def _replay_as_the_api_asks(request: APIRequest) -> Iterator[None]:
         body, asked = endpoints.thread_not_found(reason), httpx2.Request("POST", request.url)
         response = httpx2.Response(404, json=body, request=asked)
         raise ThreadNotFoundError(body["error"]["message"], response=response, body=body) from None
+
+
+def _is_plain(body: Request) -> bool:
+    """Any other body is left for the SDK to convert or refuse. `check` has seen to the texts."""
+    try:
+        return is_plain_json([without(body, "messages"), free_form(body["messages"])])
+    except WRONG_SHAPE:
+        return False
 
 
 def _path(request: APIRequest) -> str:

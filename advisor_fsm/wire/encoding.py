@@ -23,10 +23,9 @@ def decode(text: str | bytes) -> Any:
         return json.loads(text)
 
 
-def encode_exactly(data: Any) -> bytes | None:
-    """None unless it is plain JSON data. `msgspec` would turn bytes to text, and NaN to null."""
+def is_plain_json(data: Any) -> bool:
+    """Whether `encode` keeps it as it is. It would turn bytes into text, and NaN into null."""
     try:
-        encoded = msgspec.json.encode(data)
+        return bool(msgspec.json.decode(msgspec.json.encode(data)) == data)
     except (UnicodeError, TypeError):
-        return None
-    return encoded if msgspec.json.decode(encoded) == data else None
+        return False
