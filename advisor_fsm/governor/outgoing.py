@@ -150,10 +150,10 @@ class Outgoing:
             ([], None) if is_broken and edited is before else self.policy.examine(edited)
         )
         if problems or not cursor:
-            mended = repair.mend(self.dropping_blocks(edited), None, platform, bound=bound)
+            mended, scan = repair.mend(self.dropping_blocks(edited), None, platform, bound=bound)
             for change in mended.changes:
                 log.warning("Repaired %s", change)
-            edited, cursor = mended.request, Cursor().see(*mended.request["messages"])
+            edited, cursor = mended.request, scan.cursor() if scan else Cursor()
         if any(edited.get(name) != before.get(name) for name in ("messages", "tools")):
             self.note(drop_block=True)
         self._note_new_ending(before["messages"][-1], edited["messages"])

@@ -84,13 +84,16 @@ def try_repair(request: Any, error: Any, platform: str | None, api_version: str 
         return evolve(mended, request=mended.request["messages"])
     bound = isinstance(request, Mapping) and traits_of(request).binds
     bound = bound and not blocks.drops_invalid_thinking(request)
-    return mend(request, error, platform, bound=bound, api_version=api_version)
+    return mend(request, error, platform, bound=bound, api_version=api_version)[0]
 
 
 def mend(
     request: Any, error: Any, platform: str | None, *, bound: bool, api_version: str | None = None
-) -> Repair:
-    """`bound` says whether thinking that follows an edit has to be left out."""
+) -> tuple[Repair, Scan | None]:
+    """The repair, and the last pass over its messages.
+
+    `bound` says whether thinking that follows an edit has to be left out.
+    """
     try:
         return _mend(request, error, platform, bound, api_version)
     except RecursionError:
@@ -99,7 +102,7 @@ def mend(
 
 def _mend(
     request: Any, error: Any, platform: str | None, bound: bool, api_version: str | None
-) -> Repair:
+) -> tuple[Repair, Scan | None]:
     def errors(request: Any) -> tuple[list[Problem], Scan | None]:
         problems, scan = survey(under_version(request, api_version), platform)
         refuse_unmendable(problems := [each for each in problems if each.severity == "error"])
@@ -107,7 +110,8 @@ def _mend(
 
     (problems, scan), refusal = errors(request), Refusal.of(error)
     if not problems and error is None:
-        return Repair({k: list(v) if k == "messages" else v for k, v in request.items()}, [])
+        same = {k: list(v) if k == "messages" else v for k, v in request.items()}
+        return Repair(same, []), scan
     draft, changes = _draft_of(request, is_plain=bool(scan and scan.is_plain)), list[Change]()
     if not scan or scan.fallbacks or any(problem.rule == "parsed-output" for problem in problems):
         draft["messages"] = edits.as_the_server_kept_it(draft["messages"])
@@ -124,12 +128,12 @@ def _mend(
         draft = finish_request(before, draft, bound=bound)
         if not draft["messages"] and any(each["role"] != "user" for each in before["messages"]):
             draft["messages"] = [blocks.user_message(prompts.CONTINUE)]
-        (problems, _), before = errors(draft), draft
+        (problems, scan), before = errors(draft), draft
     if problems:
         raise RepairError(f"The request could not be mended. {problems[0]}")
     if (thinking := _count_thinking(first)) and (lost := thinking - _count_thinking(draft)):
         changes.append(Change("thinking", "messages", f"Left out {lost} thinking block(s)."))
-    return Repair(draft if changes else dict(request), list(dict.fromkeys(changes)), uncured)
+    return Repair(draft if changes else dict(request), list(dict.fromkeys(changes)), uncured), scan
 
 
 def _why_uncured(refusal: Refusal, problems: list[Problem]) -> str | None:
