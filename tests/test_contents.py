@@ -53,6 +53,7 @@ from advisor_fsm.sdk import run
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reply
 from advisor_fsm.testing.pictures import picture
 from advisor_fsm.wire import media
+from advisor_fsm.wire.frozen import freeze
 
 GO = user("Go.")
 
@@ -544,3 +545,8 @@ def test_rewind_takes_back_a_refused_compaction_and_no_more():
     chat.next_request()
     assert not chat.fail("compaction: Extra inputs are not permitted")
     assert (chat.rewind(), chat.state, len(chat.messages)) == ("Briefly.", State.IDLE, 2)
+
+
+def test_half_a_character_is_found_in_read_only_data_too():
+    sent = request(user("Go."), assistant(use(input={"a": "\ud83d"})), user(result()))
+    assert [problem.rule for problem in check(freeze(sent))] == ["lone-surrogate"]

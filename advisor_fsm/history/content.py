@@ -10,6 +10,7 @@ from typing import Any
 from .. import prompts
 from ..wire import blocks
 from ..wire.blocks import Block, Message, as_blocks, blocks_of, text_block, without
+from ..wire.encoding import encode
 from .edits import Messages, edit_blocks
 
 MAX_NAME = 200
@@ -159,11 +160,11 @@ def _as_object(value: Any) -> Block:
 def measure(data: Any) -> tuple[int, bool, bool]:
     """At the speed of a copy: about its size, if it may hold a surrogate, and if it is plain."""
     try:
-        encoded, is_plain = marshal.dumps(data, 2), True
+        encoded = marshal.dumps(data, 2)
     except ValueError:  # It takes no subclass, such as a conversation's read-only data.
-        encoded = json.dumps(data, ensure_ascii=False, default=str).encode(errors="surrogatepass")
-        is_plain = False
-    return len(encoded), b"\xed" in encoded and bool(_ENCODED_SURROGATE.search(encoded)), is_plain
+        encoded = encode(data, default=str)
+        return len(encoded), b"\\ud" in encoded, False
+    return len(encoded), b"\xed" in encoded and bool(_ENCODED_SURROGATE.search(encoded)), True
 
 
 def paths_to_surrogates(value: Any, path: str = "") -> Iterator[str]:

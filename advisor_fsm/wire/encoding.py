@@ -4,16 +4,18 @@ Such text has to get through, since a repair mends it and a transcript keeps it.
 """
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
 
-def encode(data: Any) -> bytes:
+def encode(data: Any, default: Callable[[Any], Any] | None = None) -> bytes:
+    """`default` is as for `json.dumps`. A surrogate comes out as an escape."""
     try:
         return msgspec.json.encode(data)
     except (UnicodeError, TypeError):
-        return json.dumps(data, separators=(",", ":")).encode()
+        return json.dumps(data, separators=(",", ":"), default=default).encode()
 
 
 def decode(text: str | bytes) -> Any:
