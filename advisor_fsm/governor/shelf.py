@@ -14,7 +14,7 @@ from .rounds import digest
 Key = bytes | int | str
 Groups = tuple[bytes, ...]
 
-ENTRY_BYTES = 4500
+ENTRY_BYTES = 4700
 """What an entry holds at most, apart from content and marks. Measured with `tracemalloc`."""
 
 

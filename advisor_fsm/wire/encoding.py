@@ -21,7 +21,7 @@ def encode(data: Any, default: Callable[[Any], Any] | None = None) -> bytes:
 def decode(text: str | bytes) -> Any:
     try:
         return msgspec.json.decode(text)
-    except ValueError:
+    except (ValueError, msgspec.DecodeError):
         return json.loads(text)
 
 
