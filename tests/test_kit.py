@@ -143,7 +143,7 @@ def machine_over(wrapper):
 
 def test_the_machine_passes_a_right_wrapper_and_fails_wrong_ones():
     machine_over(Tags)
-    with pytest.raises(AssertionError, match="Promise 1|fail gave False"):
+    with pytest.raises(AssertionError, match=r"Promise 1|fail gave False"):
         machine_over(DropsTools)
     with pytest.raises(AssertionError, match="Promise 3"):
         machine_over(lambda chat: Swallows.from_dict(chat.to_dict()))
