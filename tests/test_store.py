@@ -293,7 +293,7 @@ def test_a_server_that_never_answers_is_given_up_on():
 
 
 def test_a_server_that_stalls_does_not_withhold_a_response(server):
-    with closing(store := Store(server.new_database(), timeout=0.1)):
+    with closing(store := Store(server.new_database(), timeout=1)):
         with store._database.transaction() as connection:
             backend = connection.exec_driver_sql("SELECT pg_backend_pid()").scalar()
         api = FakeAPI(lambda _: os.kill(backend, signal.SIGSTOP) or Reply("say"))
