@@ -6,7 +6,18 @@ from pathlib import Path
 
 import pytest
 from attrs import evolve
-from helpers import BINDING, PLAIN, STRONG, assistant, declared, kinds, list_price, places, user
+from helpers import (
+    BINDING,
+    PLAIN,
+    STRONG,
+    assistant,
+    declared,
+    kinds,
+    list_price,
+    places,
+    tool,
+    user,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from test_properties import HOST_MOVES, setups
@@ -164,7 +175,7 @@ def test_a_wrong_argument_is_named(options, error, cause):
 
 
 def test_tools_may_be_a_tuple():
-    sent = {"model": PLAIN, "max_tokens": 9, "messages": [user("Go.")], "tools": ()}
+    sent = {"model": PLAIN, "max_tokens": 9, "messages": [user("Go.")], "tools": (tool("read"),)}
     assert declared(Governor(Advisor(STRONG)).start(sent).request)
 
 

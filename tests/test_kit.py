@@ -128,9 +128,9 @@ class Swallows(Conversation):
         super().queue_user("Something else.")
 
 
-def machine_over(wrapper):
+def machine_over(wrapper, chosen=lambda _: True):
     class Machine(ConversationMachine):
-        configurations = strategies.configurations()
+        configurations = strategies.configurations().filter(chosen)
 
         def wrap(self, chat):
             return wrapper(chat)
@@ -143,7 +143,8 @@ def machine_over(wrapper):
 
 def test_the_machine_passes_a_right_wrapper_and_fails_wrong_ones():
     machine_over(Tags)
-    with pytest.raises(AssertionError, match=r"Promise 1|fail gave False"):
-        machine_over(DropsTools)
+    with pytest.raises(AssertionError, match="Promise 1"):
+        # `keep_history` opts out of the rule that this wrapper breaks.
+        machine_over(DropsTools, lambda each: not each["budget"].keep_history)
     with pytest.raises(AssertionError, match="Promise 3"):
         machine_over(lambda chat: Swallows.from_dict(chat.to_dict()))
