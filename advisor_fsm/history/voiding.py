@@ -89,9 +89,11 @@ def finish(before: Messages, after: Messages, *, bound: bool, merged: bool = Fal
     `merged` tidies less, by judging neighbouring messages of one role together as the API does.
     """
     result = _tidy(citations.following(before, after), merged)
-    start = _first_difference(before, result) if bound else None
-    unbound = edits.leave_out_thinking(result, start) if start else result
-    return result if unbound == result else _tidy(unbound, merged)
+    if bound and (start := _first_difference(before, result)):
+        unbound = edits.leave_out_thinking(result, start)
+        if unbound != result:
+            return _tidy(unbound, merged)
+    return result
 
 
 def _first_difference(before: Messages, after: Messages) -> At | None:
