@@ -36,6 +36,9 @@ class StaleResponse(InvalidTransition):
 class ProtocolError(AdvisorError):
     """A response or stream event is malformed, repeated or out of order."""
 
+    _response: Any = None
+    """A response that lacks only its stop reason, so that `fail` can count what it shows."""
+
 
 class SnapshotError(AdvisorError, ValueError):
     """A snapshot is corrupt, or comes from a newer release."""
@@ -46,7 +49,7 @@ class RepairError(AdvisorError):
 
 
 class StepLimitError(AdvisorError):
-    """`run` stopped at one of its limits. The conversation can go on."""
+    """A turn is not over after the most requests or pauses that are allowed. It can go on."""
 
 
 class IncompleteTurn(AdvisorError):

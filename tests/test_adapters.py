@@ -36,7 +36,7 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.test import TestModel as OtherModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 
-from advisor_fsm import Advisor, Budget, BudgetError, ConfigError, Scope, Store
+from advisor_fsm import Advisor, Budget, BudgetError, ConfigError, Scope, StepLimitError, Store
 from advisor_fsm.integrations.langchain import AdvisorAgentMiddleware
 from advisor_fsm.integrations.pydantic_ai import AdvisorCapability
 from advisor_fsm.sdk import AdvisorMiddleware
@@ -290,8 +290,9 @@ def test_langchain_finishes_a_pause_before_it_reads_structured_output():
 def test_langchain_gives_up_on_endless_pauses():
     api = always("search:open")
     agent = create_agent(langchain_model(api), middleware=[AdvisorAgentMiddleware(ADVISOR)])
-    done = agent.invoke({"messages": ["Go."]})
-    assert (len(api.requests), len(done["messages"])) == (11, 12)
+    with pytest.raises(StepLimitError, match="paused 11 times"):
+        agent.invoke({"messages": ["Go."]})
+    assert len(api.requests) == 11
 
 
 def test_langchain_counts_lost_requests_behind_its_retries_and_fallbacks():

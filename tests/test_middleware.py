@@ -214,7 +214,7 @@ def test_each_of_the_sdks_retries_is_governed():
     client.with_options(max_retries=1).beta.messages.create(
         model=BINDING, max_tokens=9, messages=history
     )
-    assert kinds(api.requests[-1]) == ["text", "text", "text", "tool_removal"]
+    assert kinds(api.requests[-1]) == ["text", "text", "tool_removal"]
     assert (middleware.usage.unconfirmed_calls, middleware.usage.advisor_calls) == (1, 0)
 
 

@@ -65,6 +65,15 @@ def test_the_repair_of_a_pause_recurs_after_the_reply_has_gone_on(pause, model, 
     assert referee.refusal is None
 
 
+@pytest.mark.parametrize("host", ["faithful", "drops"])
+def test_code_that_lost_its_container_stays_out(host):
+    setup = Setup("claude-unknown", Advisor("claude-opus-5-6", 1), Budget(2), host=host)
+    referee = HostReferee(setup)
+    for reply in (Reply("program"), Reply("think", "search:open"), Reply("say")):
+        referee.play(("answer", reply))
+    assert kinds(referee.request)[:3] == ["text", "tool_use", "tool_result"]
+
+
 def test_a_cut_call_between_thinking_blocks_takes_them_with_it():
     setup = Setup("claude-sonnet-4-6", Advisor("claude-opus-5-6", 1), Budget(2), host="faithful")
     referee = HostReferee(setup)

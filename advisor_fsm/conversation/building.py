@@ -307,10 +307,7 @@ def _settle_history(facts: Facts, head: Head) -> None:
     facts.edit(lambda _: kept, "Left out references to tools that are gone.")
     limits, cursor = head.settings.limits, facts.history.cursor
     if cursor.may_exceed(limits):
-        messages = facts.history.messages
-        newest = blocks.all_blocks(facts.history.since_last_response())
-        spared = sum(each["type"] == "image" for each in attachments.attachments_in(newest))
-        fitted = attachments.fit(request | {"messages": messages}, limits, spared=spared)
+        fitted = attachments.fit(request | {"messages": facts.history.messages}, limits)
         facts.edit(lambda _: fitted, "Left out attachments, to keep the API's limits on them.")
 
 

@@ -118,7 +118,7 @@ def fail(facts: Facts, error: Any) -> bool:
     before = facts.history.messages
     request = {"container": facts.container} | flight.request | {"messages": before}
     verdict = diagnose(error, request, distrust=facts.distrust, began=flight.stream.has_begun)
-    response = _so_far(facts, flight)
+    response = _so_far(facts, flight, error)
     settlement = settle(flight, response, facts.request_size, lost=verdict.lost)
     cure, cured, ends_pause = verdict.cure, before, verdict.ends_pause
     if cure and not verdict.distrusts:
@@ -222,8 +222,8 @@ def _keep_what_was_shown(facts: Facts, content: Content) -> None:
     _keep(facts, content, _as_sent_back(facts, content, runs_tools=False))
 
 
-def _so_far(facts: Facts, flight: Flight) -> Response | None:
-    response = flight.stream.so_far(flight.model, whole=False)
+def _so_far(facts: Facts, flight: Flight, error: Any = None) -> Response | None:
+    response = flight.so_far(error)
     return None if not response or _is_repeat(facts, response) else response
 
 
@@ -283,7 +283,7 @@ def _as_sent_back(facts: Facts, content: Content, *, runs_tools: bool) -> _Kept 
         kinds.pop()
     thinking = sum(block["type"] in blocks.THINKING for block in blocks.all_blocks(alone.run))
     has_lost_thinking = thinking < sum(kind in blocks.THINKING for kind in kinds)
-    if has_lost_thinking or "fallback" in kinds or any("citations" in block for block in content):
+    if has_lost_thinking or "fallback" in kinds:
         return after(list(facts.history.last_run()))
     return alone
 

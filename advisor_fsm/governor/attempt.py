@@ -84,10 +84,10 @@ class Attempt:
     def receive(self, response: Any) -> None:
         """Take the whole `response`, as a dict or an SDK message. One that is malformed is lost."""
         try:
-            self._settle(read_response(response, self._exchange.model, streamed=True), lost=False)
-        except ProtocolError:
-            log.warning("A response could not be read, so its cost is not known.")
-            self.fail()
+            self._settle(read_response(response, self._exchange.model), lost=False)
+        except ProtocolError as error:
+            log.warning("A response is not whole, so its cost is estimated. %s", error)
+            self.fail(error)
 
     def feed(self, event: Any) -> None:
         """Take one `event`, as a dict or an SDK object. `message_stop` ends the attempt."""
@@ -135,7 +135,7 @@ class Attempt:
             # What this request added to the edits never took effect.
             out.edits = out.lineage.standing.edits
         is_cured = out.policy.repair and not out.is_thread and self._learn(verdict)
-        self._settle(stream.so_far(self._exchange.model, whole=False), lost=verdict.lost)
+        self._settle(self._exchange.so_far(error), lost=verdict.lost)
         if out.policy.repair and out.is_thread and verdict.is_history_fault:
             raise ReplayNeeded("the thread's history needs a repair")
         return is_cured

@@ -2,10 +2,11 @@
 
 from .. import prompts
 from ..errors import BudgetError, ConfigError
-from ..history import trimming
+from ..history import trimming, voiding
 from ..history.cursor import Cursor
 from ..machine import tables
 from ..machine.offer import Action, Offer, Terms
+from ..rules import steps
 from ..rules.catalog import Problem
 from ..spend import estimates
 from ..spend.account import Claim
@@ -69,6 +70,10 @@ def govern(out: Outgoing, problems: list[Problem]) -> None:
     policy.refuse_unless_repairing(problems)
     if policy.repair and (problems or out.edits.left_out or out.edits.cures):
         out.edit(out.edits.cured(out.request), is_broken=bool(problems))
+    is_text_pause = out.edits.has_paused and voiding.is_prefill(out.request["messages"])
+    may_be_refused = not (models.traits_of(out.request).prefill or blocks.token_of(out.request))
+    if policy.repair and is_text_pause and may_be_refused:
+        out.edit(steps.end_pause(out.request))
     out.advisor = advisor_in(out.request.get("tools"))
     if not out.advisor:
         out.note(offer=Offer(tables.OFF, Action.DROP))

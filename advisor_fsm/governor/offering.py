@@ -43,7 +43,6 @@ def hold_budget(out: Outgoing, tool: Block) -> None:
     is_new = out.edits.offer is None
     last = out.edits.offer or Offer(tables.ON, Action.OFFER, budget.max_uses(advisor))
     while (decided := _decide(out, terms, last, tool)).action is Action.END_TURN:
-        out.note(left_out=out.edits.left_out | set(out.cursor.open_calls))
         out.edit(steps.end_pause(out.request))
     if decided.state is tables.OFF and last.state is not tables.OFF:
         log.info("The budget allows no more consultations, so the advisor is switched off.")
@@ -85,7 +84,8 @@ def _decide(out: Outgoing, terms: Terms, last: Offer, tool: Block) -> Offer:
         if has_lapsed or (decided.action, decided.max_uses) != (last.action, last.max_uses):
             _allow_a_change(out)
         if decided.action is not Action.END_TURN:
-            _reserve(out, tool, calls_allowed(decided.max_uses, cursor), size)
+            is_offered = decided.action is Action.OFFER
+            _reserve(out, tool, calls_allowed(decided.max_uses, cursor) * is_offered, size)
     return decided
 
 
@@ -94,7 +94,7 @@ def reserve(out: Outgoing) -> None:
     if out.claim.reservation is None and not out.policy.counts_tokens:
         check_budget(out.policy.limits, None, traits_of(out.request), out.request)
         with _numbers(out) as size:
-            _reserve(out, out.advisor, calls_allowed(None, out.cursor), size)
+            _reserve(out, out.advisor, 0, size)
 
 
 @contextmanager

@@ -165,8 +165,9 @@ class Outgoing:
         answered = [marks.get(block.get("tool_use_id")) for block in blocks.blocks_of(last)]
         if last != old_last and (last == CONTINUE or "tool_use" in answered):
             self.note_appended(last)
-        if thinking := {mark for mark, kind in marks.items() if kind in blocks.THINKING}:
-            gone = thinking.difference(map(blocks.mark_of, blocks.all_blocks(messages)))
+        thinking = {mark for mark, kind in marks.items() if kind in blocks.THINKING}
+        if passing := thinking.union(self.cursor.open_calls):
+            gone = passing.difference(map(blocks.mark_of, blocks.all_blocks(messages)))
             self.note(left_out=self.edits.left_out | gone)
 
     def dropping_blocks(self, request: Request) -> Request:

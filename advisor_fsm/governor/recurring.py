@@ -7,7 +7,7 @@ from ..history import edits
 from ..history.edits import Messages
 from ..machine.offer import Offer
 from ..rules.catalog import Rule
-from ..wire.blocks import Message, Request, is_blank, mark_of
+from ..wire.blocks import Message, Request, is_blank
 from .rounds import Rounds
 
 
@@ -40,11 +40,11 @@ class Recurring(NamedTuple):
     """The depth before which all thinking is void."""
 
     def cured(self, request: Request) -> Request:
-        if gone := self.left_out:
-            messages = edits.leave_out_advisor(request["messages"], gone)
-            messages = edits.leave_out_client_calls(messages, gone)
-            messages = edits.map_blocks(messages, lambda b, _: None if mark_of(b) in gone else b)
-            request = {**request, "messages": messages}
+        if self.left_out:
+            request = {
+                **request,
+                "messages": edits.leave_out_ids(request["messages"], self.left_out),
+            }
         for rule in self.cures:
             request = rule.apply(request)
         return request

@@ -23,10 +23,12 @@ class Reply:
             out.note(has_paused=stop in PAUSES)
         reply = [*current.reply, {"role": "assistant", "content": content}]
         self._round, whole = Round(current.question, reply), [*out.begun, *response.content]
-        is_wordless = all(b["type"] != "tool_use" and not b.get("text") for b in content)
-        # Nothing would show that a host kept a reply which broke off before any words.
-        self._dropped = restoring.dropped_from(out.begun if is_wordless and not stop else whole)
-        self._shape = thinking.shape_of(whole)
+        has_words = any(block.get("text") for block in content)
+        is_wordless = not has_words and all(block["type"] != "tool_use" for block in content)
+        # The host may or may not keep a reply that broke off or was refused. Only words would show.
+        is_whole = stop not in (None, *DISCARDED)
+        self._dropped = restoring.dropped_from(whole if is_whole or has_words else out.begun)
+        self._shape = thinking.shape_of(whole) if is_whole else b""
         self._keys = marks_in(whole)
         if self._dropped:
             asked = None if out.is_thread else out.asked

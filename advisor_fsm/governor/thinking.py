@@ -33,7 +33,7 @@ def leave_out_void_thinking(out: Outgoing, restored: Rounds) -> None:
         reply = restored[record.depth - lineage.shift].content
         # On any model, what stands between a reply's thinking blocks must stay as it was.
         is_signed = binds or sum(block["type"] in THINKING for block in reply) > 1
-        is_reshaped = is_signed and record.shape not in (None, shape_of(reply))
+        is_reshaped = is_signed and record.shape and record.shape != shape_of(reply)
         if is_reshaped or (frame and out.edits.frame not in (None, frame)):
             void_all_thinking(out)
     out.note(frame=frame or out.edits.frame)

@@ -1,13 +1,14 @@
 """The images and documents in a history, the API's limits on them, and leaving some out."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from hashlib import blake2b
+from itertools import count
 from typing import Any, NamedTuple
 
 from .. import prompts
 from ..wire import media
-from ..wire.blocks import Block, Message, Params, Request, all_blocks, field, text_block
+from ..wire.blocks import Block, Message, Params, Request, all_blocks, blocks_of, field, text_block
 from ..wire.models import PLATFORM_LIMITS, executors_of
 from .edits import Messages, map_blocks
 
@@ -97,18 +98,25 @@ def note_for(block: Block, why: str) -> Block:
     return text_block(prompts.LEFT_OUT.format(kind=block["type"], why=why))
 
 
-def fit(request: Request, limits: Limits, *, spared: int = 0) -> list[Message]:
-    """The messages with a note in place of as few attachments as the limits allow, oldest first.
+def fit(request: Request, limits: Limits) -> list[Message]:
+    """Return the messages with a note in place of each attachment that has no room.
 
-    That many of the newest images are `spared`, even if that costs more of the older ones.
+    The oldest go first. A new image stays even if that costs several older ones.
     """
     messages = map_attachments(request["messages"], relabelled)
     found = list(attachments_in(all_blocks(messages)))
     images = [at for at, block in enumerate(found) if block["type"] == "image"]
     reasons = {at: why for at in images if (why := limits.why_never(found[at]))}
-    images = [at for at in images if at not in reasons]
-    crowded = _crowded_out([media.image_of(found[at]).side for at in images], limits, spared)
-    reasons |= {images[at]: "is one of too many images for one request" for at in crowded}
+    # The messages are gone through in order, so that an image which was left out once stays out.
+    kept: dict[int, int] = {}
+    places = count()
+    for message in messages:
+        added = [next(places) for _ in attachments_in(blocks_of(message))]
+        added = [at for at in added if found[at]["type"] == "image" and at not in reasons]
+        kept |= {at: media.image_of(found[at]).side for at in added}
+        for at in _crowded_out(kept, limits, set(added)) if added else ():
+            reasons[at] = "is one of too many images for one request"
+            del kept[at]
     sizes = [len(media.data_of(block) or "") for block in found]
     if sum(sizes) > limits.request_bytes // 4:
         excess = size_in_bytes({**request, "messages": messages}) - limits.request_bytes
@@ -120,16 +128,18 @@ def fit(request: Request, limits: Limits, *, spared: int = 0) -> list[Message]:
     return map_attachments(messages, lambda b: note_for(b, own) if (own := next(whys)) else b)
 
 
-def _crowded_out(sides: Sequence[int], limits: Limits, spared: int) -> list[int]:
-    """Either few enough images stay, or else only small ones do."""
-    every = range(len(sides))
-    large = [at for at in every if sides[at] > media.MAX_SIDE_AMONG_MANY]
-    small = [at for at in every if sides[at] <= media.MAX_SIDE_AMONG_MANY]
+def _crowded_out(sides: dict[int, int], limits: Limits, new: set[int]) -> list[int]:
+    """Choose the images to leave out, so that either few enough stay or only small ones do.
+
+    `sides` has the longer side of each image by its place, oldest first.
+    """
+    large = [at for at in sides if sides[at] > media.MAX_SIDE_AMONG_MANY]
+    small = [at for at in sides if sides[at] <= media.MAX_SIDE_AMONG_MANY]
     only_small = [*large, *small[: max(0, len(small) - limits.images)]]
+    if not large:
+        return only_small
     # Large ones go first here too, since each would be outlawed again by the next image.
-    older = sorted(
-        every[: len(sides) - spared], key=lambda at: sides[at] <= media.MAX_SIDE_AMONG_MANY
-    )
-    few_enough = [*older, *every[len(sides) - spared :]][: max(0, len(sides) - media.MANY_IMAGES)]
-    takes_a_spared = large and large[-1] >= len(sides) - spared and spared <= media.MANY_IMAGES
-    return few_enough if takes_a_spared or len(few_enough) < len(only_small) else only_small
+    by_worth = sorted([*large, *small], key=new.__contains__)
+    few_enough = by_worth[: max(0, len(sides) - media.MANY_IMAGES)]
+    takes_a_new_one = large[-1] in new and len(new) <= media.MANY_IMAGES
+    return few_enough if takes_a_new_one or len(few_enough) < len(only_small) else only_small

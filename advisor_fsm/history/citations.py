@@ -64,8 +64,10 @@ def following(before: Messages, after: Messages) -> list[Message]:
     def change(citation: Block) -> Block | None:
         for index, moves in moved.items():
             if type(number := field(citation, index)) is int:
-                return {**citation, index: moves[number]} if number in moves else None
-        return citation if new.has(citation) else None
+                if number in moves:
+                    return {**citation, index: moves[number]}
+                return None if old.has(citation) else citation
+        return None if old.has(citation) and not new.has(citation) else citation
 
     return map_citations(after, change)
 

@@ -123,10 +123,27 @@ def leave_out_open_calls(messages: Messages, *, keep_last: bool = False) -> list
             calls.clear()
     if not keep_last:
         unpaired.update(place for _, place in calls.values())
+    return _leave_out(messages, unpaired) if unpaired else list(messages)
+
+
+def leave_out_ids(messages: Messages, ids: Collection[str]) -> list[Message]:
+    """Leave out the blocks with these ids or signatures. Readable advice stays as text."""
+    # Thinking can go without disturbing the rest of its turn's.
+    messages = map_blocks(
+        messages,
+        lambda b, _: None if b["type"] in THINKING and blocks.mark_of(b) in ids else b,
+        THINKING,
+    )
+    places = {at for at, block in located(messages) if blocks.mark_of(block) in ids}
+    return text_before_calls(_leave_out(messages, places), prompts.ADVICE_LABEL)
+
+
+def _leave_out(messages: Messages, places: Container[At]) -> list[Message]:
+    """Leave out the blocks at these places. Readable advice stays as text."""
     gone: set[str] = set()
 
     def change(block: Block, at: At) -> Block | None:
-        if at in unpaired:
+        if at in places:
             if block["type"] in SERVER_CALLS:
                 gone.add(block["id"])
             return _advice_as_text(block)
@@ -135,7 +152,7 @@ def leave_out_open_calls(messages: Messages, *, keep_last: bool = False) -> list
         is_stranded = isinstance(caller, str) and caller in gone
         return blocks.without(block, "caller") if is_stranded else block
 
-    return edit_blocks(messages, change) if unpaired else list(messages)
+    return edit_blocks(messages, change)
 
 
 def leave_out_advisor(messages: Messages, ids: Collection[str] | None = None) -> list[Message]:
@@ -176,12 +193,8 @@ def leave_out_client_advisor(messages: Messages) -> list[Message]:
     return text_before_calls(edited, prompts.ADVICE_LABEL)
 
 
-def leave_out_client_calls(messages: Messages, ids: Collection[str] | None = None) -> list[Message]:
-    def change(block: Block, _: At) -> Block | None:
-        is_gone = block["type"] == "tool_use" and (ids is None or block["id"] in ids)
-        return None if is_gone else block
-
-    return edit_blocks(messages, change, ["tool_use"])
+def leave_out_client_calls(messages: Messages) -> list[Message]:
+    return edit_blocks(messages, lambda block, _: None if block["type"] == "tool_use" else block)
 
 
 def leave_out_empty_text(messages: Messages) -> list[Message]:

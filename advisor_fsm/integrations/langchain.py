@@ -15,15 +15,14 @@ from langchain_core.runnables import RunnableBinding, RunnableWithFallbacks, ens
 from langchain_core.runnables.configurable import DynamicRunnable
 from langgraph.types import Command
 
+from ..errors import StepLimitError
 from ..governor import Governor, Options
+from ..machine.failure import MAX_PAUSES
 from ..sdk.adapting import STATE, ModelCall, first_state
 from ..spend.budget import Budget
 from ..wire.advisor import Advisor
 from ..wire.blocks import ADVISOR_BETA
 from ..wire.responses import PAUSES
-
-_MOST_REQUESTS = 11
-"""For one step of the agent: the first, and ten pauses."""
 
 
 def _newer(_old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
@@ -99,6 +98,8 @@ class _Step:
 
     @contextmanager
     def next_request(self) -> Iterator[ModelRequest[Any]]:
+        if self._requests > MAX_PAUSES:
+            raise StepLimitError(f"The model has paused {self._requests} times in one step.")
         self._call, self._requests = ModelCall(self._governor, self._state), self._requests + 1
         messages: list[Any] = [*self._request.messages, *self._response.result]
         try:
@@ -106,7 +107,7 @@ class _Step:
                 model=self._governed(self._request.model), messages=messages
             )
         except StructuredOutputValidationError as error:
-            if not self._goes_on(error.ai_message):
+            if not _is_paused(error.ai_message):
                 raise
             self.take(ModelResponse([error.ai_message]))
 
@@ -144,11 +145,11 @@ class _Step:
             usage = asdict(self._call.attempts[-1].conversation_usage)
             self._update = {STATE: self._state, "advisor_usage": usage}
         self._response = ModelResponse(messages, response.structured_response)
-        self.is_due = reply is not None and self._goes_on(reply)
-
-    def _goes_on(self, reply: AIMessage) -> bool:
-        is_paused = reply.response_metadata.get("stop_reason") in PAUSES
-        return is_paused and self._requests < _MOST_REQUESTS
+        self.is_due = reply is not None and _is_paused(reply)
 
     def result(self) -> ExtendedModelResponse[Any]:
         return ExtendedModelResponse(self._response, Command(update=self._update))
+
+
+def _is_paused(reply: AIMessage) -> bool:
+    return reply.response_metadata.get("stop_reason") in PAUSES

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import attrs
 from attrs import Factory, define, evolve
 
+from ..errors import ProtocolError
 from ..history.calls import OpenCalls
 from ..history.cursor import Cursor
 from ..history.edits import Messages
@@ -55,12 +56,14 @@ class Exchange:
     def reservation(self, size: int) -> Estimate:
         if self.consults:
             return estimates.of_calls(self.request, self.advisor, 1, size)
-        advisor = None if self.cursor.advisor_removed else self.advisor
-        max_uses = field(advisor, "max_uses")
-        calls = calls_allowed(max_uses, self.cursor)
-        if advisor and not max_uses:
-            calls = calls or 1  # Nothing says how many it may make, so one is assumed.
+        is_offered = self.advisor and not self.cursor.advisor_removed
+        calls = calls_allowed(field(self.advisor, "max_uses"), self.cursor) if is_offered else 0
         return estimates.of_request(self.request, self.advisor, calls, size)
+
+    def so_far(self, error: object = None) -> Response | None:
+        """Return what arrived of a response that failed with this `error`, if anything did."""
+        shown = error._response if isinstance(error, ProtocolError) else None
+        return shown or self.stream.so_far(self.model, whole=False)
 
     def calls_after(self, event: Block) -> OpenCalls:
         """The calls that would be open after a stream event. Raises if it is out of order."""
@@ -84,8 +87,11 @@ class Exchange:
 
 
 def calls_allowed(max_uses: int | None, cursor: Cursor) -> int:
-    """The consultations that a request allows. With no `max_uses`, those that it carries."""
-    return max(max_uses - cursor.used, 0) if max_uses else len(cursor.open_calls.advisor_ids)
+    """Count the consultations that a request which offers the advisor may run.
+
+    With no `max_uses` nothing says how many, so it is those that it carries, or else one.
+    """
+    return max(max_uses - cursor.used, 0) if max_uses else len(cursor.open_calls.advisor_ids) or 1
 
 
 def request_size(request: Request, messages: Messages, known: int) -> int:

@@ -6,6 +6,8 @@ from ..rules.catalog import Rule
 from ..rules.refusal import Refusal, class_names
 from ..wire.blocks import Request, field
 
+MAX_STEPS, MAX_PAUSES = 50, 10
+"""The most requests that a driver sends by itself for one answer, and the most pauses in a row."""
 _TIMEOUTS = (408, 504, 524)
 _TRANSIENT: dict[Any, int | None] = {
     "rate_limit_error": 429,

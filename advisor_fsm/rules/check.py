@@ -189,6 +189,7 @@ def _check_betas(scan: Scan, params: Params, found: Findings) -> None:
         (blocks.TOOL_CHANGES_BETA, "tool_removal"): scan.has_tool_change
         and not (scan.inline_tools or blocks.INLINE_TOOLS_BETA in betas),
         (blocks.BINDING_BETA, "block_binding"): field(params, "thinking", "block_binding"),
+        (blocks.ON_DEMAND_BETA, "compaction"): scan.has_signed_summary or params.get("compaction"),
     }
     for (beta, feature), needed in needs.items():
         if needed and beta not in betas:

@@ -45,7 +45,7 @@ class Scan:
         self.first_thinking: At | None = None
         self.first_advisor_block: At | None = None
         self.last_advisor_call = -1
-        self.has_tool_change = False
+        self.has_tool_change = self.has_signed_summary = False
         self.last_role = _UNSEEN
         self.last_assistant_run = -1
         self.landmarks: set[int] = set()
@@ -307,7 +307,9 @@ class Scan:
             self.fallbacks[start] = at
         elif kind == "compaction" and block.get("content"):
             self.offered.clear()
-            if not block.get("signature"):
+            if block.get("signature"):
+                self.has_signed_summary = True
+            else:
                 self.threshold_compaction = at
             for change in blocks.tool_changes_in(block):
                 if definition := blocks.changed_tool(change)[1]:

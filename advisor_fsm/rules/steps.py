@@ -15,7 +15,6 @@ from ..wire.blocks import (
     blocks_of,
     field,
     is_advisor_tool,
-    mark_of,
     without,
 )
 from ..wire.models import lookup, platform_of
@@ -103,6 +102,7 @@ def drop_references(draft: Request) -> Request:
 def end_pause(draft: Request) -> Request:
     """Go on without the open calls, and from a user message."""
     messages = edits.leave_out_open_calls(draft["messages"])
+    messages = voiding.finish(messages, messages, bound=False, merged=True)
     if Cursor().see(*messages).role == "assistant":
         messages.append(blocks.user_message(prompts.CONTINUE))
     return {**draft, "messages": messages}
@@ -197,7 +197,9 @@ def replace_surrogates(draft: Request) -> Request:
 
 
 def leave_out_stranded_citations(draft: Request) -> Request:
-    return {**draft, "messages": citations.following(draft["messages"], draft["messages"])}
+    sources = citations.Sources(all_blocks(draft["messages"]))
+    messages = citations.map_citations(draft["messages"], lambda c: c if sources.has(c) else None)
+    return {**draft, "messages": messages}
 
 
 def leave_out_citations(draft: Request) -> Request:
@@ -207,7 +209,7 @@ def leave_out_citations(draft: Request) -> Request:
 def leave_out_searches(draft: Request) -> Request:
     results = [b for b in all_blocks(draft["messages"]) if b["type"] == "web_search_tool_result"]
     ids = {block["tool_use_id"] for block in results}
-    kept = edits.edit_blocks(draft["messages"], lambda b, _: None if mark_of(b) in ids else b)
+    kept = edits.leave_out_ids(draft["messages"], ids)
     return leave_out_stranded_citations(
         {**draft, "messages": edits.leave_out_open_calls(kept, keep_last=True)}
     )

@@ -11,6 +11,7 @@ from .. import prompts
 from ..conversation import Conversation
 from ..conversation.core import ToolCall
 from ..errors import AdvisorError, ConfigError, InvalidTransition, StepLimitError, Suspended
+from ..machine.failure import MAX_PAUSES, MAX_STEPS
 from ..machine.tables import State
 from ..wire.responses import DISCARDED
 from .retrying import EndedEarly, Sender
@@ -40,8 +41,8 @@ class Turn:
     stream: bool = False
     on_event: OnEvent | None = None
     approve: Approve | None = None
-    max_steps: int = 50
-    max_pauses: int = 10
+    max_steps: int = MAX_STEPS
+    max_pauses: int = MAX_PAUSES
     parallel: bool = False
 
     steps: int = 0

@@ -63,13 +63,13 @@ def read_response(response: Any, model: str, *, streamed: bool = False) -> Respo
     if not isinstance(data.get("content"), list | tuple):
         raise ProtocolError("The response's content is not a list of blocks.")
     stop_reason, response_id = data.get("stop_reason"), data.get("id")
-    if not isinstance(stop_reason, str) and not (streamed and stop_reason is None):
-        raise ProtocolError("The response has no stop_reason.")
+    if not isinstance(stop_reason, str | None):
+        raise ProtocolError("The response's stop_reason is not a string.")
     content = frozen_from_server(data["content"])
     for index, block in enumerate(content):
         check_block(block, index)
     usage, container = as_data(data.get("usage")), field(data, "container", "id")
-    return Response(
+    read = Response(
         response_id if isinstance(response_id, str) else None,
         content,
         stop_reason,
@@ -78,6 +78,11 @@ def read_response(response: Any, model: str, *, streamed: bool = False) -> Respo
         container if isinstance(container, str) else None,
         _billed_anyway(data, entries) if stop_reason == "refusal" or len(entries) > 1 else (),
     )
+    if stop_reason is None and not streamed:
+        error = ProtocolError("The response has no stop_reason.")
+        error._response = read
+        raise error
+    return read
 
 
 def _billed_anyway(data: Block, entries: list[Entry]) -> list[str]:
