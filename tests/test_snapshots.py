@@ -11,12 +11,21 @@ from pathlib import Path
 
 import attrs
 import pytest
-from helpers import assistant, conversation, holds, places, send, step, use, user
+from helpers import assistant, conversation, holds, places, request, send, step, use, user
 
-from advisor_fsm import AdvisorError, ConfigError, Conversation, SnapshotError, State
-from advisor_fsm.conversation import snapshot
+from advisor_fsm import (
+    AdvisorError,
+    ConfigError,
+    Conversation,
+    Governor,
+    SnapshotError,
+    State,
+    Store,
+    StoreError,
+)
+from advisor_fsm.integrations.store.tables import accounts
 from advisor_fsm.sdk import Scope
-from advisor_fsm.wire import formats
+from advisor_fsm.wire import storage
 
 FOLDER = Path(__file__).parent / "snapshots" / "format-1"
 RESUME = """
@@ -66,29 +75,81 @@ def test_a_stored_pickle_opens_whole(state):
     assert chats[str(state)].to_dict() == Conversation.from_dict(stored(state.lower())).to_dict()
 
 
-def test_a_new_field_in_a_live_class_changes_nothing_that_is_stored(monkeypatch):
-    before = Conversation.from_dict(stored("idle")).to_dict()
-    for name in ("Facts", "Ledger"):
-        grown = attrs.make_class(
-            name, {"novel": attrs.field(default=1)}, (getattr(snapshot, name),)
-        )
-        monkeypatch.setattr(snapshot, name, grown)
-    assert Conversation.from_dict(stored("idle")).to_dict() == before
+@storage.stored("count", words="text")
+@attrs.frozen
+class Grown:
+    """It was stored with `count` and `text`. One has been renamed since, and one is new."""
+
+    count: int
+    words: str = ""
+    novel: int = 1
 
 
-def test_a_migration_runs_on_older_data_only(monkeypatch):
-    def count_one_more(data):
-        return data | {"requests": data["requests"] + 1}
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_new_or_renamed_field_changes_nothing_that_is_stored(is_sparse):
+    form, data = storage.Format("thing", Grown, [], is_sparse), {"count": 2, "text": "A."}
+    assert form.write(Grown(2, "A.", novel=7)) == {"format": 1, **data}
+    with form.reading({"format": 1, **data}) as value:
+        assert value == Grown(2, "A.")
 
-    first = Conversation.from_dict(stored("idle")).to_dict()
-    monkeypatch.setitem(
-        formats.MIGRATIONS,
-        formats.Snapshot,
-        [*formats.MIGRATIONS[formats.Snapshot], count_one_more],
-    )
-    second = Conversation.from_dict(first).to_dict()
-    assert second == count_one_more(first) | {"format": first["format"] + 1}
-    assert Conversation.from_dict(second).to_dict() == second
+
+def test_a_migration_runs_on_older_data_only():
+    form = storage.Format("thing", Grown, [lambda data: data | {"count": data["count"] + 1}])
+    with form.reading({"format": 1, "count": 2, "text": ""}) as first:
+        saved = form.write(first)
+    with form.reading(saved) as second:
+        assert (saved["format"], first.count, second.count) == (2, 3, 3)
+
+
+def with_ledger_in_a_snapshot(change):
+    saved = Conversation.from_dict(stored("idle")).to_dict()
+    Conversation.from_dict(saved | {"ledger": saved["ledger"] | change})
+
+
+def with_ledger_in_a_scope(change):
+    saved = Scope().to_dict()
+    Scope.from_dict(saved | {"ledger": saved["ledger"] | change})
+
+
+def with_ledger_in_a_state(change):
+    state = Governor().start(asked := request(user("Go."))).state
+    Governor().start(asked, state=state | {"ledger": change})
+
+
+def with_ledger_in_a_store(change):
+    scope = Scope.from_dict(Scope("a").to_dict(), store=(store := Store("sqlite://")))
+    with store._database.transaction() as connection:
+        connection.execute(accounts.update().values(ledger=json.dumps(change)))
+    return scope.usage
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        with_ledger_in_a_snapshot,
+        with_ledger_in_a_scope,
+        with_ledger_in_a_state,
+        with_ledger_in_a_store,
+    ],
+)
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({"advisor_calls": wrong} for wrong in (-3, "2", 1.5, True, None)),
+        *({"budgeted_total": wrong} for wrong in ("-0.1", "NaN", "Infinity", 0.1, "lots")),
+        {
+            "advisors": {
+                "a": {"input": -1, "output": 0, "cache_read": 0, "cache_write": 0, "cost": "0"}
+            }
+        },
+        {"novel": 1},
+    ],
+    ids=str,
+)
+def test_a_corrupt_ledger_is_refused_wherever_it_is_stored(load, change):
+    load({})
+    with pytest.raises((SnapshotError, StoreError), match=f"corrupt.*{next(iter(change))}"):
+        load(change)
 
 
 def test_a_stored_spend_is_kept():

@@ -497,7 +497,7 @@ def test_a_newer_or_corrupt_store_is_refused(opened):
         with store._database.transaction() as connection:
             connection.execute(tables.accounts.update().values(ledger='{"advisor_calls": []}'))
             connection.execute(tables.versions.update().values(version=2))
-        with pytest.raises(BudgetError, match="corrupt ledger"):
+        with pytest.raises(BudgetError, match="ledger is corrupt"):
             by_hand(consulting())
     with pytest.raises(BudgetError, match=r"version 2\. Upgrade"):
         _ = Scope("a", store=opened()).usage

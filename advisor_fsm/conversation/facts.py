@@ -19,6 +19,7 @@ from ..spend.estimates import Estimate
 from ..spend.ledger import Ledger
 from ..wire.blocks import ADVISOR, Block, Message, advisor_in, user_message
 from ..wire.frozen import FrozenDict, copy_fields, freeze
+from ..wire.storage import stored
 from .head import Head
 from .settings import Settings
 
@@ -34,6 +35,7 @@ class Flight(Exchange):
     """Only a request that draws on shared accounts has one."""
 
 
+@stored("start summary")
 @frozen
 class Cut:
     """A trim or a summary that waits until no call is open."""

@@ -8,24 +8,18 @@ from attrs import evolve
 from ..history.content import without_surrogates
 from ..history.messages import Note
 from ..machine import tables
-from ..machine.events import Consultation
-from ..machine.tables import AdvisorState, State
 from ..rules import steps
 from ..rules.check import check_settings
 from ..spend.account import Account
-from ..spend.budget import Budget
-from ..spend.ledger import Ledger
-from ..wire import formats
 from ..wire.advisor import Advisor
 from ..wire.blocks import Block, Message, is_directive, without
 from ..wire.frozen import FrozenDict, freeze, given
-from ..wire.responses import Tokens
 from ..wire.shape import block_fault
-from ..wire.stream import OpenBlock, Stream
 from . import consulting
 from .adoption import CORRECTED, correct, history_faults
-from .facts import Cut, Facts, Flight
+from .facts import Facts, Flight
 from .head import Head
+from .schema import FORMAT, SavedSettings
 from .secrets import public_params, without_tokens
 from .settings import Settings, read_params, read_tools
 
@@ -33,6 +27,21 @@ _MENDED_LATER = {
     *("prefill-whitespace", "cache-limit", "cache-order", "unknown-reference", "too-large"),
     *("many-images", "large-among-many", "heavy-attachments", "platform"),
 }
+_PLAIN = (
+    "requests",
+    "used",
+    "held",
+    "results",
+    "stop_reason",
+    "container",
+    "force",
+    "compaction",
+    "bound",
+    "distrust",
+    "transcript",
+    "cut",
+    "consultations",
+)
 _EDGES = {f"{e.source} {e.move} {e.dest}": e for e in tables.CONVERSATION.edges.values()}
 
 
@@ -46,27 +55,29 @@ def save(facts: Facts) -> dict[str, Any]:
         same = index is not None and facts.transcript[index]["role"] == message["role"]
         return index if same and len(message) == 2 and "content" in message else message
 
-    return formats.write(
-        formats.Snapshot,
-        facts,
-        state=facts.state.value,
-        advisor_state=facts.advisor_state.value,
-        turn=_turn(facts),
-        turn_ledger=facts.account.turn,
-        failed=facts.has_just_failed,
-        settings=_save_settings(facts.settings),
-        head=head and formats.fields(formats.Head, head, settings=_save_settings(head.settings)),
-        flight=facts.flight and _save_flight(facts.flight),
-        messages=list(map(stored, messages)),
-        notes=[index for index, message in enumerate(messages) if isinstance(message, Note)],
-        path=[f"{edge.source} {edge.move} {edge.dest}" for edge in facts.path],
-    )
+    fields = {name: getattr(facts, name) for name in _PLAIN}
+    fields |= {
+        "state": facts.state,
+        "advisor_state": facts.advisor_state,
+        "turn": _turn(facts),
+        "ledger": facts.ledger,
+        "turn_ledger": facts.account.turn,
+        "failed": facts.has_just_failed,
+        "settings": _save_settings(facts.settings),
+        "head": head
+        and {"settings": _save_settings(head.settings), "tools": head.tools, "system": head.system},
+        "flight": facts.flight and _save_flight(facts.flight),
+        "messages": list(map(stored, messages)),
+        "notes": [index for index, message in enumerate(messages) if isinstance(message, Note)],
+        "path": [f"{edge.source} {edge.move} {edge.dest}" for edge in facts.path],
+    }
+    return FORMAT.write(fields)
 
 
 def _save_settings(settings: Settings) -> Block:
-    params = public_params(settings.params)
+    fields = {name: getattr(settings, name) for name in SavedSettings.__annotations__}
     advisor = settings.advisor and settings.advisor._definition()
-    return formats.fields(formats.Settings, settings, params=params, advisor=advisor)
+    return fields | {"params": public_params(settings.params), "advisor": advisor}
 
 
 def _turn(facts: Facts) -> str:
@@ -88,35 +99,23 @@ def _save_flight(flight: Flight) -> Block:
 
 
 def load(data: Mapping[str, Any]) -> Facts:
-    with formats.reading(formats.Snapshot, data) as stored:
-        plain = (
-            "requests used held results stop_reason container force compaction bound distrust "
-            "transcript"
-        )
+    with FORMAT.reading(data) as stored:
         facts = Facts(
             _load_settings(stored["settings"]),
             head=stored["head"] and _load_head(stored["head"]),
             path=[_EDGES[step] for step in stored["path"]],
             held_past_turn=stored["turn"] == "over" and bool(stored["held"]),
-            cut=stored["cut"] and Cut(**stored["cut"]),
-            account=Account(
-                Ledger.from_stored(stored["ledger"]), turn=Ledger.from_stored(stored["turn_ledger"])
-            ),
-            consultations=list(map(_load_consultation, stored["consultations"])),
-            **{name: stored[name] for name in plain.split()},
+            account=Account(stored["ledger"], turn=stored["turn_ledger"]),
+            **{name: stored[name] for name in _PLAIN},
         )
         _load_history(facts, stored["messages"], stored["notes"])
         facts.flight = stored["flight"] and _load_flight(stored["flight"], facts)
-        facts.state = State(stored["state"])
+        facts.state = stored["state"]
         _check_loose_ends(facts, stored["turn"])
         # A model that has been registered since can change what the budget affords.
         if facts.begin(facts.state).state == stored["state"]:
-            facts.advisor_state = AdvisorState(stored["advisor_state"])
+            facts.advisor_state = stored["advisor_state"]
         return facts
-
-
-def _load_consultation(stored: Block) -> Consultation:
-    return evolve(Consultation(**stored), tokens=stored["tokens"] and Tokens(**stored["tokens"]))
 
 
 def _load_settings(stored: Block) -> Settings:
@@ -126,8 +125,9 @@ def _load_settings(stored: Block) -> Settings:
     stored |= {name: tuple(stored[name]) for name in ("tools", "instructions")}
     advisor, client_side = stored["advisor"], stored.pop("is_client_side")
     advisor = None if advisor is None else Advisor.from_tool(advisor, client_side=client_side)
-    params, budget = read_params(stored["params"]), Budget(**stored["budget"])
-    return evolve(Settings(**stored), params=params, advisor=advisor, budget=budget).checked()
+    return Settings(
+        **stored | {"params": read_params(stored["params"]), "advisor": advisor}
+    ).checked()
 
 
 def _load_head(stored: Block) -> Head:
@@ -147,11 +147,10 @@ def _load_flight(stored: Block, facts: Facts) -> Flight:
         advisor = Advisor.from_tool(stored["advisor"], client_side=True)
         flight = consulting.flight_of(facts, stored["consults"], advisor._definition(), {})
     if stream := stored["stream"]:
-        still_open = {index: OpenBlock(**block) for index, block in stream["open"].items()}
-        content = stream["content"]
-        if any(map(block_fault, content)) or not set(still_open) <= set(range(len(content))):
+        content = stream.content
+        if any(map(block_fault, content)) or not set(stream.open) <= set(range(len(content))):
             raise ValueError("its stream is malformed")
-        flight.stream = Stream(**stream | {"open": still_open})
+        flight.stream = stream
         flight.calls = flight.calls.after(content)
     flight.resumes_pause, flight.forced = stored["resend_as"] == "paused", stored["forced"]
     return flight

@@ -10,6 +10,7 @@ from attrs import Factory, define, evolve, frozen
 from ..spend.account import Account
 from ..spend.ledger import Ledger
 from ..wire.blocks import Block
+from ..wire.storage import stored
 from .recurring import Recurring
 from .rounds import Round, TurnText, digest
 from .shelf import ENTRY_BYTES, Shelf
@@ -20,6 +21,7 @@ _AMBIGUOUS = 0
 """In place of a record's id, for a mark that came in two responses and so proves nothing."""
 
 
+@stored("account branch edits is_marked is_unknown context_tokens turn")
 @frozen
 class Standing:
     """Where a conversation stands: all that its next request inherits."""
@@ -50,6 +52,7 @@ class Standing:
         return self.is_unknown, ledger.budgeted_calls, ledger.budgeted_cost, total
 
 
+@stored("blocks others words")
 @frozen
 class Dropped:
     """The advisor's blocks in a reply, which the host may not send back."""
@@ -61,6 +64,10 @@ class Dropped:
     words: bytes
 
 
+@stored(
+    "id parent depth name past asked said standing shape dropped keys aliases recent "
+    "last_advised retry chain"
+)
 @frozen(eq=False)
 class Record:
     id: int
@@ -122,6 +129,7 @@ class Host(NamedTuple):
     """Whether any request has been left for a retry. Until then, none need look for one."""
 
 
+@stored("record_id waiting")
 class Twins(NamedTuple):
     """Records whose whole ancestry reads the same. The one that spent most stands for all."""
 

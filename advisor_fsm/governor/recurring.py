@@ -8,17 +8,23 @@ from ..history.edits import Messages
 from ..machine.offer import Offer
 from ..rules.catalog import Rule
 from ..wire.blocks import Message, Request, is_blank
+from ..wire.storage import Signed, stored
 from .rounds import Rounds
 
 
+@stored("depth offset message")
 class Insertion(NamedTuple):
     """A message of the library's, which stands after `offset` blocks of the reply at `depth`."""
 
-    depth: int
+    depth: Signed[int]
     offset: int
     message: Message
 
 
+@stored(
+    "offer max_uses inserted left_out cures restores has_paused distrust drop_block frame "
+    "thinking_from"
+)
 class Recurring(NamedTuple):
     offer: Offer | None = None
     """What the last request did about the advisor."""

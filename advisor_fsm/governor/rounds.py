@@ -15,6 +15,7 @@ from zlib import crc32
 
 from ..history.edits import Messages
 from ..wire.blocks import Block, Message, blocks_of, mark_of, reply_start
+from ..wire.storage import stored
 
 _sorted_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
@@ -78,6 +79,7 @@ def marks_in(content: Iterable[Block]) -> list[bytes]:
     return [digest(block["type"], mark) for block in content if (mark := mark_of(block))]
 
 
+@stored("prompt first last joined")
 class TurnText(NamedTuple):
     """Checksums of the text of a turn so far, for hosts that keep only what the user saw of it."""
 

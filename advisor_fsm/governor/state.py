@@ -6,23 +6,21 @@ one, so a state needs no rules of its own.
 """
 
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from attrs import evolve, frozen
 
-from ..errors import SnapshotError
 from ..rules.check import check
 from ..spend.account import Account
 from ..spend.ledger import Ledger
-from ..wire.blocks import without
 from ..wire.frozen import thaw
 from ..wire.shape import block_fault
+from ..wire.storage import Format, stored
 from .lineage import Lineage, name_key
 from .records import Record, Records, Standing
 from .rounds import digest
 
-_FORMAT, _PREFIX = 1, "state-"
+_PREFIX = "state-"
 
 
 def new_id(*seeds: object) -> str:
@@ -30,6 +28,7 @@ def new_id(*seeds: object) -> str:
     return _PREFIX + digest(*map(str, seeds)).hex()
 
 
+@stored("id ledger records")
 @frozen
 class State:
     id: str
@@ -38,25 +37,14 @@ class State:
     """Oldest first."""
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        from . import codec  # On first use, since importing cattrs takes 15 ms.
-
-        version = data.get("format") if isinstance(data, Mapping) else None
-        if type(version) is not int or version < 1:
-            raise SnapshotError("This is not a conversation's state: it has no format number.")
-        if version > _FORMAT:
-            raise SnapshotError(f"The state has format {version}. Upgrade advisor_fsm to read it.")
-        with suppress(codec.Unreadable):
-            state = codec.read(without(data, "format"), cls)
-            if state.id.startswith(_PREFIX) and all(map(_is_well_formed, state.records)):
-                return state
-        raise SnapshotError("The conversation's state is corrupt.")
+    def from_dict(cls, data: Mapping[str, Any]) -> "State":
+        with _FORMAT.reading(data) as state:
+            if not (state.id.startswith(_PREFIX) and all(map(_is_well_formed, state.records))):
+                raise ValueError("its id or a message in it is malformed")
+        return cast(State, state)
 
     def to_dict(self) -> dict[str, Any]:
-        from . import codec
-
-        data = codec.write(evolve(self, records=tuple(map(_apart, self.records))))
-        return {"format": _FORMAT, **thaw(data)}
+        return dict(thaw(_FORMAT.write(evolve(self, records=tuple(map(_apart, self.records))))))
 
     def after(self, lineage: Lineage, record: Record | None, retry: Standing | None) -> Self:
         """Once an attempt is over. `retry` is where it stands if the host keeps no trace of it."""
@@ -93,6 +81,9 @@ class State:
             last = known
 
 
+_FORMAT = Format("state", State, [], is_sparse=True)
+
+
 def _apart(record: Record) -> Record:
     """Without what only its shelf can make sense of."""
     standing = evolve(record.standing, branch=Ledger())
@@ -102,7 +93,7 @@ def _apart(record: Record) -> Record:
 
 
 def _is_well_formed(record: Record) -> bool:
-    """The codec takes the API's own JSON on trust."""
+    """Whether the blocks and messages in a record have the shapes that the API gives them."""
     blocks = [block for _, block in record.dropped.blocks] if record.dropped else []
     inserted = [each.message for each in record.standing.edits.inserted]
     problems = check(inserted) if inserted else []

@@ -4,6 +4,8 @@ The server keeps the history, the tools and some parameters as the thread's firs
 So a later one is sent with those, or else the host is asked to start a new thread.
 """
 
+from typing import Any
+
 from attrs import evolve, frozen
 
 from ..errors import ReplayNeeded
@@ -14,6 +16,7 @@ from ..spend.account import Claim
 from ..wire import blocks
 from ..wire.blocks import Block, Message, Request, field, user_message
 from ..wire.frozen import given
+from ..wire.storage import stored
 from .lineage import Lineage, Retry
 from .matching import Match
 from .outgoing import Outgoing, Policy
@@ -29,6 +32,7 @@ _NEEDS_THE_REST = (
 """The rules that cannot be judged without the earlier messages, or the tools."""
 
 
+@stored("record reply cursor advisor betas edited")
 @frozen
 class Thread:
     """A conversation that the server holds, as of one response."""
@@ -38,7 +42,7 @@ class Thread:
     cursor: Cursor
     advisor: Block | None
     betas: list[str]
-    edited: dict[str, tuple[object, object]]
+    edited: dict[str, tuple[Any, Any]]
     """For each parameter that the governor may edit, what the host asked for and what was sent."""
 
     @classmethod

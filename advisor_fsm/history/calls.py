@@ -55,3 +55,10 @@ class OpenCalls(dict[str, Call]):
 
     def copy(self) -> "OpenCalls":
         return OpenCalls(self)
+
+    def to_stored(self) -> dict[str, Call]:
+        return dict(self)
+
+    @staticmethod
+    def from_stored(calls: dict[str, Call]) -> "OpenCalls":
+        return OpenCalls().after(call for call, _ in calls.values())

@@ -8,10 +8,16 @@ from attrs import Factory, define
 from ..wire import blocks, media
 from ..wire.blocks import Block, Message, Request
 from ..wire.frozen import copy_fields
+from ..wire.storage import stored
 from .attachments import Limits, attachments_in
 from .calls import OpenCalls
 
 
+@stored(
+    "role open_calls owed used advice resumes run_ids offered inline_tools instructions "
+    "referenced has_advisor_blocks has_system has_compaction compaction_betas images "
+    "largest_side largest_image_bytes attachment_bytes revision"
+)
 @define
 class Cursor:
     """What the server would know after reading the messages so far."""

@@ -11,6 +11,7 @@ from ..spend.ledger import Usage
 from ..spend.prices import ZERO
 from ..wire.blocks import Block, field, is_advice, is_advisor_block, is_advisor_call, is_declined
 from ..wire.responses import Tokens
+from ..wire.storage import stored
 from .tables import Transition
 
 log = logging.getLogger("advisor_fsm")
@@ -32,6 +33,7 @@ _REACTIONS = {
 }
 
 
+@stored("id status advice encrypted error_code model tokens cost")
 @frozen
 class Consultation:
     """One consultation of the advisor, as of one moment.

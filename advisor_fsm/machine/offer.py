@@ -6,7 +6,7 @@ in this turn fits in what is left. A client-side advisor needs only one call to 
 library sees each call before it runs.
 """
 
-from enum import Enum, auto
+from enum import StrEnum
 from typing import Literal, NamedTuple
 
 from attrs import define
@@ -16,6 +16,7 @@ from ..spend.budget import Budget
 from ..wire.advisor import Advisor
 from ..wire.blocks import Block
 from ..wire.models import Model
+from ..wire.storage import stored
 from .tables import ADVISOR, OFF, AdvisorState, Outcome
 
 Stage = Literal["over", "open", "paused", "in flight"]
@@ -58,21 +59,22 @@ class Turn:
     """Whether the last request is known, and with it the tools that a pause must keep."""
 
 
-class Action(Enum):
-    OFFER = auto()
+class Action(StrEnum):
+    OFFER = "OFFER"
     """Declare it with `max_uses`: as before, lower, or again after it was off."""
-    REMOVE = auto()
+    REMOVE = "REMOVE"
     """Leave it in `tools`, and switch it off by a system message."""
-    UNDECLARE = auto()
+    UNDECLARE = "UNDECLARE"
     """Leave it out of `tools`, and keep its blocks."""
-    DROP = auto()
+    DROP = "DROP"
     """Leave it out of `tools`, and its blocks out of the history."""
-    KEEP = auto()
+    KEEP = "KEEP"
     """The turn is under way, and goes on exactly as it began."""
-    END_TURN = auto()
+    END_TURN = "END_TURN"
     """The turn is under way and cannot go on. Leave out its open calls, and decide again."""
 
 
+@stored("state action max_uses")
 class Offer(NamedTuple):
     state: AdvisorState
     action: Action

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from attrs import define, field, frozen
+from attrs import define, evolve, field, frozen
 
 from ..history import content, edits, pairing
 from ..wire.blocks import Request
@@ -37,6 +37,13 @@ class Rule:
 
     def apply(self, request: Request) -> Request:
         return self.mend(request, *self.subjects)
+
+    def to_stored(self) -> list[str]:
+        return [self.name, *self.subjects]
+
+    @staticmethod
+    def from_stored(words: list[str]) -> "Rule":
+        return evolve(RULES[words[0]], subjects=tuple(map(str, words[1:])))
 
 
 @frozen

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypedDict, TypeVar
 from uuid import uuid4
 
 from ..errors import ConfigError, SnapshotError
@@ -11,9 +11,29 @@ from ..spend import around
 from ..spend.account import LOCK, Account, Keeper, check_store, claim_on, scope_key
 from ..spend.budget import Budget
 from ..spend.ledger import Ledger, Usage
-from ..wire import formats
+from ..spend.migrations import budget_with_a_total, ledger_with_totals
+from ..wire.blocks import Block, without
+from ..wire.storage import Format
 
 Client = TypeVar("Client")
+
+
+class _Saved(TypedDict):
+    name: str | None
+    budget: Budget | None
+    ledger: Ledger | None
+    """None if a store holds it."""
+
+
+def _to_format_2(data: Block) -> Block:
+    return {"name": None, "budget": None, **without(data, "advice_ids")}
+
+
+def _to_format_3(data: Block) -> Block:
+    return budget_with_a_total(data) | {"ledger": ledger_with_totals(data["ledger"])}
+
+
+_FORMAT = Format("saved scope", _Saved, [_to_format_2, _to_format_3])
 
 
 class Scope:
@@ -86,7 +106,7 @@ class Scope:
         """
         with LOCK:
             ledger = None if self._account.store else self._account.at_worst().ledger
-        return formats.write(formats.Scope, self, ledger=ledger)
+        return _FORMAT.write(_Saved(name=self.name, budget=self.budget, ledger=ledger))
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any], *, store: Keeper | None = None) -> Self:
@@ -102,12 +122,11 @@ class Scope:
         Raises:
             SnapshotError: The data is corrupt or newer, or needs its store.
         """
-        with formats.reading(formats.Scope, data) as stored:
-            budget = stored["budget"] and Budget(**stored["budget"])
-            ledger = stored["ledger"] and Ledger.from_stored(stored["ledger"])
+        with _FORMAT.reading(data) as saved:
+            name, budget, ledger = saved["name"], saved["budget"], saved["ledger"]
         if not (ledger or store):
             raise SnapshotError("This scope's spend is in a store. Pass that as store=.")
-        scope = cls(stored["name"], budget=budget, store=store)
+        scope = cls(name, budget=budget, store=store)
         if ledger:
             scope._account.ledger = ledger
             with claim_on([scope._account]).current():

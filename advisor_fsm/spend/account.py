@@ -66,6 +66,13 @@ class Account:
         if self.turn:
             self.turn.add(spent)
 
+    def to_stored(self) -> None:
+        """Store nothing of it inside a record. Whoever reads the record supplies the account."""
+
+    @staticmethod
+    def from_stored(_: None) -> "Account":
+        return Account()
+
     def copy(self) -> "Account":
         return evolve(self, ledger=self.ledger.copy(), turn=self.turn and self.turn.copy())
 

@@ -10,6 +10,7 @@ from ..wire.advisor import Advisor
 from ..wire.blocks import Params
 from ..wire.models import Model, dollars, executors_of
 from ..wire.responses import Tokens
+from ..wire.storage import stored
 from .ledger import Ledger
 from .prices import ZERO, price
 
@@ -17,6 +18,7 @@ _USES_UNDER_MAX_COST = 3
 """With no `max_uses`, one request could pass a limit in dollars by any amount."""
 
 
+@stored("max_calls max_cost keep_history max_total_cost")
 @frozen
 class Budget:
     """Limits on spend. Once either of the first two is reached, the executor goes on alone.

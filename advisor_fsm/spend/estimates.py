@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ..wire.blocks import Block, Request, field
 from ..wire.models import executors_of, lookup
 from ..wire.responses import Tokens
+from ..wire.storage import Signed, stored
 from .ledger import Ledger
 from .prices import ZERO, billed
 
@@ -21,15 +22,19 @@ _SERVER_USES, _SERVER_RESULT = 5, 10_000
 _LARGEST_WINDOW = 1_000_000
 
 
+@stored("calls advisor_cost total_cost likely_cost")
 class Estimate(NamedTuple):
-    """Spend that no response has confirmed. A request in flight reserves one."""
+    """Spend that no response has confirmed. A request in flight reserves one.
+
+    An account's reservations are added and taken off again, so rounding can leave less than zero.
+    """
 
     calls: int = 0
-    advisor_cost: Decimal = ZERO
+    advisor_cost: Signed[Decimal] = ZERO
     """The most that those calls can cost."""
-    total_cost: Decimal = ZERO
+    total_cost: Signed[Decimal] = ZERO
     """The most that they and the executor can."""
-    likely_cost: Decimal = ZERO
+    likely_cost: Signed[Decimal] = ZERO
 
     def plus(self, other: "Estimate", times: int = 1) -> "Estimate":
         pairs: Iterable[tuple[Any, Any]] = zip(self, other, strict=True)

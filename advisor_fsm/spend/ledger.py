@@ -5,8 +5,9 @@ from decimal import Decimal
 
 from attrs import Factory, define, evolve, frozen
 
-from ..wire.blocks import ADVISOR_RESULT, Block, field, is_advice
+from ..wire.blocks import ADVISOR_RESULT, field, is_advice
 from ..wire.responses import Response, Tokens
+from ..wire.storage import stored
 from .prices import WEB_SEARCH, ZERO, billed
 
 Cost = Decimal | None
@@ -46,6 +47,7 @@ class Usage:
     """The executor's reported work at the advisor's prices, with no consultations."""
 
 
+@stored("input output cache_read cache_write cost")
 @define
 class _Row:
     """One model's totals, in one role."""
@@ -64,6 +66,10 @@ class _Row:
         self.cost = _sum(self.cost, cost)
 
 
+@stored(
+    "executors advisors advisor_calls unconfirmed_calls unpriced_calls assumed_cost "
+    "budgeted_total unreported_cost advisor_only_cost context_tokens"
+)
 @define
 class Ledger:
     """Running totals, whose size does not depend on the number of responses."""
@@ -81,12 +87,6 @@ class Ledger:
     """What the tokens that were never reported have probably cost."""
     advisor_only_cost: Cost = ZERO
     context_tokens: int = 0
-
-    @classmethod
-    def from_stored(cls, stored: Block) -> "Ledger":
-        for role in ("executors", "advisors"):
-            stored[role] = {model: _Row(**row) for model, row in stored[role].items()}
-        return cls(**stored)
 
     def record(self, response: Response, advisor: str | None = None) -> None:
         """Add what one response reports. `advisor` is the model to compare the cost with."""

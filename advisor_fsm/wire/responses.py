@@ -10,6 +10,7 @@ from ..errors import ProtocolError
 from .blocks import Block, field
 from .frozen import as_data, freeze_or
 from .shape import block_fault
+from .storage import stored
 
 frozen_from_server = partial(freeze_or, ProtocolError, "The response")
 DISCARDED = ("refusal", "schema_enforcement_failed")
@@ -19,6 +20,7 @@ _BILLED_CATEGORIES = ("bio", "frontier_llm", "reasoning_extraction")
 PAUSES = ("pause_turn", "compaction")
 
 
+@stored("input output cache_read cache_write cache_write_1h")
 class Tokens(NamedTuple):
     """Counts of tokens. `input` is without those of `cache_read` and `cache_write`."""
 

@@ -9,6 +9,7 @@ from ..errors import ProtocolError
 from .blocks import ADVISOR_RESULT, SERVER_CALLS, Block, field, is_server_result, without
 from .frozen import MAX_DEPTH, as_data, copy_fields, given
 from .responses import CUT_OFF, DISCARDED, Response, check_block, frozen_from_server, read_response
+from .storage import Index, stored
 
 _CALLS = SERVER_CALLS | {"tool_use"}
 _GROWS = {"text": "text", "thinking": "thinking", "connector_text": "connector_text"}
@@ -25,6 +26,7 @@ EVENTS = frozenset(
 )
 
 
+@stored("delta_type delta_field pieces citations")
 @define
 class OpenBlock:
     delta_type: str | None
@@ -33,13 +35,14 @@ class OpenBlock:
     citations: list[Any] = Factory(list)
 
 
+@stored("message content open unparsed")
 @define
 class Stream:
     """A refused event leaves the stream as it was."""
 
     message: Block | None = None
     content: list[Block] = Factory(list)
-    open: dict[int, OpenBlock] = Factory(dict)
+    open: dict[Index, OpenBlock] = Factory(dict)
     unparsed: list[int] = Factory(list)
     """The calls whose input was cut in the middle of its JSON."""
 

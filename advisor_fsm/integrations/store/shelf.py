@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 from attrs import evolve
 from sqlalchemy import bindparam, select
 
-from ...governor import codec
+from ...errors import SnapshotError
 from ...governor.records import Record, Standing, Twins
 from ...governor.shelf import Groups, Key
 from ...governor.threads import Thread
 from ...spend.account import Account, Keeper
+from ...wire import storage
 from .tables import accounts, entries, members
 from .transaction import Transaction, filled, upsert
 
-_KINDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (Record, Standing, Thread, Twins, int, bool)
-}
+_KINDS: dict[str, Any] = {"Record": Record, "Standing": Standing, "Thread": Thread, "Twins": Twins}
+"""By the name in a row's `kind`, which must stay the same if a class is renamed."""
+_KINDS |= {"int": int, "bool": bool}
+_NAMES = {kind: name for name, kind in _KINDS.items()}
 _HOLD_AN_ACCOUNT = (Record, Standing, Thread)
 _MOST_KEYS, _LARGEST_GROUP = 5_000, 200
 _ROWS = select(entries, accounts.c.ledger, accounts.c.reserved).select_from(
@@ -101,13 +103,15 @@ class StoredShelf:
     use = get
 
     def _value_of(self, row: Any) -> Any:
+        if row.kind not in _KINDS:
+            raise SnapshotError(f"A row has the unknown kind {row.kind!r}.")
         if (kind := _KINDS[row.kind]) not in _HOLD_AN_ACCOUNT:
-            return codec.loads(row.value, kind)
+            return storage.loads(row.value, kind)
         if row.account not in self._accounts:
             self._accounts[row.account] = filled(
                 Account(key=row.account, store=self._store), row.ledger, row.reserved
             )
-        return _with_account(codec.loads(row.value, kind), self._accounts[row.account])
+        return _with_account(storage.loads(row.value, kind), self._accounts[row.account])
 
     def group(self, name: bytes) -> dict[Key, Any]:
         keys = self._read(_BY_GROUP, name=name.hex())
@@ -134,7 +138,7 @@ class StoredShelf:
             if value is None:
                 gone.append({"own_key": key})
                 continue
-            kind, text = type(value).__name__, codec.dumps(value)
+            kind, text = _NAMES[type(value)], storage.dumps(value)
             kept.append({"key": key, "account": account, "kind": kind, "value": text})
             grouped += [{"entry": key, "name": name.hex(), "added": time_ns()} for name in groups]
         write, insert = self._transaction.write, self._transaction.database.insert

@@ -8,10 +8,11 @@ from typing import Any, Self
 
 from sqlalchemy import Connection, Table, bindparam, select
 
-from ...governor import codec
+from ...errors import SnapshotError
 from ...spend.account import Account
 from ...spend.estimates import Estimate
 from ...spend.ledger import Ledger
+from ...wire import storage
 from .database import Database
 from .tables import accounts
 
@@ -60,7 +61,7 @@ class Transaction:
                 self.write(_WRITE, rows)
                 for work in self.at_commit:
                     work()
-        except codec.Unreadable as error:
+        except SnapshotError as error:
             raise self.database.failure(error) from None
         finally:
             self._connection, self._locked, self.at_commit = None, {}, []
@@ -110,10 +111,10 @@ class Transaction:
 
 
 def filled(account: Account, ledger: str, reserved: str) -> Account:
-    account.ledger = codec.loads(ledger, Ledger)
-    account.reserved = codec.loads(reserved, Estimate)
+    account.ledger = storage.loads(ledger, Ledger)
+    account.reserved = storage.loads(reserved, Estimate)
     return account
 
 
 def _columns(account: Account) -> dict[str, str]:
-    return {"ledger": codec.dumps(account.ledger), "reserved": codec.dumps(account.reserved)}
+    return {"ledger": storage.dumps(account.ledger), "reserved": storage.dumps(account.reserved)}
