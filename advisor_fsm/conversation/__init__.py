@@ -4,12 +4,14 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from attrs import evolve
+
 from ..errors import ConfigError, InvalidInput, InvalidTransition
 from ..history import trimming
 from ..machine.events import Listener
 from ..machine.tables import Outcome, State
 from ..spend.account import LOCK, Claim
-from ..spend.budget import Budget, check_budget, tightest
+from ..spend.budget import Budget, check_budget
 from ..wire import stream
 from ..wire.advisor import Advisor
 from ..wire.blocks import MAX_MESSAGES, Message, Request, without
@@ -548,18 +550,19 @@ class Conversation(Core):
             overrides |= {"container": None} if drops_container else {}
         if "mcp_servers" in facts.settings.params:
             secrets.require_urls(facts.settings, ConfigError)
-        if not (claim or facts.is_shared):
-            facts.account.refuse_if_spent(facts.settings.budget)
+        if not (claim or facts.accounts.is_shared):
+            facts.accounts.refuse_if_spent()
             return building.send(facts, overrides)
         claim, settings = claim or Claim(), facts.settings
-        scopes = tuple(claim.accounts)
-        limits = tightest(facts.limits(settings), *(scope.budget for scope in scopes))
-        check_budget(limits, settings.advisor, settings.executor, {**settings.params, **overrides})
+        accounts = evolve(facts.accounts, scopes=tuple(claim.accounts), is_shared=True)
+        check_budget(
+            accounts.limits, settings.advisor, settings.executor, {**settings.params, **overrides}
+        )
         with LOCK:
-            facts.refuse_if_spent(scopes)
-            facts.scopes, facts.is_shared = scopes, True
+            accounts.refuse_if_spent()
+            facts.accounts = accounts
             request = building.send(facts, overrides)
-            facts.reserve(claim)
+            accounts.reserve(claim, facts.reservation(claim))
         return request
 
     def _check_token(self, token: int | None) -> None:

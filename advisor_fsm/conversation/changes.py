@@ -9,7 +9,7 @@ from ..errors import ConfigError, InvalidTransition
 from ..history import trimming
 from ..machine import tables
 from ..machine.tables import Outcome
-from ..spend.account import Claim
+from ..spend.account import Accounts, Claim
 from ..spend.budget import Budget, needs_fixed_uses
 from ..wire.advisor import Advisor
 from . import turns
@@ -24,7 +24,7 @@ def change(facts: Facts, *, warn: bool = False, **fields: Any) -> None:
     if facts.state in tables.USERS_MOVE:
         outcome = Outcome.BUDGET_SPENT if facts.is_spent(settings=settings) else Outcome.TURN_OVER
     facts.move("change", outcome)
-    facts.settings, facts.account.budget = settings, settings.budget
+    facts.settings, facts.accounts.own.budget = settings, settings.budget
     facts.move_advisor()
 
 
@@ -101,18 +101,17 @@ def inherited(facts: Facts, advisor: Advisor | bool | None) -> dict[str, Any]:
         **{name: facts.settings.params.get(name) for name in ("max_tokens", *ROUTING)},
         "platform": facts.settings.platform,
         "advisor": (facts.terms.advisor if advisor is True else advisor) or None,
-        "budget": facts.limits(facts.settings),
+        "budget": facts.accounts.without_scopes(facts.settings.budget).limits,
     }
 
 
 def share_budget(parent: Facts, child: Facts, own: Budget | None) -> None:
     """Make a new conversation a subagent, which has no limits but `own` and its parents'."""
     own = own or Budget(keep_history=parent.settings.budget.keep_history)
-    child.settings, child.parents = (
-        evolve(child.settings, budget=own),
-        (parent.account, *parent.parents),
-    )
-    child.is_shared = parent.is_shared = True
+    child.settings = evolve(child.settings, budget=own)
+    child.accounts = Accounts(child.accounts.own, (parent.accounts.own, *parent.accounts.parents))
+    parent.accounts.is_shared = True
     child.begin(tables.IDLE)
-    if parent.flight and not parent.flight.claim:
-        parent.reserve(Claim())
+    if parent.flight and not parent.claim:
+        claim = Claim()
+        claim.reserve(parent.reservation(claim))

@@ -102,7 +102,7 @@ class Core:
 
     def _current(self) -> Facts:
         """The facts, once both machines have followed what others spent of a shared budget."""
-        if (facts := self._facts).is_shared:
+        if (facts := self._facts).accounts.is_shared:
             with self._lock:
                 is_shown_spent = facts.state is tables.BUDGET_EXHAUSTED
                 if facts.state in tables.USERS_MOVE and facts.is_spent() != is_shown_spent:
@@ -190,13 +190,13 @@ class Core:
     def usage(self) -> Usage:
         """The tokens, consultations and cost so far, with those of its subagents."""
         with LOCK:
-            return self._facts.ledger.summary()
+            return evolve(self._facts.ledger.summary(), context_tokens=self._facts.context_tokens)
 
     @property
     def turn_usage(self) -> Usage:
         """The part of `usage` since the user last had the move. Each turn's add up to `usage`."""
         with LOCK:
-            return (self._facts.account.turn or Ledger()).summary()
+            return (self._facts.accounts.own.turn or Ledger()).summary()
 
     @property
     def consultations(self) -> list[Consultation]:
@@ -216,7 +216,12 @@ class Core:
     @property
     def budget(self) -> Budget:
         """The limits on spend. A subagent's are what its parents leave it."""
-        return self._facts.budget_apart() if self._facts.parents else self._facts.settings.budget
+        facts = self._facts
+        return (
+            facts.accounts.apart(facts.claim).limits
+            if facts.accounts.parents
+            else facts.settings.budget
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Save the conversation, in any state.
@@ -229,7 +234,7 @@ class Core:
     def _saved(self) -> dict[str, Any]:
         with self._lock:
             facts = self._current()
-            return snapshot.save(facts.apart() if facts.is_shared else facts)
+            return snapshot.save(facts.apart() if facts.accounts.is_shared else facts)
 
     @classmethod
     def from_dict(
@@ -277,7 +282,9 @@ class Core:
     def __copy__(self, _memo: object = None) -> Self:
         """An independent conversation in the same state, with the same listener."""
         with self._lock:
-            facts = self._current().apart() if self._facts.is_shared else self._facts.copy()
+            facts = (
+                self._current().apart() if self._facts.accounts.is_shared else self._facts.copy()
+            )
             return type(self).__new__(type(self))._start(facts, self.listener, self._runnables)
 
     __deepcopy__ = __copy__

@@ -13,8 +13,7 @@ from ..machine.events import OPEN_CALLS, Consultation
 from ..machine.exchange import Exchange, request_size
 from ..machine.offer import Offer, Stage, Terms, Turn
 from ..machine.tables import AdvisorState, Outcome, State, Transition
-from ..spend.account import LOCK, Account, Claim, least
-from ..spend.budget import Budget, share_of, tightest
+from ..spend.account import LOCK, Account, Accounts, Claim
 from ..spend.estimates import Estimate
 from ..spend.ledger import Ledger
 from ..wire.blocks import ADVISOR, Block, Message, advisor_in, user_message
@@ -22,8 +21,6 @@ from ..wire.frozen import FrozenDict, copy_fields, freeze
 from ..wire.storage import stored
 from .head import Head
 from .settings import Settings
-
-_NO_LIMIT = Budget()
 
 
 @define(eq=False)
@@ -92,13 +89,9 @@ class Facts:
     responses: dict[str, Sequence[Block]] = Factory(dict)
 
     # The record.
-    account: Account = Factory(lambda: Account(turn=Ledger()))
-    parents: tuple[Account, ...] = ()
-    """For a subagent, the accounts that it draws on besides its own."""
-    scopes: tuple[Account, ...] = ()
-    """Those around the last request. They can switch the advisor off, but only while they last."""
-    is_shared: bool = False
-    """Whether it has had a parent, a subagent or a scope, so that others use its accounts."""
+    accounts: Accounts = Factory(lambda: Accounts(Account(turn=Ledger()), is_shared=False))
+    """Its scopes are those around the last request."""
+    context_tokens: int = 0
     consultations: list[Consultation] = Factory(list)
     transcript: list[Message] = Factory(list)
     path: list[Transition] = Factory(list)
@@ -110,7 +103,7 @@ class Facts:
         """Take up a first state. At the user's move, the budget says which one it is."""
         if state in tables.USERS_MOVE:
             state = tables.BUDGET_EXHAUSTED if self.is_spent() else tables.IDLE
-        self.state, self.account.budget = state, self.settings.budget
+        self.state, self.accounts.own.budget = state, self.settings.budget
         self.advisor_state = self.decide().state
         return self
 
@@ -119,7 +112,7 @@ class Facts:
         dest = tables.CONVERSATION.next(self.state, outcome)
         edge = tables.CONVERSATION.edges[move, self.state, dest]
         if self.state in tables.USERS_MOVE and dest not in tables.USERS_MOVE:
-            self.account.turn = Ledger()
+            self.accounts.own.turn = Ledger()
         self.state = dest
         self.path.append(edge)
         self.edges.append(edge)
@@ -144,19 +137,17 @@ class Facts:
     @property
     def grounds(self) -> object:
         """What can change `decide`'s answer while a plan stands. None if others can change that."""
-        left = self.settings.budget.left(self.account.ledger)
-        return None if self.is_shared else (self.advisor_state, self.history.cursor.used, left)
+        left = self.accounts.left()
+        return (
+            None
+            if self.accounts.is_shared
+            else (self.advisor_state, self.history.cursor.used, left)
+        )
 
     def _decide(self, state: AdvisorState, stage: Stage, *, reserved: bool) -> Offer:
         declared = self.head.advisor if self.head else None
         turn = Turn(stage, self.history.cursor, declared, self.bound, knows_tools=True)
-        left = self._left(self.settings.budget, reserved=reserved)
-        if self.scopes:
-            with LOCK:
-                left = least(
-                    [left, *(each.left(_NO_LIMIT, reserved=reserved) for each in self.scopes)]
-                )
-        return offer.decide(state, self.terms, turn, left)
+        return offer.decide(state, self.terms, turn, self.accounts.left(reserved=reserved))
 
     @property
     def can_consult(self) -> bool:
@@ -166,9 +157,9 @@ class Facts:
     def is_spent(self, *more: Ledger, settings: Settings | None = None) -> bool:
         """Whether a new turn could not afford the advisor, after `more` and under `settings`."""
         settings = settings or self.settings
-        terms = Terms(settings.advisor, self.limits(settings), settings.executor, self.distrust)
-        left = self._left(settings.budget, *more, reserved=False)
-        return settings.advisor is not None and not offer.is_affordable(terms, left)
+        accounts = self.accounts.without_scopes(settings.budget)
+        terms = Terms(settings.advisor, accounts.limits, settings.executor, self.distrust)
+        return settings.advisor is not None and not offer.is_affordable(terms, accounts.left(*more))
 
     def ending(self, *more: Ledger, held: list[Message] | None = None) -> Outcome:
         """The outcome of a move that ends the turn, having spent `more` and left this `held`."""
@@ -178,28 +169,12 @@ class Facts:
             return Outcome.INPUT_HELD
         return Outcome.BUDGET_SPENT if self.is_spent(*more) else Outcome.TURN_OVER
 
-    def limits(self, settings: Settings) -> Budget:
-        if not self.parents:
-            return settings.budget
-        return tightest(settings.budget, *(parent.budget for parent in self.parents))
-
-    def _left(self, budget: Budget, *more: Ledger, reserved: bool) -> int | None:
-        if not self.is_shared:
-            return budget.left(self.account.ledger, *more)
-        with LOCK:
-            accounts = (evolve(self.account, budget=budget), *self.parents)
-            return least(each.left(budget, *more, reserved=reserved) for each in accounts)
-
-    def refuse_if_spent(self, scopes: Sequence[Account]) -> None:
-        for account in (self.account, *self.parents, *scopes):
-            account.refuse_if_spent(_NO_LIMIT)
-
-    def reserve(self, claim: Claim) -> None:
-        """Let those who share a budget know what the request in flight may bring."""
+    def reservation(self, claim: Claim) -> Estimate:
+        """Give the request in flight its claim, and return what it may bring."""
         assert self.flight
-        claim.draw_on(self.account, *self.parents)
-        claim.reserve(self.flight.reservation(self.request_size()))
+        claim.draw_on(self.accounts.own, *self.accounts.parents)
         self.flight.claim = claim
+        return self.flight.reservation(self.request_size())
 
     def request_size(self) -> int:
         assert self.flight
@@ -207,36 +182,25 @@ class Facts:
         # A client-side advisor reads the executor's head, and the results that have come so far.
         request = self.head.request() if self.flight.consults else self.flight.request
         results = trimming.rough_size([*self.results.values()])
-        if known := self.ledger.context_tokens:
+        if known := self.context_tokens:
             return request_size(request, self.history.since_last_response(), known + results)
         return request_size(request, [], self.history.rough_size() + results)
 
     def abandon(self) -> None:
         """Count the request of a subagent that is gone as lost."""
-        if reservation := self._reservation:
-            self.settle(reservation.as_spent())
+        if self.claim and self.claim.reservation:
+            self.settle(self.claim.reservation.as_spent())
 
     @property
-    def _reservation(self) -> Estimate | None:
-        return self.flight.claim.reservation if self.flight and self.flight.claim else None
-
-    def budget_apart(self) -> Budget:
-        """The budget that a subagent would have on its own: its spend, and all that is left."""
-        budget = self.settings.budget
-        with LOCK:
-            for parent in self.parents:
-                theirs = parent.at_worst(apart_from=self._reservation).ledger
-                budget = tightest(budget, share_of(parent.budget or _NO_LIMIT, theirs, self.ledger))
-        return budget
+    def claim(self) -> Claim | None:
+        return self.flight.claim if self.flight else None
 
     def apart(self) -> "Facts":
         """A copy that shares no budget. What others have in flight counts as lost in it."""
         with LOCK:
             twin = self.copy()
-            twin.settings = evolve(self.settings, budget=self.budget_apart())
-            twin.account = self.account.at_worst(apart_from=self._reservation)
-        twin.account.budget, twin.parents, twin.scopes = twin.settings.budget, (), ()
-        twin.is_shared = False
+            twin.accounts = self.accounts.apart(self.claim)
+        twin.settings = evolve(self.settings, budget=twin.accounts.limits)
         return twin
 
     def take_off(self, flight: Flight) -> None:
@@ -247,29 +211,20 @@ class Facts:
         """End the flight, and charge it."""
         assert self.flight
         with LOCK:
-            if claim := self.flight.claim:
-                # A subagent's context is not its parent's.
-                contexts = [parent.ledger.context_tokens for parent in self.parents]
-                claim.settle(spent)
-                for parent, context in zip(self.parents, contexts, strict=True):
-                    parent.ledger.context_tokens = context
-            else:
-                self.account.settle(None, spent)
+            (self.flight.claim or Claim([self.accounts.own])).settle(spent)
+        self.context_tokens = spent.context_tokens or self.context_tokens
         self.flight = None
         self.used += spent.budgeted_calls
 
     @property
     def ledger(self) -> Ledger:
-        return self.account.ledger
+        return self.accounts.own.ledger
 
     @property
     def terms(self) -> Terms:
         settings = self.settings
         advisor = settings.advisor if settings.enabled else None
-        budget = self.limits(settings)
-        if self.scopes:
-            budget = tightest(budget, *(scope.budget for scope in self.scopes))
-        return Terms(advisor, budget, settings.executor, self.distrust)
+        return Terms(advisor, self.accounts.limits, settings.executor, self.distrust)
 
     @property
     def advisor_model(self) -> str | None:
@@ -361,11 +316,10 @@ class Facts:
 
     def scale_context(self, before: list[Message]) -> None:
         """After a cut, estimate the context from the last count and the share that is left."""
-        if self.head and self.ledger.context_tokens:
+        if self.head and self.context_tokens:
             head = request_size(self.head.request(), [], 0) + 1
             old, new = (head + trimming.context_size(m) for m in (before, self.history.messages))
-            with LOCK:
-                self.ledger.context_tokens = self.ledger.context_tokens * new // old or 1
+            self.context_tokens = self.context_tokens * new // old or 1
 
     def leave_out_open_calls(self, why: str) -> None:
         if calls := self.history.cursor.open_calls:

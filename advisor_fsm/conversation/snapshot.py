@@ -10,7 +10,7 @@ from ..history.messages import Note
 from ..machine import tables
 from ..rules import steps
 from ..rules.check import check_settings
-from ..spend.account import Account
+from ..spend.account import Account, Accounts
 from ..wire.advisor import Advisor
 from ..wire.blocks import Block, Message, is_directive, without
 from ..wire.frozen import FrozenDict, freeze, given
@@ -60,8 +60,8 @@ def save(facts: Facts) -> dict[str, Any]:
         "state": facts.state,
         "advisor_state": facts.advisor_state,
         "turn": _turn(facts),
-        "ledger": facts.ledger,
-        "turn_ledger": facts.account.turn,
+        "ledger": evolve(facts.ledger, context_tokens=facts.context_tokens),
+        "turn_ledger": facts.accounts.own.turn,
         "failed": facts.has_just_failed,
         "settings": _save_settings(facts.settings),
         "head": head
@@ -105,7 +105,10 @@ def load(data: Mapping[str, Any]) -> Facts:
             head=stored["head"] and _load_head(stored["head"]),
             path=[_EDGES[step] for step in stored["path"]],
             held_past_turn=stored["turn"] == "over" and bool(stored["held"]),
-            account=Account(stored["ledger"], turn=stored["turn_ledger"]),
+            accounts=Accounts(
+                Account(stored["ledger"], turn=stored["turn_ledger"]), is_shared=False
+            ),
+            context_tokens=stored["ledger"].context_tokens,
             **{name: stored[name] for name in _PLAIN},
         )
         _load_history(facts, stored["messages"], stored["notes"])

@@ -14,7 +14,7 @@ from ..machine.exchange import calls_allowed
 from ..machine.offer import Action, Offer, Stage, Terms, Turn
 from ..rules import steps
 from ..spend import estimates
-from ..spend.account import LOCK, Account, least
+from ..spend.account import LOCK
 from ..spend.budget import check_budget
 from ..wire import blocks
 from ..wire.advisor import Advisor
@@ -108,18 +108,8 @@ def _numbers(out: Outgoing) -> Iterator[int]:
 
 
 def _reserve(out: Outgoing, tool: Block | None, calls: int, size: int) -> None:
-    policy = out.policy
-    if not policy.counts_tokens:
-        for account in _accounts(out):
-            account.refuse_if_spent(policy.budget)
-        out.claim.reserve(estimates.of_request(out.request, tool, calls, size))
-
-
-def _accounts(out: Outgoing) -> tuple[Account, ...]:
-    """Inside a scope, a conversation that is only guessed at counts this branch alone."""
-    standing, scopes = out.lineage.standing, out.policy.scopes
-    is_guessed = scopes and not out.lineage.name
-    return Account(standing.branch) if is_guessed else standing.account, *scopes
+    if not out.policy.counts_tokens:
+        out.accounts.reserve(out.claim, estimates.of_request(out.request, tool, calls, size))
 
 
 def _left(out: Outgoing) -> int | None:
@@ -128,7 +118,7 @@ def _left(out: Outgoing) -> int | None:
     if is_unknown and policy.budget.is_limited:
         policy.warn_once(_UNKNOWN_SPEND)
         return 0
-    return least(account.left(policy.budget, reserved=True) for account in _accounts(out))
+    return out.accounts.left(reserved=True)
 
 
 def _allow_a_change(out: Outgoing) -> None:

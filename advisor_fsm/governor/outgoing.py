@@ -14,8 +14,8 @@ from ..machine.exchange import request_size
 from ..rules import repair
 from ..rules.catalog import Problem
 from ..rules.check import survey
-from ..spend.account import Account, Claim
-from ..spend.budget import Budget, tightest
+from ..spend.account import Account, Accounts, Claim
+from ..spend.budget import Budget
 from ..wire import blocks, models
 from ..wire.advisor import Advisor
 from ..wire.blocks import Block, Request
@@ -23,6 +23,8 @@ from ..wire.models import traits_of
 from .lineage import Lineage
 from .recurring import Insertion, Recurring
 from .state import State
+
+_NOBODY = Account()
 
 
 class Policy(NamedTuple):
@@ -57,10 +59,13 @@ class Policy(NamedTuple):
             and not any(blocks.field(tool, "name") == blocks.ADVISOR for tool in tools)
         )
 
+    def accounts(self, own: Account) -> Accounts:
+        return Accounts(own, scopes=self.scopes, default=self.budget)
+
     @property
     def limits(self) -> Budget:
         """The least that the conversation's budget and those of its scopes allow."""
-        return tightest(self.budget, *[scope.budget for scope in self.scopes])
+        return self.accounts(_NOBODY).limits
 
     def examine(self, request: Request) -> tuple[list[Problem], Cursor]:
         """What needs a repair, and where the history stands. Raises if nothing can be done."""
@@ -96,6 +101,12 @@ class Outgoing:
     """The advisor's definition, as the server will go by it."""
     advisor_model: str | None = None
     """Its model, even where the request goes without it."""
+
+    @property
+    def accounts(self) -> Accounts:
+        """Those that limit it. Inside a scope, a guessed conversation counts this branch alone."""
+        standing, is_guessed = self.lineage.standing, self.policy.scopes and not self.lineage.name
+        return self.policy.accounts(Account(standing.branch) if is_guessed else standing.account)
 
     def size(self) -> int:
         lineage, record = self.lineage, self.lineage.record

@@ -1,6 +1,6 @@
 """Spend that several requests may draw on at once, and one request's claim on it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from threading import RLock
 from typing import Protocol
@@ -8,7 +8,7 @@ from typing import Protocol
 from attrs import Factory, define, evolve
 
 from ..errors import BudgetError, ConfigError
-from .budget import Budget
+from .budget import Budget, share_of, tightest
 from .estimates import Estimate
 from .ledger import Ledger
 
@@ -21,7 +21,7 @@ LOCK = RLock()
 
 It is never held while waiting for the network, and the governor does not hold it while it repairs.
 """
-_NOTHING_RESERVED = Estimate()
+_NOTHING_RESERVED, _NO_LIMIT = Estimate(), Budget()
 _LONGEST_NAME = 500
 """PostgreSQL cannot index much more than 2,000 bytes."""
 
@@ -40,24 +40,6 @@ class Account:
     """Tells it from others, in any process. Only a scope's, or one in a store, needs that."""
     store: "Keeper | None" = None
     """With one, the numbers here are a copy, which is current only inside `Claim.current`."""
-
-    def left(self, default: Budget, *more: Ledger, reserved: bool) -> int | None:
-        """`Budget.left` after `more` is spent, and after the reservations if `reserved`."""
-        held = [self.reserved.as_spent()] if reserved and any(self.reserved) else []
-        return (self.budget or default).left(self.ledger, *more, *held)
-
-    def refuse_if_spent(self, default: Budget) -> None:
-        limit = (self.budget or default).max_total_cost
-        if limit is None:
-            return
-        spent, reserved = self.ledger.budgeted_total, self.reserved.total_cost
-        if spent + reserved >= limit:
-            unconfirmed = self.ledger.summary().unconfirmed_cost
-            hint = _ABOUT_LOSSES.format(unconfirmed) if unconfirmed else ""
-            raise BudgetError(
-                f"The max_total_cost of {self.label} is ${limit:f}. It has spent ${spent:.4f}, "
-                f"and unsettled requests have reserved ${reserved:.4f}. Nothing was sent.{hint}"
-            )
 
     def settle(self, reservation: Estimate | None, spent: Ledger) -> None:
         if reservation:
@@ -158,5 +140,80 @@ def claim_on(accounts: Iterable[Account], store: Keeper | None = None) -> Claim:
     return stores.pop()._claim(accounts) if stores else Claim(accounts)
 
 
-def least(lefts: Iterable[int | None]) -> int | None:
-    return min((left for left in lefts if left is not None), default=None)
+@define
+class Accounts:
+    """The accounts that a request draws on. It must fit every one of them."""
+
+    own: Account
+    """The conversation's."""
+    parents: tuple[Account, ...] = ()
+    """For a subagent, those of the conversations that started it."""
+    scopes: tuple[Account, ...] = ()
+    default: Budget = _NO_LIMIT
+    """The budget of each account that has none."""
+    is_shared: bool = True
+    """Whether anyone else may use them. If not, there is only `own`, and it needs no lock."""
+
+    def __iter__(self) -> Iterator[Account]:
+        return iter((self.own, *self.parents, *self.scopes))
+
+    @property
+    def limits(self) -> Budget:
+        """The conversation's budget, with each limit lowered to the lowest of the others."""
+        budget = self.own.budget or self.default
+        if self.parents or self.scopes:
+            return tightest(budget, *(each.budget for each in (*self.parents, *self.scopes)))
+        return budget
+
+    def left(self, *more: Ledger, reserved: bool = False) -> int | None:
+        """Return the least `Budget.left` after `more`, and after the reservations if `reserved`."""
+        if not self.is_shared:
+            return self.limits.left(self.own.ledger, *more)
+        lefts = []
+        with LOCK:
+            for each in self:
+                held = [each.reserved.as_spent()] if reserved and any(each.reserved) else []
+                lefts.append((each.budget or self.default).left(each.ledger, *more, *held))
+        return min((left for left in lefts if left is not None), default=None)
+
+    def refuse_if_spent(self) -> None:
+        """Raise `BudgetError` if any account has reached its `max_total_cost`."""
+        for each in self:
+            limit = (each.budget or self.default).max_total_cost
+            if limit is None or each.ledger.budgeted_total + each.reserved.total_cost < limit:
+                continue
+            unconfirmed = each.ledger.summary().unconfirmed_cost
+            raise BudgetError(
+                f"The max_total_cost of {each.label} is ${limit:f}. It has spent "
+                f"${each.ledger.budgeted_total:.4f}, and unsettled requests have reserved "
+                f"${each.reserved.total_cost:.4f}. Nothing was sent."
+                + (_ABOUT_LOSSES.format(unconfirmed) if unconfirmed else "")
+            )
+
+    def reserve(self, claim: Claim, estimate: Estimate) -> None:
+        """Reserve `estimate` for a request, or refuse it. The caller holds `LOCK`."""
+        self.refuse_if_spent()
+        claim.reserve(estimate)
+
+    def without_scopes(self, budget: Budget) -> "Accounts":
+        """Return those that last beyond a request, as they would be under this own `budget`."""
+        if budget is self.own.budget and not self.scopes:
+            return self
+        return evolve(self, own=evolve(self.own, budget=budget), scopes=())
+
+    def apart(self, claim: Claim | None) -> "Accounts":
+        """Return a copy that shares nothing, and may spend all that the parents leave.
+
+        Each request in flight counts as lost in it, except the one with this `claim`.
+        """
+        kept = claim.reservation if claim else None
+        with LOCK:
+            own, budget = self.own.at_worst(apart_from=kept), self.own.budget or self.default
+            for parent in self.parents:
+                whole = parent.at_worst(apart_from=kept).ledger
+                share = share_of(parent.budget or self.default, whole, self.own.ledger)
+                budget = tightest(budget, share)
+        return Accounts(evolve(own, budget=budget), is_shared=False)
+
+    def copy(self) -> "Accounts":
+        return evolve(self, own=self.own.copy())

@@ -87,6 +87,7 @@ class Ledger:
     """What the tokens that were never reported have probably cost."""
     advisor_only_cost: Cost = ZERO
     context_tokens: int = 0
+    """Of the last response that was added, for `Usage`. No driver sizes a request by it."""
 
     def record(self, response: Response, advisor: str | None = None) -> None:
         """Add what one response reports. `advisor` is the model to compare the cost with."""
