@@ -119,7 +119,7 @@ def charge_no_conversation(patch):
 
 
 def send_without_repair(patch):
-    patch.setattr(Outgoing, "edit", lambda *_, **__: None)
+    patch.setattr(Outgoing, "repair", lambda *_, **__: None)
 
 
 FAITHFUL, DROPS = "faithful host on claude-sonnet-5-6", "drops host on claude-sonnet-5-6"

@@ -8,20 +8,22 @@ from attrs import evolve
 
 from .. import prompts
 from ..errors import ConfigError
-from ..history import attachments, edits, voiding
+from ..history import edits, voiding
 from ..history.edits import Messages
+from ..machine import request as machine
 from ..machine import tables
 from ..machine.events import SWITCHES
 from ..machine.offer import Action, Offer
+from ..machine.request import Edit
 from ..machine.tables import Outcome
 from ..rules import steps
 from ..rules.params import doubts_force, why_no_force
 from ..wire import blocks
 from ..wire.blocks import ADVISOR, Block, Message, Request, field, text_block, user_message
-from ..wire.frozen import freeze, given
+from ..wire.frozen import given
 from . import consulting, turns
 from .facts import Facts, Flight, Plan
-from .head import Head, by_appending, by_editing, system_with_instructions, wanted_tools
+from .head import Head
 
 _ONLY_FOR_SAMPLING = ("tool_choice", "stop_sequences", "context_management")
 
@@ -87,7 +89,7 @@ def _send_for_a_summary(facts: Facts, overrides: Mapping[str, Any]) -> Request:
     if _has_failed_over(facts):
         _declare(facts, facts.offer_at("over"))
     assert facts.head
-    _settle_history(facts, facts.head)
+    _fit(facts)
     facts.plan = None
     request = blocks.without(_request(facts, facts.head, overrides), *_ONLY_FOR_SAMPLING)
     if "output_config" in request:
@@ -151,24 +153,22 @@ def _request(facts: Facts, head: Head, overrides: Mapping[str, Any]) -> Request:
 
 def _carry_on(facts: Facts, offer: Offer) -> bool:
     """Go on with a turn that is under way. False if it has to start again from a user message."""
-    head, could_resume = facts.head, facts.history.cursor.ends_in_pause
-    assert head
     facts.move_advisor(offer.state)
     if offer.action is Action.END_TURN:
         facts.leave_out_open_calls("The turn cannot go on within the budget or the tools.")
         facts.end_pause()
         return False
+    assert facts.head
     if offer.action is Action.OFFER:
-        lowered = freeze({**(head.advisor or {}), "max_uses": offer.max_uses})
-        tools = tuple(lowered if tool is head.advisor else tool for tool in head.tools)
-        facts.head, facts.plan = evolve(head, tools=tools), None
+        lowered = machine.with_max_uses(facts.head.request(), offer.max_uses)
+        facts.head, facts.plan = Head.of(facts.head.settings, lowered), None
     if not facts.plan or facts.plan.revision != facts.history.cursor.revision:
-        _settle_history(facts, head)
+        _fit(facts)
         facts.plan = None
     cursor = facts.history.cursor
     if cursor.open_calls:
         return True
-    is_refused = _is_refused_prefill(facts, head.settings.executor.prefill and not could_resume)
+    is_refused = machine.has_refused_prefill(facts.editing[0], cursor, is_pause=True)
     if cursor.role != "assistant" or is_refused or _changes_have_lapsed(facts):
         facts.end_pause()
         return False
@@ -178,7 +178,9 @@ def _carry_on(facts: Facts, offer: Offer) -> bool:
 def _changes_have_lapsed(facts: Facts) -> bool:
     """A compaction may undo tool changes, and only a user message can come before new ones."""
     compacted = facts.stop_reason == "compaction" or None in facts.history.cursor.offered.values()
-    return compacted and facts.terms.appends and bool(_next_head(facts, facts.offer_at("open"))[1])
+    return (
+        compacted and facts.terms.appends and bool(_switch(facts, facts.offer_at("open")).appended)
+    )
 
 
 def _catch_up(facts: Facts, overrides: Mapping[str, Any]) -> bool:
@@ -186,10 +188,11 @@ def _catch_up(facts: Facts, overrides: Mapping[str, Any]) -> bool:
     turns.apply_cut(facts)
     if facts.held:
         facts.release()
-    executor = facts.settings.executor
-    # An unknown model is trusted with the host's own prefill. `fail` cures it if that is wrong.
-    if _is_refused_prefill(facts, executor.prefill or not executor.known) and facts.stage != "over":
-        facts.end_pause()
+    cursor, params = facts.history.cursor, facts.settings.params
+    if cursor.ends_in_prefill and facts.stage != "over":
+        request = params | {"messages": facts.history.messages}
+        if machine.has_refused_prefill(request, cursor, is_pause=False):
+            facts.end_pause()
     forced = facts.force and _force(facts, overrides)
     plan, grounds = facts.plan, facts.grounds
     if plan and not (
@@ -206,14 +209,6 @@ def _catch_up(facts: Facts, overrides: Mapping[str, Any]) -> bool:
         offer = _declare(facts, offer)
     facts.move_advisor(offer.state)
     return forced
-
-
-def _is_refused_prefill(facts: Facts, takes_prefill: bool) -> bool:
-    cursor = facts.history.cursor
-    if cursor.role != "assistant" or cursor.resumes:
-        return False
-    last = list(blocks.all_blocks(facts.history.last_run()))
-    return not takes_prefill or any(block.get("text", "")[-1:].isspace() for block in last[-1:])
 
 
 def _force(facts: Facts, overrides: Mapping[str, Any]) -> bool:
@@ -235,55 +230,79 @@ def _force(facts: Facts, overrides: Mapping[str, Any]) -> bool:
 
 def _declare(facts: Facts, offer: Offer) -> Offer:
     """Give the request a new head, and make the history fit it."""
-    head, changes, appended = _next_head(facts, offer)
-    if changes and facts.history.cursor.used:
+    edit = _switch(facts, offer)
+    if edit.appended and facts.history.cursor.used:
         offer = facts.offer_at("over")  # The system message may start a new turn.
-        head, changes, appended = _next_head(facts, offer)
-    if not appended and facts.history.cursor.has_system:
-        edit = edits.leave_out_tool_changes if facts.terms.appends else partial(_fold_system, facts)
-        facts.edit(edit, "Rewrote the system messages, to fit the model and the declared tools.")
-    old, ended_with_results = facts.head, facts.history.cursor.role == "user"
-    if old and (model := head.settings.params["model"]) != old.settings.params["model"]:
-        facts.record(f"The executor is now {model}.")
-    if old and not appended and _has_advisor(old) != _has_advisor(head):
-        facts.record(SWITCHES[_has_advisor(head)])
-    if old and voiding.voids_all_thinking(old.request(), head.request()):
-        if facts.bound:
-            facts.edit(edits.leave_out_thinking, "Left out the thinking bound to the old tools.")
-        facts.bound = False
-    if old and head.advisor and not old.advisor:
-        facts.edit(edits.leave_out_client_advisor, "Turned the client-side advice into text.")
-        if ended_with_results and facts.history.cursor.role != "user" and facts.stage != "over":
-            facts.end_pause()
-    before, now = (each.settings.executor.text_after_calls for each in (old or head, head))
-    if now == "no" and before != now:
-        facts.edit(edits.text_before_calls, "Moved text before the tool calls, for this model.")
-    facts.bound |= head.settings.executor.binds
+        edit = _switch(facts, offer)
+    old, head = facts.head, Head.of(facts.settings, edit.request)
+    ended_with_user = facts.history.cursor.role == "user"
+    facts.commit(edit._replace(appended=()))
+    if facts.history.cursor.has_system and not facts.terms.appends:
+        facts.edit(partial(_fold_system, facts), "Rewrote the system messages, for this model.")
+    if old:
+        _leave(facts, old, head, edit)
+    facts.bound |= voiding.is_bound(head.settings.params)
     facts.head = head
-    _settle_history(facts, head)
-    if changes and facts.stage != "over":
-        facts.end_pause()
-        facts.say({"role": "system", "content": changes})
+    _fit(facts)
+    if facts.stage != "over":
+        if ended_with_user:
+            facts.end_pause()
+        _append(facts, edit)
     facts.plan = Plan(head.settings, offer, facts.history.cursor.revision, _params(facts, head))
     return offer
+
+
+def _append(facts: Facts, edit: Edit) -> None:
+    """Append an edit's tool changes and the instructions that are due, as one system message."""
+    content = list(blocks.all_blocks(each for each in edit.appended if each["role"] == "system"))
+    if facts.terms.appends:
+        # `in` consumes the iterator, so each is looked for after the last.
+        said = iter(facts.history.cursor.instructions)
+        content += [text_block(text) for text in facts.settings.instructions if text not in said]
+    if content:
+        facts.end_pause()
+        facts.say({"role": "system", "content": content})
+
+
+def _leave(facts: Facts, old: Head, head: Head, edit: Edit) -> None:
+    """Log how the new head differs from the old, and edit what only the old one could carry."""
+    if (model := head.settings.params["model"]) != old.settings.params["model"]:
+        facts.record(f"The executor is now {model}.")
+    if _has_advisor(old) != _has_advisor(head) and not edit.appended:
+        facts.record(SWITCHES[_has_advisor(head)])
+    if voiding.voids_all_thinking(old.request(), head.request()):
+        if facts.bound:
+            facts.edit(edits.leave_out_thinking, "Left out the thinking bound to the old prompt.")
+        facts.bound = False
+    if head.advisor and not old.advisor:
+        facts.edit(edits.leave_out_client_advisor, "Turned the client-side advice into text.")
+    if head.settings.executor.text_after_calls == "no" != old.settings.executor.text_after_calls:
+        facts.edit(edits.text_before_calls, "Moved text before the tool calls, for this model.")
 
 
 def _has_advisor(head: Head) -> bool:
     return bool(head.advisor or head.settings.is_client_side)
 
 
-def _next_head(facts: Facts, offer: Offer) -> tuple[Head, list[Block], bool]:
-    """The head, the blocks to append as a system message, and whether the tools needed no edit."""
-    settings, cursor = facts.settings, facts.history.cursor
-    wanted = wanted_tools(settings, offer)
-    if not facts.terms.appends:
-        system = system_with_instructions(settings)
-        return by_editing(settings, wanted, facts.head, system), [], False
-    given = iter(cursor.instructions)  # `in` consumes it, so each is looked for after the last.
-    due = [text_block(text) for text in settings.instructions if text not in given]
-    if facts.head and (found := by_appending(settings, wanted, facts.head, cursor)):
-        return found[0], [*found[1], *due], True
-    return by_editing(settings, wanted, facts.head, settings.params.get("system")), due, False
+def _switch(facts: Facts, offer: Offer) -> Edit:
+    """Work out the edit from the last request's tools to those that are wanted now."""
+    settings, cursor, appends = facts.settings, facts.history.cursor, facts.terms.appends
+    tools, declared = list(settings.tools), facts.head.tools if facts.head else ()
+    if settings.advisor and settings.is_client_side:
+        # It stays whatever the budget, because the library answers the calls that cannot run.
+        tools.append(settings.advisor.to_tool())
+    elif settings.advisor and offer.action is Action.OFFER:
+        tools.append(given(settings.advisor.to_tool() | {"max_uses": offer.max_uses}))
+    wanted: dict[str, Block | None] = {machine.key_of(tool): tool for tool in tools}
+    known = (*map(machine.key_of, declared), *cursor.offered)
+    wanted |= {key: None for key in known if key not in wanted}
+    request = settings.params | {"tools": list(declared), "messages": facts.history.messages}
+    if settings.instructions and not appends:
+        system = blocks.as_blocks(request.get("system"))
+        request["system"] = [*system, *map(text_block, settings.instructions)]
+    return machine.switch_tools(
+        request, cursor, facts.bound, wanted, appends=appends and bool(facts.head)
+    )
 
 
 def _fold_system(facts: Facts, messages: Messages) -> list[Message]:
@@ -296,29 +315,19 @@ def _fold_system(facts: Facts, messages: Messages) -> list[Message]:
     return edits.system_as_user_text(edits.map_blocks(messages, change))
 
 
-def _settle_history(facts: Facts, head: Head) -> None:
-    """Leave out what this head cannot carry: what points at other tools, and too many images."""
-    has_advice = facts.history.cursor.has_advisor_blocks
-    will_be_back = facts.can_consult and not head.settings.is_client_side
-    if has_advice and facts.strands_advice(head) and not will_be_back:
-        facts.edit(edits.leave_out_advisor, "Left out the advisor's blocks, since it is off.")
-    request = head.request() | {"messages": facts.history.messages}
-    kept = voiding.without_void_references(request, facts.history.cursor)
-    facts.edit(lambda _: kept, "Left out references to tools that are gone.")
-    limits, cursor = head.settings.limits, facts.history.cursor
-    if cursor.may_exceed(limits):
-        fitted = attachments.fit(request | {"messages": facts.history.messages}, limits)
-        facts.edit(lambda _: fitted, "Left out attachments, to keep the API's limits on them.")
+def _fit(facts: Facts) -> None:
+    """Leave out what the head cannot carry. An advisor that will be back keeps its blocks."""
+    assert facts.head
+    keeps_advice = facts.keeps_blocks or (facts.can_consult and not facts.is_client_side)
+    edit = machine.fit(*facts.editing, facts.head.settings.limits, keeps_advice=keeps_advice)
+    facts.commit(edit._replace(appended=()) if facts.stage == "over" else edit)
 
 
 def _params(facts: Facts, head: Head) -> Request:
-    params, cursor = head.request(), facts.history.cursor
+    params = head.request()
     if head.settings.is_client_side:
-        betas = [beta for beta in params.get("betas", ()) if beta != blocks.ADVISOR_BETA]
-        params = given(params | {"betas": betas or None})
+        params = blocks.without_beta(params, blocks.ADVISOR_BETA)
     elif head.settings.advisor:
-        params["betas"] = list(dict.fromkeys([*params.get("betas", ()), blocks.ADVISOR_BETA]))
-    forces = field(params, "tool_choice", "type") in ("any", "tool")
-    if forces or head.settings.advisor or head.tools:
-        params = voiding.without_void_choice(params, cursor)
-    return cursor.with_betas(cursor.with_compact_edit(params))
+        params = blocks.with_betas(params, blocks.ADVISOR_BETA)
+    params = machine.fit_params(params, facts.history.cursor)
+    return params if params.get("betas") else blocks.without(params, "betas")

@@ -7,16 +7,18 @@ from attrs import Factory, define, evolve, field, frozen
 
 from .. import prompts
 from ..history import edits, trimming, voiding
+from ..history.cursor import Cursor
 from ..history.messages import History, Note
-from ..machine import offer, tables
-from ..machine.events import OPEN_CALLS, Consultation
+from ..machine import offer, request, tables
+from ..machine.events import Consultation
 from ..machine.exchange import Exchange, request_size
 from ..machine.offer import Offer, Stage, Terms, Turn
+from ..machine.request import Edit
 from ..machine.tables import AdvisorState, Outcome, State, Transition
 from ..spend.account import LOCK, Account, Accounts, Claim
 from ..spend.estimates import Estimate
 from ..spend.ledger import Ledger
-from ..wire.blocks import ADVISOR, Block, Message, advisor_in, user_message
+from ..wire.blocks import ADVISOR, Block, Message, Request, user_message
 from ..wire.frozen import FrozenDict, copy_fields, freeze
 from ..wire.storage import stored
 from .head import Head
@@ -180,11 +182,11 @@ class Facts:
         assert self.flight
         assert self.head
         # A client-side advisor reads the executor's head, and the results that have come so far.
-        request = self.head.request() if self.flight.consults else self.flight.request
+        sent = self.head.request() if self.flight.consults else self.flight.request
         results = trimming.rough_size([*self.results.values()])
         if known := self.context_tokens:
-            return request_size(request, self.history.since_last_response(), known + results)
-        return request_size(request, [], self.history.rough_size() + results)
+            return request_size(sent, self.history.since_last_response(), known + results)
+        return request_size(sent, [], self.history.rough_size() + results)
 
     def abandon(self) -> None:
         """Count the request of a subagent that is gone as lost."""
@@ -279,17 +281,39 @@ class Facts:
 
     def outgoing(self) -> History:
         """The history to send. An advisor that will be back keeps its blocks in the real one."""
-        cursor = self.history.cursor
-        if not (cursor.has_advisor_blocks and self.head and self.strands_advice(self.head)):
+        if not self.history.cursor.has_advisor_blocks or self.keeps_blocks:
             return self.history
-        before, history = self.history.messages, History()
-        history.replace(voiding.finish(before, edits.leave_out_advisor(before), bound=self.bound))
+        if not (
+            self.head and request.has_stranded_advice(self.head.request(), self.history.cursor)
+        ):
+            return self.history
+        history = History()
+        edit = request.fit(*self.editing, self.head.settings.limits, keeps_advice=False)
+        history.replace(edit.request["messages"])
         return history
 
-    def strands_advice(self, head: Head) -> bool:
-        """Whether the advisor's blocks could not be sent under this head."""
-        is_declared = head.advisor or advisor_in(self.history.cursor.inline_tools.values())
-        return not (is_declared or (self.terms.keeps_blocks and not head.settings.is_client_side))
+    @property
+    def keeps_blocks(self) -> bool:
+        """Whether the advisor's blocks may be sent as they are."""
+        return bool(self.head and self.head.advisor) or (
+            self.terms.keeps_blocks and not self.is_client_side
+        )
+
+    @property
+    def editing(self) -> tuple[Request, Cursor, bool]:
+        """The first arguments of the functions in `machine/request.py`."""
+        params = (self.head or self.settings).request()
+        return params | {"messages": self.history.messages}, self.history.cursor, self.bound
+
+    def commit(self, edit: Edit) -> None:
+        """Make an edit to the history, for good."""
+        if (messages := edit.request["messages"]) is not self.history.messages:
+            self.rewrite(messages, edit.reason)
+        for message in edit.appended:
+            # Held input is a better way to go on than a request to continue.
+            self.end_pause()
+            if message != voiding.CONTINUE:
+                self.say(message)
 
     def record(self, text: str) -> None:
         self.transcript.append(FrozenDict(role="log", content=text))
@@ -300,12 +324,14 @@ class Facts:
         self.transcript.append(message := freeze(message))
         self.history.append(Note(message) if message["role"] == "user" else message)
 
-    def edit(self, edit: edits.Edit, reason: str) -> None:
+    def edit(self, edit: edits.MessagesEdit, reason: str) -> None:
         before = self.history.messages
-        if (after := edit(before)) is not before and after != before:
-            self.rewrite(voiding.finish(before, after, bound=self.bound), reason)
+        if (after := edit(before)) != before:
+            self.rewrite(voiding.finish_messages(before, after, bound=self.bound), reason)
 
     def rewrite(self, messages: list[Message], reason: str) -> None:
+        if messages == self.history.messages:
+            return
         if self.cut:
             kept = set(map(id, messages))
             gone = sum(id(each) not in kept for each in self.history.messages[: self.cut.start])
@@ -322,8 +348,9 @@ class Facts:
             self.context_tokens = self.context_tokens * new // old or 1
 
     def leave_out_open_calls(self, why: str) -> None:
-        if calls := self.history.cursor.open_calls:
-            self.edit(edits.leave_out_open_calls, f"Left out {len(calls)} {OPEN_CALLS}. {why}")
+        if self.history.cursor.open_calls:
+            edit = request.end_turn(*self.editing)
+            self.rewrite(edit.request["messages"], f"{edit.reason} {why}")
 
     def release(self) -> None:
         """Pass the held input on to the history."""

@@ -8,12 +8,13 @@ from attrs import evolve
 from ..errors import ProtocolError
 from ..history import edits, voiding
 from ..history.content import correct_blocks, corrected, without_stray_fields
-from ..history.cursor import Cursor
+from ..history.cursor import ending_of
 from ..history.messages import frozen_message
 from ..machine import tables
 from ..machine.events import abandoned
 from ..machine.exchange import Settlement, settle
 from ..machine.failure import advisor_error_code, diagnose, may_have_run, was_not_sent
+from ..machine.request import Edit, repair
 from ..machine.tables import Outcome
 from ..rules.catalog import Rule
 from ..wire import blocks
@@ -120,30 +121,23 @@ def fail(facts: Facts, error: Any) -> bool:
     verdict = diagnose(error, request, distrust=facts.distrust, began=flight.stream.has_begun)
     response = _so_far(facts, flight, error)
     settlement = settle(flight, response, facts.request_size, lost=verdict.lost)
-    cure, cured, ends_pause = verdict.cure, before, verdict.ends_pause
-    if cure and not verdict.distrusts:
-        # Held input may take the place of the request to continue, so `end_pause` adds that.
-        mended = cure.apply(request)
-        cured = mended["messages"][: -1 if ends_pause else None]
-        if facts.bound and voiding.voids_all_thinking(request, mended):
-            cured = edits.leave_out_thinking(cured)
-        cured = voiding.finish(before, cured, bound=facts.bound)
-        if flight.resumes_pause and flight.cursor.resumes:
-            ends_pause = ends_pause or not Cursor().see(*cured).resumes
-    is_paused = flight.resumes_pause and not ends_pause
+    rule = None if verdict.distrusts else verdict.cure
+    edit = repair(request, flight.cursor, facts.bound, rule) if rule else Edit(request)
+    messages = edit.request["messages"]
+    ends_pause = edit.appended or (rule and ending_of(messages).role != flight.cursor.role)
 
-    facts.move("fail", Outcome.PAUSE if is_paused else Outcome.ANSWER_DUE)
+    facts.move(
+        "fail", Outcome.PAUSE if flight.resumes_pause and not ends_pause else Outcome.ANSWER_DUE
+    )
     _land(facts, response, settlement)
     facts.force |= flight.forced
     facts.record("Left out a broken stream." if response else "The request failed.")
-    is_cured = verdict.distrusts or ends_pause or cured != before
+    is_cured = verdict.distrusts or bool(edit.appended) or (rule is not None and messages != before)
+    facts.commit(edit)
     if verdict.distrusts:
         _distrust(facts, "The API refused the way in which a tool was switched.")
-    elif cure:
-        facts.rewrite(cured, cure.repaired)
-        is_cured |= _cure_settings(facts, cure)
-    if ends_pause:
-        facts.end_pause()
+    elif rule:
+        is_cured |= _cure_settings(facts, rule)
     facts.move_advisor()
     return is_cured
 
@@ -275,7 +269,9 @@ def _as_sent_back(facts: Facts, content: Content, *, runs_tools: bool) -> _Kept 
             run = edits.leave_out_client_calls(run)
         if facts.head and facts.head.settings.executor.text_after_calls == "no":
             run = edits.text_before_calls(run)
-        return _Kept(earlier, voiding.finish([*earlier, signed[-1]], run, bound=facts.bound))
+        return _Kept(
+            earlier, voiding.finish_messages([*earlier, signed[-1]], run, bound=facts.bound)
+        )
 
     # After pauses, the reply so far may be long. It is read only if the edit can concern it.
     alone, kinds = after([]), [block["type"] for block in content]

@@ -9,14 +9,14 @@ from uuid import uuid4
 from attrs import evolve
 
 from ..errors import ProtocolError, ReplayNeeded
-from ..history.voiding import CONTINUE
+from ..machine import request
 from ..machine.events import announce, log, tell
 from ..machine.exchange import Exchange, settle
 from ..machine.failure import Verdict, diagnose
 from ..spend.account import LOCK
 from ..spend.ledger import NOTHING, Ledger, Usage
 from ..wire import blocks
-from ..wire.blocks import Request, advisor_in, all_blocks, field, mark_of
+from ..wire.blocks import advisor_in, field, without
 from ..wire.responses import Response, read_response
 from ..wire.stream import is_ignored, read_event
 from . import thinking
@@ -158,20 +158,16 @@ class Attempt:
         out, edits, rule = self._out, self._out.edits, verdict.cure
         if not rule:
             return False
-        cured = rule.apply(self.request)
-        gone = _marks(self.request) - _marks(cured)
-        if rule.name == "bound-thinking":
-            if out.can_drop_blocks and not blocks.drops_invalid_thinking(self.request):
-                out.note(drop_block=True)
-            else:
-                thinking.void_all_thinking(out)
-        else:
-            out.note(left_out=edits.left_out | gone)
-            changes_params = {**cured, "messages": None} != {**self.request, "messages": None}
-            if verdict.distrusts or changes_params or not (gone or verdict.ends_pause):
+        edit = request.repair(*out.editing, rule)
+        if rule.name != "bound-thinking":
+            out.remember(edit)
+            changes_params = without(edit.request, "messages") != without(out.request, "messages")
+            if verdict.distrusts or changes_params or not (edit.left_out or edit.appended):
                 out.note(distrust=edits.distrust or verdict.distrusts, cures=edits.cures | {rule})
-        if verdict.ends_pause:
-            out.note_appended(CONTINUE)
+        elif out.can_drop_blocks and not blocks.drops_invalid_thinking(out.request):
+            out.note(drop_block=True)
+        else:
+            thinking.void_all_thinking(out)
         log.warning("Retrying after a 400: %s", rule.repaired)
         return True
 
@@ -214,10 +210,6 @@ class Attempt:
         announce(events, out.policy.listener)
         if out.policy.on_usage and (response or lost):
             tell(out.policy.on_usage, spent.summary(), list(ended))
-
-
-def _marks(request: Request) -> set[str]:
-    return {mark for mark in map(mark_of, all_blocks(request["messages"])) if mark}
 
 
 def _parsed(data: bytes) -> Any:

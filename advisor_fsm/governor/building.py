@@ -6,7 +6,7 @@ from ..history import trimming, voiding
 from ..history.cursor import Cursor
 from ..machine import tables
 from ..machine.offer import Action, Offer, Terms
-from ..rules import steps
+from ..machine.request import edit_between, end_turn, has_refused_prefill
 from ..rules.catalog import Problem
 from ..spend import estimates
 from ..spend.account import Claim
@@ -68,19 +68,23 @@ def govern(out: Outgoing, problems: list[Problem]) -> None:
     if (has_insertions and not is_still_broken) or whole is not out.lineage.rounds:
         problems, out.cursor = policy.examine(out.request)
     policy.refuse_unless_repairing(problems)
-    if policy.repair and (problems or out.edits.left_out or out.edits.cures):
-        out.edit(out.edits.cured(out.request), is_broken=bool(problems))
-    is_text_pause = out.edits.has_paused and voiding.is_prefill(out.request["messages"])
-    may_be_refused = not (models.traits_of(out.request).prefill or blocks.token_of(out.request))
-    if policy.repair and is_text_pause and may_be_refused:
-        out.edit(steps.end_pause(out.request))
+    if policy.repair:
+        before, cursor, bound = out.editing
+        if (repaired := out.edits.cured(before)) is not before:
+            repaired = voiding.finish(before, repaired, bound=bound, cursor=cursor)
+            out.apply(edit_between(before, repaired, cursor))
+        out.repair(problems)
+        is_pause = out.edits.has_paused and not blocks.token_of(out.request)
+        if is_pause and has_refused_prefill(out.request, out.cursor, is_pause=True):
+            out.apply(end_turn(*out.editing))
     out.advisor = advisor_in(out.request.get("tools"))
     if not out.advisor:
         out.note(offer=Offer(tables.OFF, Action.DROP))
     elif not is_removed_by_host:
         hold_budget(out, out.advisor)
     if blocks.token_of(out.asked) and not blocks.token_of(out.request):
-        out.edit(out.request)  # What only the token allowed, such as a prefill, needs a repair.
+        out.is_checked = False  # What only the token allowed, such as a prefill, needs a repair.
+    out.repair()
     if out.edits.drop_block:
         out.request = out.dropping_blocks(out.request)
     leave_out_void_thinking(out, whole)

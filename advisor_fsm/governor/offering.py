@@ -5,29 +5,25 @@ from contextlib import contextmanager
 from functools import lru_cache
 
 from ..errors import BudgetError, ReplayNeeded
+from ..history.attachments import Limits
 from ..history.cursor import Cursor
-from ..history.edits import removal_of
-from ..history.voiding import without_void_choice
-from ..machine import offer, tables
+from ..machine import offer, request, tables
 from ..machine.events import log
 from ..machine.exchange import calls_allowed
 from ..machine.offer import Action, Offer, Stage, Terms, Turn
-from ..rules import steps
 from ..spend import estimates
 from ..spend.account import LOCK
 from ..spend.budget import check_budget
 from ..wire import blocks
 from ..wire.advisor import Advisor
-from ..wire.blocks import ADVISOR, Block, is_advisor_tool
-from ..wire.models import traits_of
+from ..wire.blocks import ADVISOR, Block
+from ..wire.models import platform_of, traits_of
 from .outgoing import Outgoing
 from .recurring import Insertion, with_insertions
 from .rounds import Rounds
 
 _advisor = lru_cache(Advisor)
 """Checking a definition again for each request would take longer than the decision."""
-_REMOVAL = {"role": "system", "content": removal_of(ADVISOR)}
-_ADDITION = {"role": "system", "content": [blocks.tool_change("tool_addition", ADVISOR)]}
 _UNKNOWN_SPEND = (
     "An unknown history may have lost consultations, so it gets no new one. "
     "Name each conversation with the header `advisor-conversation`, or use a Scope."
@@ -43,7 +39,8 @@ def hold_budget(out: Outgoing, tool: Block) -> None:
     is_new = out.edits.offer is None
     last = out.edits.offer or Offer(tables.ON, Action.OFFER, budget.max_uses(advisor))
     while (decided := _decide(out, terms, last, tool)).action is Action.END_TURN:
-        out.edit(steps.end_pause(out.request))
+        out.apply(request.end_turn(*out.editing))
+        out.repair()
     if decided.state is tables.OFF and last.state is not tables.OFF:
         log.info("The budget allows no more consultations, so the advisor is switched off.")
     is_offered = decided.action is Action.OFFER
@@ -52,20 +49,20 @@ def hold_budget(out: Outgoing, tool: Block) -> None:
     if out.is_thread:
         return
     if max_uses != tool.get("max_uses"):
-        out.advisor = blocks.without(tool, "max_uses") | (
-            {"max_uses": max_uses} if max_uses else {}
-        )
-        tools = [out.advisor if is_advisor_tool(each) else each for each in out.request["tools"]]
-        out.request = {**out.request, "tools": tools}
-    if decided.action in (Action.DROP, Action.UNDECLARE):
-        step = steps.drop_advisor if decided.action is Action.DROP else steps.undeclare_advisor
-        out.edit(step(out.request))
-        out.advisor = None
-    elif is_offered == out.cursor.advisor_removed:
-        places = _earlier_places(out, terms) if is_new and not is_offered else []
-        _switch(out, _ADDITION if is_offered else _REMOVAL, places)
-    if "tool_choice" in out.request:
-        out.request = without_void_choice(out.request, out.cursor)
+        out.request = request.with_max_uses(out.request, max_uses)
+    wanted = {ADVISOR: blocks.advisor_in(out.request["tools"]) if is_offered else None}
+    is_declared = decided.action in (Action.OFFER, Action.REMOVE)
+    if not is_declared or is_offered == out.cursor.advisor_removed:
+        edit = request.switch_tools(*out.editing, wanted, appends=is_declared)
+        if is_new and decided.action is Action.REMOVE and (places := _earlier_places(out, terms)):
+            _insert(out, edit.appended[0], places)
+        else:
+            out.apply(edit)
+        if decided.action is Action.DROP:
+            limits = Limits.of(out.request, platform_of(out.request, out.policy.platform))
+            out.apply(request.fit(*out.editing, limits, keeps_advice=False))
+    out.request = request.fit_params(out.request, out.cursor)
+    out.advisor = blocks.advisor_in(out.request.get("tools"))
 
 
 def _decide(out: Outgoing, terms: Terms, last: Offer, tool: Block) -> Offer:
@@ -131,16 +128,13 @@ def _allow_a_change(out: Outgoing) -> None:
     out.request = blocks.without(out.request, "fallback_credit_token")
 
 
-def _switch(out: Outgoing, message: blocks.Message, places: list[int]) -> None:
-    """Insert a tool change before the replies at these indexes, or else append it."""
-    messages, shift = out.request["messages"], out.lineage.shift
-    if inserted := [Insertion(shift + place, 0, message) for place in places]:
-        out.note(inserted=(*out.edits.inserted, *inserted))
-        messages = with_insertions(messages, inserted, shift)
-    else:
-        out.note_appended(message)
-        messages = [*messages, message]
-    out.request = out.cursor.see(message).with_betas({**out.request, "messages": messages})
+def _insert(out: Outgoing, message: blocks.Message, places: list[int]) -> None:
+    """Put a message before the replies at these indexes, in this request and in later ones."""
+    inserted = [Insertion(out.lineage.shift + place, 0, message) for place in places]
+    out.note(inserted=(*out.edits.inserted, *inserted))
+    messages = with_insertions(out.request["messages"], inserted, out.lineage.shift)
+    out.request = {**out.request, "messages": messages}
+    out.cursor.see(message)
 
 
 def _earlier_places(out: Outgoing, terms: Terms) -> list[int]:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from attrs import define
 
 from ..errors import ConfigError, RepairError
+from ..history import voiding
 from ..history.cursor import Cursor
-from ..history.edits import Messages
-from ..history.voiding import CONTINUE, finish_request
 from ..machine.events import Listener, UsageListener, log
 from ..machine.exchange import request_size
+from ..machine.request import Edit, edit_between
 from ..rules import repair
 from ..rules.catalog import Problem
 from ..rules.check import survey
@@ -101,6 +101,8 @@ class Outgoing:
     """The advisor's definition, as the server will go by it."""
     advisor_model: str | None = None
     """Its model, even where the request goes without it."""
+    is_checked: bool = True
+    """Whether `check` has seen the request, and given `cursor`, since it was last edited."""
 
     @property
     def accounts(self) -> Accounts:
@@ -142,44 +144,45 @@ class Outgoing:
             if getattr(self.edits, name) != value:
                 self.edits = self.edits._replace(**{name: value})
 
-    def note_appended(self, message: blocks.Message) -> None:
-        offset = sum(not blocks.is_blank(block) for block in self.begun)
-        self.note(inserted=(*self.edits.inserted, Insertion(self.lineage.depth, offset, message)))
+    @property
+    def editing(self) -> tuple[Request, Cursor, bool]:
+        """The first arguments of the functions in `machine/request.py`.
 
-    def edit(self, edited: Request, *, is_broken: bool = False) -> None:
-        """Take an edited request, clear up after the edit, and repair what is left.
-
-        The edit will recur. Leaving out all thinking after it each time would lose the newer
-        thinking too, which is valid, so the server is asked to choose where it can be. `is_broken`
-        says that the present request is known to need a repair.
+        An edit will recur. Leaving out all thinking after it each time would lose the newer
+        thinking too, which is valid, so the server is asked to choose where it can be.
         """
-        before, platform = self.request, self.policy.platform
-        bound = traits_of(edited).binds and not self.can_drop_blocks
-        if edited is not before:
-            edited = finish_request(before, edited, bound=bound)
-        problems, cursor = (
-            ([], None) if is_broken and edited is before else self.policy.examine(edited)
-        )
-        if problems or not cursor:
-            mended, scan = repair.mend(self.dropping_blocks(edited), None, platform, bound=bound)
-            for change in mended.changes:
-                log.warning("Repaired %s", change)
-            edited, cursor = mended.request, scan.cursor() if scan else Cursor()
-        if any(edited.get(name) != before.get(name) for name in ("messages", "tools")):
-            self.note(drop_block=True)
-        self._note_new_ending(before["messages"][-1], edited["messages"])
-        self.request, self.cursor = edited, cursor
+        return self.request, self.cursor, voiding.is_bound(self.dropping_blocks(self.request))
 
-    def _note_new_ending(self, old_last: blocks.Message, messages: Messages) -> None:
-        """A repair of the last reply would not recur by itself, once that reply has gone on."""
-        last, marks = messages[-1], {blocks.mark_of(block): block["type"] for block in self.begun}
-        answered = [marks.get(block.get("tool_use_id")) for block in blocks.blocks_of(last)]
-        if last != old_last and (last == CONTINUE or "tool_use" in answered):
-            self.note_appended(last)
-        thinking = {mark for mark, kind in marks.items() if kind in blocks.THINKING}
-        if passing := thinking.union(self.cursor.open_calls):
-            gone = passing.difference(map(blocks.mark_of, blocks.all_blocks(messages)))
-            self.note(left_out=self.edits.left_out | gone)
+    def remember(self, edit: Edit) -> None:
+        """Note what later requests would not get again by themselves."""
+        offset = sum(not blocks.is_blank(block) for block in self.begun)
+        inserted = (Insertion(self.lineage.depth, offset, each) for each in edit.appended)
+        self.note(inserted=(*self.edits.inserted, *inserted))
+        self.note(left_out=self.edits.left_out | edit.left_out)
+
+    def apply(self, edit: Edit) -> None:
+        """Make an edit to this request, and remember it."""
+        self.remember(edit)
+        if any(edit.request.get(name) != self.request.get(name) for name in ("messages", "tools")):
+            self.note(drop_block=True)
+            self.is_checked = False
+        self.request = {**edit.request, "messages": [*edit.request["messages"], *edit.appended]}
+        self.cursor.see(*edit.appended)
+
+    def repair(self, problems: list[Problem] | None = None) -> None:
+        """Repair the request, which has these `problems` unless it has been edited since."""
+        if not self.is_checked:
+            problems, self.cursor = self.policy.examine(self.request)
+        if problems:
+            before, cursor, bound = self.editing
+            repaired, scan = repair.mend(
+                self.dropping_blocks(before), None, self.policy.platform, bound=bound
+            )
+            for change in repaired.changes:
+                log.warning("Repaired %s", change)
+            self.apply(edit_between(before, repaired.request, cursor))
+            self.cursor = scan.cursor() if scan else Cursor()
+        self.is_checked = True
 
     def dropping_blocks(self, request: Request) -> Request:
         if not self.can_drop_blocks:

@@ -40,12 +40,11 @@ def leave_out_void_thinking(out: Outgoing, restored: Rounds) -> None:
     # A reply that is continued by a token must go back as it came.
     end = len(restored) - bool(blocks.token_of(out.request))
     earlier = map(restored.__getitem__, range(min(out.edits.thinking_from - lineage.shift, end)))
-    if void := {mark_of(b) for shown in earlier for b in shown.content if b["type"] in THINKING}:
-        before = out.request["messages"]
-        after = edits.map_blocks(before, lambda b, _: None if mark_of(b) in void else b)
-        out.request = voiding.finish_request(
-            out.request, out.request | {"messages": after}, bound=False
-        )
+    if void := {
+        str(mark_of(b)) for shown in earlier for b in shown.content if b["type"] in THINKING
+    }:
+        after = out.request | {"messages": edits.leave_out_ids(out.request["messages"], void)}
+        out.request = voiding.finish(out.request, after, bound=False)
 
 
 def _frame(out: Outgoing) -> bytes:

@@ -79,8 +79,8 @@ def identify(
         with records.shelf.opened():
             lineage = Lineage.of(records, Rounds(asked["messages"]), policy.name, None)
         lineage.standing = evolve(lineage.standing, is_unknown=True)
-        betas = [blocks.ADVISOR_BETA] if policy.advisor and policy.advise else []
-        request = asked | {"betas": list(dict.fromkeys([*asked["betas"], *betas]))}
+        is_added = policy.advisor and policy.advise
+        request = blocks.with_betas(asked, blocks.ADVISOR_BETA) if is_added else asked
         return Outgoing(
             policy, claim, lineage, asked, request, Cursor(), lineage.standing.edits, []
         )
@@ -91,8 +91,7 @@ def identify(
         )
         lineage.take_up_retry(retry)
     same = {name: sent for name, (own, sent) in thread.edited.items() if asked.get(name) == own}
-    betas = list(dict.fromkeys([*asked["betas"], *thread.betas]))
-    request = blocks.without(asked, *same) | given(same) | {"betas": betas}
+    request = blocks.with_betas(blocks.without(asked, *same) | given(same), *thread.betas)
     cursor, edits = thread.cursor.copy().see(*asked["messages"]), lineage.standing.edits
     return Outgoing(
         policy, claim, lineage, asked, request, cursor, edits, rounds[-1].content, thread.advisor

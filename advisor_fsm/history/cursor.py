@@ -1,6 +1,6 @@
 """What follows from a history, kept up one message at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 from attrs import Factory, define
@@ -162,9 +162,8 @@ class Cursor:
 
     def with_betas(self, request: Request) -> Request:
         """The request, with the betas added that its tools and this history need."""
-        betas = request.get("betas", [])
         tools = (*(request.get("tools") or ()), *self.inline_tools.values())
-        is_inline = self.inline_tools or blocks.INLINE_TOOLS_BETA in betas
+        is_inline = self.inline_tools or blocks.INLINE_TOOLS_BETA in request.get("betas", ())
         needs = {
             blocks.ADVISOR_BETA: self.has_advisor_blocks or blocks.advisor_in(tools),
             blocks.INLINE_TOOLS_BETA: self.inline_tools,
@@ -173,8 +172,7 @@ class Cursor:
             blocks.ON_DEMAND_BETA: blocks.ON_DEMAND_BETA in self.compaction_betas
             or request.get("compaction"),
         }
-        missing = [beta for beta, is_needed in needs.items() if is_needed and beta not in betas]
-        return {**request, "betas": [*betas, *missing]} if missing else request
+        return blocks.with_betas(request, *(beta for beta in needs if needs[beta]))
 
     def with_compact_edit(self, request: Request) -> Request:
         """The request, with the strategy that a threshold compaction in this history needs."""
@@ -183,15 +181,29 @@ class Cursor:
         management = request.get("context_management")
         management = management if isinstance(management, dict) else {}
         edits = [*(management.get("edits") or ()), {"type": blocks.COMPACT_EDIT}]
-        betas = list(dict.fromkeys([*request.get("betas", ()), blocks.THRESHOLD_BETA]))
-        return {**request, "context_management": {**management, "edits": edits}, "betas": betas}
+        request = {**request, "context_management": {**management, "edits": edits}}
+        return blocks.with_betas(request, blocks.THRESHOLD_BETA)
 
     @property
     def ends_in_pause(self) -> bool:
+        """Whether the history ends in a reply that the API takes for a paused one."""
         return self.role == "assistant" and self.resumes
+
+    @property
+    def ends_in_prefill(self) -> bool:
+        """Whether it ends in any other reply, which only some models go on from."""
+        return self.role == "assistant" and not self.resumes
 
     @property
     def advisor_removed(self) -> bool:
         return self.offered.get(blocks.ADVISOR) is False
 
     copy = copy_fields
+
+
+def ending_of(messages: Sequence[Message]) -> Cursor:
+    """Return a cursor that has read only what follows the last user message."""
+    start = len(messages)
+    while start and messages[start - 1]["role"] != "user":
+        start -= 1
+    return Cursor(role="user").see(*messages[start:])

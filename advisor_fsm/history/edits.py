@@ -4,20 +4,33 @@ An edit takes a list of messages and returns a new one that shares all that it l
 edit is followed by `voiding.finish`, which clears up after it.
 """
 
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from itertools import chain, pairwise
 from operator import is_not
+from typing import Any
 
 from .. import prompts
 from ..wire import blocks
-from ..wire.blocks import SERVER_CALLS, THINKING, At, Block, Message, blocks_of, field, text_block
+from ..wire.blocks import (
+    SERVER_CALLS,
+    THINKING,
+    At,
+    Block,
+    Message,
+    Request,
+    blocks_of,
+    field,
+    text_block,
+)
 from . import finding
 from .calls import OpenCalls
 
 Messages = Sequence[Message]
-Edit = Callable[[Messages], list[Message]]
-Change = Callable[[Block, At], Block | None]
+MessagesEdit = Callable[[Messages], list[Message]]
+BlockEdit = Callable[[Block, At], Block | None]
+_SWITCHED_OFF = re.compile(re.escape(prompts.SWITCH_LABEL) + r"The tool (\S+)")
 
 
 def located(messages: Messages) -> Iterator[tuple[At, Block]]:
@@ -44,7 +57,7 @@ def answered_in(messages: Messages) -> list[int]:
     return answered
 
 
-def map_blocks(messages: Messages, change: Change, kinds: Container[str] = ()) -> list[Message]:
+def map_blocks(messages: Messages, change: BlockEdit, kinds: Container[str] = ()) -> list[Message]:
     """Replace each block by `change(block, at)`, or leave it out where that is None.
 
     With `kinds`, it reads only the messages that hold such a block, which is much faster.
@@ -58,7 +71,7 @@ def map_blocks(messages: Messages, change: Change, kinds: Container[str] = ()) -
     return result
 
 
-def edit_blocks(messages: Messages, change: Change, kinds: Container[str] = ()) -> list[Message]:
+def edit_blocks(messages: Messages, change: BlockEdit, kinds: Container[str] = ()) -> list[Message]:
     """`map_blocks` for real edits: on any model, a turn's thinking must stay as it stood."""
     edited: dict[At, None] = {}
 
@@ -266,11 +279,21 @@ def removal_of(name: str) -> list[Block]:
     return [line, blocks.tool_change("tool_removal", name)]
 
 
-def leave_out_tool_changes(messages: Messages) -> list[Message]:
+def leave_out_tool_changes(
+    messages: Messages, names: Container[Any] | None = None
+) -> list[Message]:
+    """Leave out the changes of all tools, or of those with these `names`, with their text."""
+
     def change(block: Block, at: At) -> Block | None:
-        is_line = block["type"] == "text" and block["text"].startswith(prompts.SWITCH_LABEL)
-        is_change = block["type"] in blocks.TOOL_CHANGES
-        return None if is_change or (is_line and messages[at[0]]["role"] == "system") else block
+        if block["type"] in blocks.TOOL_CHANGES:
+            name = blocks.changed_tool(block)[0]
+        elif messages[at[0]]["role"] == "system" and (
+            line := _SWITCHED_OFF.match(block.get("text", ""))
+        ):
+            name = line[1]
+        else:
+            return block
+        return None if names is None or name in names else block
 
     return map_blocks(messages, change)
 
@@ -320,8 +343,8 @@ def tools_in_effect(tools: Sequence[Block], messages: Messages) -> list[Block]:
     return [tool for tool in (*result, *changed.values()) if tool]
 
 
-def loadable(tools: Sequence[Block]) -> list[Block]:
-    """The tools, all loaded at once if none would be: the API refuses a list of deferred ones."""
+def with_tools(request: Request, tools: Sequence[Block]) -> Request:
+    """Return the request with these tools. If all are deferred, which the API refuses, none is."""
     if all(tool.get("defer_loading") for tool in tools):
-        return [blocks.without(tool, "defer_loading") for tool in tools]
-    return list(tools)
+        tools = [blocks.without(tool, "defer_loading") for tool in tools]
+    return {**request, "tools": list(tools)} if tools else blocks.without(request, "tools")

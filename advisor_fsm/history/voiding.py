@@ -8,42 +8,45 @@ from itertools import zip_longest
 
 from .. import prompts
 from ..wire import blocks
-from ..wire.blocks import At, Block, Message, Request, all_blocks, blocks_of, field, without
+from ..wire.blocks import At, Block, Message, Params, Request, all_blocks, blocks_of, field, without
+from ..wire.models import traits_of
 from . import citations, edits, finding
 from .calls import OpenCalls
-from .cursor import Cursor
+from .cursor import Cursor, ending_of
 from .edits import Messages
 
 CONTINUE = blocks.user_message(prompts.CONTINUE)
 
 
-def finish_request(before: Request, after: Request, *, bound: bool) -> Request:
-    """End an edit to someone else's request. `bound` is whether its thinking may be bound."""
-    messages = after["messages"]
+def is_bound(request: Params) -> bool:
+    """Whether the thinking that an edit voids must be left out here, since the server will not."""
+    return traits_of(request).binds and not blocks.drops_invalid_thinking(request)
+
+
+def finish(
+    before: Request, after: Request, *, bound: bool, cursor: Cursor | None = None
+) -> Request:
+    """Clear up after an edit, which turned `before` into `after`.
+
+    `bound` is whether void thinking has to go. A `cursor` for `before` saves reading it. If the
+    edit has left a paused reply looking like a prefill, the result ends in `CONTINUE`.
+    """
     if after.get("tools") != before.get("tools"):
-        # Only tool changes and references matter here, and references stand in results.
-        cursor = Cursor().see(*_about_tools(messages))
-        after, messages = without_void_choice(after, cursor), without_void_references(after, cursor)
+        cursor = cursor or Cursor().see(*after["messages"])
+        after = without_void_choice(after, cursor)
+        after = {**after, "messages": without_void_references(after, cursor)}
+    messages, has_token = after["messages"], blocks.token_of(after)
+    voids_thinking = bound and voids_all_thinking(before, after)
+    if messages is before["messages"] and not voids_thinking:
+        return after
     # A reply that is continued by a token must go back as it came.
-    end = blocks.reply_start(messages, len(messages)) if blocks.token_of(after) else len(messages)
-    messages, continued = messages[:end], messages[end:]
-    if bound and voids_all_thinking(before, after):
-        messages = edits.leave_out_thinking(messages)
-    messages = [*finish(before["messages"], messages, bound=bound, merged=True), *continued]
-    if is_prefill(messages) and not (is_prefill(before["messages"]) or blocks.token_of(after)):
+    end = blocks.reply_start(messages, len(messages)) if has_token else len(messages)
+    kept = edits.leave_out_thinking(messages[:end]) if voids_thinking else messages[:end]
+    messages = [*finish_messages(before["messages"], kept, bound=bound), *messages[end:]]
+    was_prefill = has_token or ending_of(before["messages"]).ends_in_prefill
+    if ending_of(messages).ends_in_prefill and not was_prefill:
         messages.append(dict(CONTINUE))
     return {**after, "messages": messages}
-
-
-def _about_tools(messages: Messages) -> list[Message]:
-    nesting = [
-        i
-        for i, each in enumerate(messages)
-        if each["role"] == "user" and not isinstance(each["content"], str)
-        for block in each["content"]
-        if type(block.get("content")) is not str
-    ]
-    return [messages[i] for i in sorted({*nesting, *finding.unusual(messages)})]
 
 
 def voids_all_thinking(before: Request, after: Request) -> bool:
@@ -74,25 +77,13 @@ def without_void_choice(request: Request, cursor: Cursor) -> Request:
     return without(request, "tool_choice") if is_void else request
 
 
-def is_prefill(messages: Messages) -> bool:
-    """Whether these end with the assistant, in a way that does not resume a pause."""
-    if messages and messages[-1]["role"] == "user":
-        return False
-    spoken = [message for message in messages if message["role"] != "system"]
-    reply = spoken[blocks.reply_start(spoken, len(spoken)) :]
-    return bool(reply) and not any(map(blocks.resumes, all_blocks(reply)))
-
-
-def finish(before: Messages, after: Messages, *, bound: bool, merged: bool = False) -> list[Block]:
-    """End an edit: leave out the citations and thinking that it voided, and tidy what that leaves.
-
-    `merged` tidies less, by judging neighbouring messages of one role together as the API does.
-    """
-    result = _tidy(citations.following(before, after), merged)
+def finish_messages(before: Messages, after: Messages, *, bound: bool) -> list[Message]:
+    """Leave out the citations and thinking that an edit has voided, and tidy what that leaves."""
+    result = _tidy(citations.following(before, after))
     if bound and (start := _first_difference(before, result)):
         unbound = edits.leave_out_thinking(result, start)
         if unbound != result:
-            return _tidy(unbound, merged)
+            return _tidy(unbound)
     return result
 
 
@@ -118,7 +109,7 @@ def signed(block: Block) -> Block:
     return without(block, "cache_control")
 
 
-def _tidy(messages: Messages, merged: bool) -> list[Message]:
+def _tidy(messages: Messages) -> list[Message]:
     suspects = [
         i
         for i, each in enumerate(messages)
@@ -133,16 +124,16 @@ def _tidy(messages: Messages, merged: bool) -> list[Message]:
     result = list(messages)
     if suspects:
         span = finding.rounds_around(messages, suspects[0], suspects[-1])
-        result[span] = _without_blanks(result[span], merged)
+        result[span] = _without_blanks(result[span])
     return _place_system_messages(result)
 
 
-def _without_blanks(messages: Messages, merged: bool) -> list[Message]:
+def _without_blanks(messages: Messages) -> list[Message]:
     """Without trailing thinking, and the messages that say nothing."""
     kept = []
     present = [each for each in messages if blocks_of(each) or blocks.is_directive(each)]
     for role, group in blocks.runs(present):
-        for run in [group] if merged and role != "system" else ([each] for each in group):
+        for run in ([each] for each in group) if role == "system" else [group]:
             _strip_trailing_thinking(run)
             if not all(map(blocks.is_blank, all_blocks(run))) or any(map(blocks.is_directive, run)):
                 kept += run

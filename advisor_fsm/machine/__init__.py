@@ -1,1 +1,1 @@
-"""The tables, and the decisions that both drivers share. All of it is pure."""
+"""The tables, the decisions that both drivers share, and carrying those out. All is pure."""

@@ -52,8 +52,6 @@ class Verdict(NamedTuple):
     """The rule whose repair would let the request through."""
     distrusts: bool = False
     """Whether the cure is to switch tools off by leaving them out, from now on."""
-    ends_pause: bool = False
-    """Whether the cure ends with a user message, which asks the executor to continue."""
 
 
 def diagnose(error: Any, request: Request, *, distrust: bool, began: bool = False) -> Verdict:
@@ -65,7 +63,7 @@ def diagnose(error: Any, request: Request, *, distrust: bool, began: bool = Fals
         return Verdict(lost=True)
     if cure is None or (cure.is_about_switching and distrust):
         return Verdict(False, is_history_fault)
-    return Verdict(False, True, cure, cure.is_about_switching, cure.name == "prefill")
+    return Verdict(False, True, cure, cure.is_about_switching)
 
 
 def was_not_sent(error: Any) -> bool:

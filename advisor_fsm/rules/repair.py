@@ -8,11 +8,10 @@ from attrs import evolve, field, frozen
 from .. import prompts
 from ..errors import RepairError
 from ..history import edits, finding, pairing
-from ..history.voiding import finish_request
+from ..history.voiding import finish, is_bound
 from ..wire import blocks
 from ..wire.blocks import Request, without
 from ..wire.frozen import MAX_DEPTH, freeze_or, given, thaw
-from ..wire.models import traits_of
 from .catalog import RULES, Problem, pair_client_calls
 from .check import survey, under_version
 from .messages import Scan
@@ -82,8 +81,7 @@ def try_repair(request: Any, error: Any, platform: str | None, api_version: str 
     if isinstance(request, list | tuple):
         mended = try_repair({"messages": request}, error, platform, api_version)
         return evolve(mended, request=mended.request["messages"])
-    bound = isinstance(request, Mapping) and traits_of(request).binds
-    bound = bound and not blocks.drops_invalid_thinking(request)
+    bound = isinstance(request, Mapping) and is_bound(request)
     return mend(request, error, platform, bound=bound, api_version=api_version)[0]
 
 
@@ -125,7 +123,7 @@ def _mend(
         if not problems and draft is before:
             break
         draft = _mend_each(draft, problems, changes, platform, is_as_checked=draft is before)
-        draft = finish_request(before, draft, bound=bound)
+        draft = finish(before, {**draft, "messages": list(draft["messages"])}, bound=bound)
         if not draft["messages"] and any(each["role"] != "user" for each in before["messages"]):
             draft["messages"] = [blocks.user_message(prompts.CONTINUE)]
         (problems, scan), before = errors(draft), draft

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from .. import prompts
 from ..history import attachments, caching, citations, content, edits, voiding
-from ..history.cursor import Cursor
+from ..history.cursor import Cursor, ending_of
 from ..wire import blocks
 from ..wire.advisor import MIN_TOKENS, bare_model, within_limits
 from ..wire.blocks import (
@@ -23,16 +22,8 @@ Step = Callable[..., Request]
 """It takes a request, and then any subjects of its rule."""
 
 
-def on_messages(edit: edits.Edit) -> Step:
+def on_messages(edit: edits.MessagesEdit) -> Step:
     return lambda draft: {**draft, "messages": edit(draft["messages"])}
-
-
-def _with_tools(draft: Request, tools: list[Block]) -> Request:
-    return {**draft, "tools": edits.loadable(tools)} if tools else without(draft, "tools")
-
-
-def undeclare_advisor(draft: Request) -> Request:
-    return _with_tools(draft, [t for t in draft.get("tools", ()) if not is_advisor_tool(t)])
 
 
 def drop_advisor(draft: Request) -> Request:
@@ -42,7 +33,8 @@ def drop_advisor(draft: Request) -> Request:
     messages = edits.map_blocks(
         edits.leave_out_advisor(draft["messages"]), without_inline, blocks.TOOL_CHANGES
     )
-    return undeclare_advisor({**draft, "messages": messages})
+    tools = [tool for tool in draft.get("tools", ()) if not is_advisor_tool(tool)]
+    return edits.with_tools({**draft, "messages": messages}, tools)
 
 
 def drop_stranded_advice(draft: Request) -> Request:
@@ -59,10 +51,7 @@ def drop_encrypted_advice(draft: Request) -> Request:
 
 
 def fail_over(draft: Request) -> Request:
-    if "betas" in draft:
-        betas = blocks.split_betas(",".join(draft["betas"]))
-        draft = {**draft, "betas": [beta for beta in betas if beta != blocks.ADVISOR_BETA]}
-    return drop_advisor(draft)
+    return drop_advisor(blocks.without_beta(draft, blocks.ADVISOR_BETA))
 
 
 def mend_definition(draft: Request) -> Request:
@@ -84,14 +73,16 @@ def mend_tools(draft: Request) -> Request:
         twin = first.setdefault(tool["name"], tool) if tool.get("name") else tool
         if twin is tool or twin != tool:
             tools.append(without(tool, "cache_control") if tool.get("defer_loading") else tool)
-    return {**draft, "tools": edits.loadable(tools)}
+    return edits.with_tools(draft, tools)
 
 
 def fold_system_messages(draft: Request) -> Request:
     if all(message["role"] != "system" for message in draft["messages"]):
         return draft
     tools = edits.tools_in_effect(draft.get("tools", ()), draft["messages"])
-    return _with_tools({**draft, "messages": edits.system_as_user_text(draft["messages"])}, tools)
+    return edits.with_tools(
+        {**draft, "messages": edits.system_as_user_text(draft["messages"])}, tools
+    )
 
 
 def drop_references(draft: Request) -> Request:
@@ -99,17 +90,13 @@ def drop_references(draft: Request) -> Request:
     return {**draft, "messages": voiding.without_void_references(draft, cursor)}
 
 
-def end_pause(draft: Request) -> Request:
-    """Go on without the open calls, and from a user message."""
-    messages = edits.leave_out_open_calls(draft["messages"])
-    messages = voiding.finish(messages, messages, bound=False, merged=True)
-    if Cursor().see(*messages).role == "assistant":
-        messages.append(blocks.user_message(prompts.CONTINUE))
-    return {**draft, "messages": messages}
-
-
 def ask_to_continue(draft: Request) -> Request:
-    return end_pause(draft) if Cursor().see(*draft["messages"]).role == "assistant" else draft
+    """Leave out the open calls, and follow what is left of the reply with a user message."""
+    if ending_of(messages := draft["messages"]).role != "assistant":
+        return draft
+    messages = voiding.finish_messages(messages, edits.leave_out_open_calls(messages), bound=False)
+    is_left = ending_of(messages).role == "assistant"
+    return {**draft, "messages": [*messages, dict(voiding.CONTINUE)] if is_left else messages}
 
 
 def strip_prefill(draft: Request) -> Request:

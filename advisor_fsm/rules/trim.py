@@ -9,7 +9,6 @@ from ..history.edits import Messages
 from ..history.trimming import Counter, first_kept, rough_tokens
 from ..wire.blocks import Message, Params
 from ..wire.frozen import freeze, thaw
-from ..wire.models import traits_of
 from .check import check, survey
 from .messages import WRONG_SHAPE
 
@@ -55,4 +54,6 @@ def trim(
 
 def _trimmed(params: Params, messages: Messages, *limits: Any) -> list[Message]:
     start, kept = first_kept(messages, *limits)
-    return voiding.finish(messages, kept, bound=traits_of(params).binds) if start else kept
+    return (
+        voiding.finish_messages(messages, kept, bound=voiding.is_bound(params)) if start else kept
+    )

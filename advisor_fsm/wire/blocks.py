@@ -248,3 +248,16 @@ def continues_thread(request: Params) -> bool:
 
 def split_betas(header: str) -> list[str]:
     return [beta for part in header.split(",") if (beta := part.strip())]
+
+
+def with_betas(request: Request, *betas: str) -> Request:
+    """Return the request with those of the `betas` added that it lacks."""
+    own = request.get("betas", ())
+    missing = [beta for beta in dict.fromkeys(betas) if beta not in own]
+    return {**request, "betas": [*own, *missing]} if missing else request
+
+
+def without_beta(request: Request, beta: str) -> Request:
+    if "betas" not in request:
+        return request
+    return {**request, "betas": [b for b in split_betas(",".join(request["betas"])) if b != beta]}

@@ -1,0 +1,197 @@
+"""Carrying out a decision on a request, for both drivers.
+
+Each function is pure, and says what it did in an `Edit`. A `Conversation` commits that to its
+history once. The governor notes it, since the host's later requests will come without it.
+
+All take the request, the `cursor` at the end of its messages, and `bound`, which is whether the
+thinking that an edit voids has to be left out. None reads the whole history unless it edits it.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from ..history import attachments, edits, voiding
+from ..history.attachments import Limits
+from ..history.cursor import Cursor, ending_of
+from ..history.voiding import CONTINUE
+from ..rules.catalog import Rule
+from ..wire import blocks
+from ..wire.blocks import Block, Message, Request, all_blocks, mark_of, without
+from ..wire.frozen import given
+from ..wire.models import can_advise, traits_of
+
+Wanted = Mapping[str, Block | None]
+"""For each tool that is to be decided, by `key_of`: its definition, or None to switch it off."""
+
+
+class Edit(NamedTuple):
+    request: Request
+    """As edited, but without `appended`."""
+    reason: str = ""
+    """For the log, if the messages have changed."""
+    left_out: frozenset[str] = frozenset()
+    """The ids and signatures of what must stay out, though a later request may give no cause."""
+    appended: tuple[Message, ...] = ()
+    """The messages of the library's own that are to follow."""
+
+
+def edit_between(before: Request, after: Request, cursor: Cursor, reason: str = "") -> Edit:
+    """Work out what a finished edit did to the last reply, which may yet go on."""
+    old, new = before["messages"], after["messages"]
+    if new is old or not new:
+        return Edit(after, reason)
+    reply = list(all_blocks(old[blocks.reply_start(old, len(old)) :]))
+    at_risk = _ids_of(block for block in reply if block["type"] in blocks.THINKING)
+    at_risk = at_risk.union(cursor.open_calls)
+    left_out = at_risk and at_risk - _ids_of(all_blocks(new))
+    calls = _ids_of(block for block in reply if block["type"] == "tool_use")
+    follows_reply = new[-1] == CONTINUE or calls & _ids_of(blocks.blocks_of(new[-1]))
+    is_new = new[-1] != old[-1] and all(new[-1] is not each for each in old)
+    if new[-1]["role"] == "user" and follows_reply and is_new:
+        return Edit({**after, "messages": new[:-1]}, reason, left_out, (new[-1],))
+    return Edit(after, reason, left_out)
+
+
+def _ids_of(content: Iterable[Block]) -> frozenset[str]:
+    return frozenset(filter(None, map(mark_of, content)))
+
+
+def _finished(before: Request, after: Request, cursor: Cursor, bound: bool, reason: str) -> Edit:
+    after = voiding.finish(before, after, bound=bound, cursor=cursor)
+    return edit_between(before, after, cursor, reason)
+
+
+def end_turn(request: Request, cursor: Cursor, bound: bool) -> Edit:
+    """Give up a turn that is under way: leave out its open calls, and go on from a user message."""
+    messages = request["messages"]
+    after = {
+        **request,
+        "messages": edits.leave_out_open_calls(messages) if cursor.open_calls else messages,
+    }
+    edit = _finished(
+        request, after, cursor, bound, f"Left out {len(cursor.open_calls)} open call(s)."
+    )
+    is_reply_left = ending_of(edit.request["messages"]).role == "assistant"
+    return edit._replace(appended=(dict(CONTINUE),) if is_reply_left else ())
+
+
+def has_refused_prefill(request: Request, cursor: Cursor, *, is_pause: bool) -> bool:
+    """Whether the request ends in a reply that the API may refuse to go on from.
+
+    An unknown model is trusted with the host's own prefill, but not with a pause of text alone.
+    """
+    if not cursor.ends_in_prefill:
+        return False
+    executor, last = traits_of(request), blocks.blocks_of(request["messages"][-1])[-1:]
+    takes_prefill = executor.prefill or not (executor.known or is_pause)
+    return not takes_prefill or any(block.get("text", "")[-1:].isspace() for block in last)
+
+
+def repair(request: Request, cursor: Cursor, bound: bool, rule: Rule) -> Edit:
+    """Apply the repair of the `rule` that the API has refused the request for."""
+    edit = _finished(request, rule.apply(request), cursor, bound, rule.repaired)
+    old, new = (_ids_of(all_blocks(each["messages"])) for each in (request, edit.request))
+    return edit._replace(left_out=old - new)
+
+
+def with_max_uses(request: Request, max_uses: int | None) -> Request:
+    """Return the request with this `max_uses` on its advisor."""
+    tools = request["tools"]
+    changed = (given(t | {"max_uses": max_uses}) if blocks.is_advisor_tool(t) else t for t in tools)
+    return {**request, "tools": list(changed)}
+
+
+def key_of(tool: Block) -> str:
+    return tool.get("name") or f"{tool['type']} {tool.get('mcp_server_name')}"
+
+
+def switch_tools(
+    request: Request, cursor: Cursor, bound: bool, wanted: Wanted, *, appends: bool
+) -> Edit:
+    """Offer the `wanted` tools, such as the advisor, and switch off those that are not.
+
+    Where the executor takes system messages, which `appends` says, the declared tools stay and the
+    difference is appended. That keeps the prompt cache and bound thinking. Otherwise `tools` is
+    edited.
+    """
+    if appends and (edit := _by_appending(request, cursor, wanted)):
+        return edit
+    declared = {key_of(tool): tool for tool in request.get("tools", ())}
+    tools = {key: tool for key, tool in {**without(declared, *wanted), **wanted}.items() if tool}
+    if tools.keys() == declared.keys():
+        # The old order and spelling stay, so that only a real change is an edit.
+        tools = {
+            k: old if given(old) == given(tools[k]) else tools[k] for k, old in declared.items()
+        }
+    after = edits.with_tools(request, list(tools.values()))
+    if not cursor.offered.keys().isdisjoint(wanted):
+        after["messages"] = edits.leave_out_tool_changes(request["messages"], wanted)
+    return _finished(request, after, cursor, bound, "Left out what depended on the old tools.")
+
+
+def _by_appending(request: Request, cursor: Cursor, wanted: Wanted) -> Edit | None:
+    """Switch tools by a system message. Returns None if only an edit can make the change."""
+    tools, additions, removals = list(request.get("tools", ())), list[Block](), list[Block]()
+    known = {key_of(tool): tool for tool in tools} | cursor.inline_tools
+    for key, tool in wanted.items():
+        declared = known.get(key)
+        if tool and not declared and "name" in tool:
+            # A deferred tool that nothing has referred to is no edit.
+            tools.append(declared := without(tool, "cache_control") | {"defer_loading": True})
+        if tool:
+            if not declared or _definition(declared) != _definition(tool):
+                return None
+            by_default = not declared.get("defer_loading") or bool(tool.get("defer_loading"))
+            if not cursor.offered.get(key, by_default):
+                additions.append(blocks.tool_change("tool_addition", key))
+        elif declared:
+            # A removed advisor is still declared, so the API still checks the pair.
+            is_refused = blocks.is_advisor_tool(declared) and not can_advise(
+                declared["model"], request
+            )
+            if "name" not in declared or is_refused:
+                return None
+            if cursor.offered.get(key) is not False:
+                removals += edits.removal_of(key)
+    if (after := edits.with_tools(request, tools)).get("tools", []) != tools:
+        return None
+    message = {"role": "system", "content": [*additions, *removals]}
+    return Edit(after, appended=(message,) if message["content"] else ())
+
+
+def _definition(tool: Block) -> Block:
+    return given(without(tool, "defer_loading"))
+
+
+def has_stranded_advice(request: Request, cursor: Cursor) -> bool:
+    """Whether the history has the advisor's blocks, while the request does not declare the tool."""
+    tools = (*request.get("tools", ()), *cursor.inline_tools.values())
+    return cursor.has_advisor_blocks and not blocks.advisor_in(tools)
+
+
+def fit(
+    request: Request, cursor: Cursor, bound: bool, limits: Limits, *, keeps_advice: bool
+) -> Edit:
+    """Leave out of the history what the request cannot carry.
+
+    That is the blocks of an advisor that it does not declare, unless it `keeps_advice`, references
+    to other tools that are gone, and attachments beyond the `limits`.
+    """
+    messages, gone = voiding.without_void_references(request, cursor), list[str]()
+    if messages is not request["messages"]:
+        gone.append("references to tools that are gone")
+    if not keeps_advice and has_stranded_advice(request, cursor):
+        messages = edits.leave_out_advisor(messages)
+        gone.append("the advisor's blocks, since it is off")
+    if cursor.may_exceed(limits):
+        fitted = attachments.fit({**request, "messages": messages}, limits)
+        if fitted != messages:
+            messages = fitted
+            gone.append("attachments, to keep the API's limits on them")
+    reason = f"Left out {', and '.join(gone)}."
+    return _finished(request, {**request, "messages": messages}, cursor, bound, reason)
+
+
+def fit_params(request: Request, cursor: Cursor) -> Request:
+    """Return the request with the betas that it needs, and no `tool_choice` that it cannot keep."""
+    return cursor.with_betas(cursor.with_compact_edit(voiding.without_void_choice(request, cursor)))
