@@ -1,5 +1,6 @@
 """`Governor`, as a framework's author uses it."""
 
+import asyncio
 import json
 from copy import deepcopy
 from pathlib import Path
@@ -14,7 +15,9 @@ from helpers import (
     declared,
     kinds,
     list_price,
+    pair,
     places,
+    thinking,
     tool,
     user,
 )
@@ -31,8 +34,9 @@ from advisor_fsm import (
     InvalidInput,
     SnapshotError,
 )
-from advisor_fsm.testing import FakeAPI, Reply
+from advisor_fsm.testing import FakeAPI, FakeAPIError, Reply
 from advisor_fsm.testing.host import HostReferee
+from advisor_fsm.testing.pictures import picture
 
 ADVISOR = Advisor(STRONG, max_uses=1)
 ASKED = {"model": PLAIN, "max_tokens": 1024, "messages": [user("Go.")]}
@@ -187,3 +191,67 @@ def test_an_attempt_that_is_over_announces_nothing_more():
     for event in FakeAPI.events(Reply(), api.create(**attempt.request)):
         attempt.feed(event)
     assert (api.advisor_calls, heard) == (1, [])
+
+
+def refusing(*errors):
+    """A sender that raises each error for as long as the request has the block that it is about."""
+    sent = []
+
+    def send(request):
+        sent.append(request)
+        for kind, words in errors:
+            if kind in kinds(request):
+                raise FakeAPIError(400, words)
+        return FakeAPI().create(**request)
+
+    return send, sent
+
+
+FAULTS = [
+    ("advisor_tool_result", "Advisor tool result content could not be processed"),
+    ("image", "Could not process image"),
+    ("thinking", "Invalid `data` in `redacted_thinking` block"),
+]
+FAULTY = ASKED | {
+    "messages": [user(picture()), assistant(thinking(), *pair(), "A."), user("More.")]
+}
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_loop_repairs_one_fault_after_another(is_async):
+    (send, sent), attempts = refusing(*FAULTS), Governor(ADVISOR).attempts(FAULTY)
+
+    async def drive():
+        async for attempt in attempts:
+            async with attempt:
+                attempt.receive(send(attempt.request))
+
+    if is_async:
+        asyncio.run(drive())
+    for attempt in attempts:
+        with attempt:
+            attempt.receive(send(attempt.request))
+    assert (len(sent), set(kinds(sent[-1]))) == (4, {"text"})
+
+
+@pytest.mark.parametrize(
+    ("words", "requests"), [("Upstream error 1210.", 1), ("bound to a different conversation", 2)]
+)
+def test_the_loop_ends_with_an_error_that_it_cannot_repair(words, requests):
+    send, sent = refusing(("text", words))
+
+    def drive():
+        for attempt in Governor(ADVISOR).attempts(FAULTY):
+            with attempt:
+                send(attempt.request)
+
+    with pytest.raises(FakeAPIError, match=words):
+        drive()
+    assert len(sent) == requests
+
+
+def test_the_loop_ends_although_each_refusal_has_a_new_repair():
+    images = [picture(side, side) for side in range(1, 81)]
+    for number, attempt in enumerate(Governor().attempts(ASKED | {"messages": [user(*images)]})):
+        attempt.fail(f"messages.0.content.{number}.image.source: Could not process image")
+    assert kinds(attempt.request).count("image") == 80 - 49

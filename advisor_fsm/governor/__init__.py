@@ -7,7 +7,9 @@ to its conversation, and `building.py` what is then done to it.
 
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
-from typing import Any, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack
+
+from attrs import define
 
 from ..errors import ConfigError, InvalidInput
 from ..machine.events import Listener, UsageListener, log
@@ -102,13 +104,25 @@ class Governor:
         with LOCK:
             return self._total.summary()
 
+    def attempts(self, request: Mapping[str, Any], **options: Unpack[RequestOptions]) -> "Attempts":
+        """Govern one request until it is answered, repairing it as often as the API refuses it.
+
+        Args:
+            request, **options: As for `start`.
+
+        Returns:
+            The attempts, for `for` or `async for`. Send each one's `request` inside `with attempt`
+            or `async with attempt`, and tell it what came. Each step raises what `start` does.
+        """
+        return Attempts(self, request, options)
+
     def start(
         self,
         request: Mapping[str, Any],
         after: Attempt | None = None,
         **options: Unpack[RequestOptions],
     ) -> Attempt:
-        """Govern one request, and reserve what it may spend.
+        """Start one attempt at a request, and reserve what it may spend.
 
         Args:
             request: The keywords of a Messages request, as JSON data. It is not changed.
@@ -196,9 +210,36 @@ class Governor:
                 hold_budget(out, out.advisor)
             reserve(out)
         except BaseException:
-            Attempt(out, self._total).cancel()
+            Attempt(out, self._total, 0).cancel()
             raise
-        attempt = Attempt(out, self._total)
+        attempt = Attempt(out, self._total, after._number + 1 if after else 1)
         if policy.counts_tokens:
             attempt.cancel()
         return attempt
+
+
+@define(repr=False)
+class Attempts:
+    """The governor's loop, which does no I/O: send this, report what came, and go on if need be."""
+
+    _governor: Governor
+    _request: Mapping[str, Any]
+    _options: RequestOptions
+    _last: Attempt | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    __aiter__ = __iter__
+
+    def __next__(self) -> Attempt:
+        if self._last and not self._last._goes_on:
+            raise StopIteration
+        self._last = self._governor.start(self._request, self._last, **self._options)
+        return self._last
+
+    async def __anext__(self) -> Attempt:
+        if self._last and not self._last._goes_on:
+            raise StopAsyncIteration
+        self._last = await self._governor.astart(self._request, self._last, **self._options)
+        return self._last

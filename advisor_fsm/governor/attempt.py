@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Self
 from uuid import uuid4
 
 from attrs import evolve
@@ -12,7 +12,7 @@ from ..errors import ProtocolError, ReplayNeeded
 from ..machine import request
 from ..machine.events import announce, log, tell
 from ..machine.exchange import Exchange, settle
-from ..machine.failure import Verdict, diagnose
+from ..machine.failure import MAX_STEPS, Verdict, diagnose
 from ..spend.account import LOCK
 from ..spend.ledger import NOTHING, Ledger, Usage
 from ..wire import blocks
@@ -33,9 +33,13 @@ class Attempt:
     Attributes:
         request: The keywords to send. `betas`, if it has any, belong in the header anthropic-beta.
         is_over: Whether it has been charged. Further reports are then ignored.
+
+    In a `with` or `async with`, an exception is reported as its failure, and is not raised if
+    another attempt follows.
     """
 
-    def __init__(self, out: Outgoing, total: Ledger) -> None:
+    def __init__(self, out: Outgoing, total: Ledger, number: int) -> None:
+        self._number, self._goes_on = number, False
         self.request = out.request if out.request["betas"] else blocks.without(out.request, "betas")
         self.is_over, self._out, self._total, self._is_async = False, out, total, False
         self._spent: Ledger | None = None
@@ -122,7 +126,7 @@ class Attempt:
             error: The exception, the API's error body or its message, as for `Conversation.fail`.
 
         Returns:
-            Whether the cause is cured. If so, start the same request again, with this as `after`.
+            Whether the cause has been repaired, so that another attempt follows.
 
         Raises:
             ReplayNeeded: The request continued a server-held thread whose history needs a repair.
@@ -134,11 +138,27 @@ class Attempt:
         if not verdict.lost:
             # What this request added to the edits never took effect.
             out.edits = out.lineage.standing.edits
-        is_cured = out.policy.repair and not out.is_thread and self._learn(verdict)
+        may_repair = out.policy.repair and not out.is_thread and self._number < MAX_STEPS
+        self._goes_on = may_repair and self._learn(verdict)
         self._settle(self._exchange.so_far(error), lost=verdict.lost)
         if out.policy.repair and out.is_thread and verdict.is_history_fault:
             raise ReplayNeeded("the thread's history needs a repair")
-        return is_cured
+        return self._goes_on
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, *_: object) -> bool:
+        return error is not None and self.fail(error)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, *_: object) -> bool:
+        try:
+            return self.__exit__(kind, error)
+        finally:
+            await self.asave()
 
     def cancel(self) -> None:
         """End an attempt that was never sent."""
@@ -154,7 +174,7 @@ class Attempt:
         self._out.claim.save(later=True)
 
     def _learn(self, verdict: Verdict) -> bool:
-        """Note the cure, since the host's later requests will need it as well."""
+        """Note the repair, which later requests need as well. Returns whether it is a new one."""
         out, edits, rule = self._out, self._out.edits, verdict.cure
         if not rule:
             return False
@@ -168,8 +188,9 @@ class Attempt:
             out.note(drop_block=True)
         else:
             thinking.void_all_thinking(out)
-        log.warning("Retrying after a 400: %s", rule.repaired)
-        return True
+        if out.edits != edits:  # Otherwise the same request would only be refused again.
+            log.warning("Retrying after a 400: %s", rule.repaired)
+        return out.edits != edits
 
     def _settle(self, response: Response | None, *, lost: bool) -> None:
         out = self._out

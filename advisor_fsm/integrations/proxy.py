@@ -138,17 +138,10 @@ class _Passage:
         if body is None:
             return await self._pass_on(content)
         options = endpoints.options_of(path, self._headers)
-        options["caller"], attempt = caller_of(self._headers), None
-        for may_retry in (True, False):
-            attempt = await governor.astart(body, attempt, **options)
-            try:
-                if await self._is_answered(attempt, may_retry):
-                    return None
-            except BaseException as error:
-                attempt.fail(error)
-                raise
-            finally:
-                await attempt.asave()
+        options["caller"] = caller_of(self._headers)
+        async for attempt in governor.attempts(body, **options):
+            async with attempt:
+                await self._make(attempt)
         return None
 
     async def _chunks(self) -> AsyncIterator[bytes]:
@@ -177,8 +170,8 @@ class _Passage:
                 await self._write(chunk)
             await self._write(b"", is_last=True)
 
-    async def _is_answered(self, attempt: Attempt, may_retry: bool) -> bool:
-        """False for a 400 that one more attempt would cure."""
+    async def _make(self, attempt: Attempt) -> None:
+        """Send an attempt's request, and pass on the answer unless another attempt follows."""
         headers = _passed_on(self._request.headers.raw, {*_OURS, *_OF_THE_BODY, b"anthropic-beta"})
         if betas := attempt.request.get("betas"):
             headers.append((b"anthropic-beta", ",".join(betas).encode("latin-1")))
@@ -186,8 +179,8 @@ class _Passage:
         async with self._sent(headers, content) as answer:
             if not answer.is_success:
                 await answer.aread()
-                if attempt.fail(Refusal(answer.status_code, answer.text)) and may_retry:
-                    return False
+                if attempt.fail(Refusal(answer.status_code, answer.text)):
+                    return
             await self._begin(answer, _OF_THE_BODY)
             async for chunk in answer.aiter_bytes():
                 attempt.feed_bytes(chunk)
@@ -196,7 +189,6 @@ class _Passage:
             attempt.end_of_bytes()
             await attempt.asave()
             await self._write(b"", is_last=True)
-        return True
 
     @asynccontextmanager
     async def _sent(self, headers: Pairs, content: Any) -> AsyncIterator[httpx2.Response]:

@@ -7,11 +7,11 @@ from typing import Any
 from anthropic import APIRequest
 
 from ..errors import ConfigError
-from ..governor import Governor, RequestOptions
+from ..governor import Governor
 from ..governor.attempt import Attempt
 from ..governor.state import State, new_id
 from ..spend.ledger import Ledger
-from ..wire.blocks import Block, Request
+from ..wire.blocks import Block
 from . import clients
 from .middleware import AdvisorMiddleware, without_default
 
@@ -58,8 +58,6 @@ class ModelCall(AdvisorMiddleware):
         costs = [each._spent.estimated_cost if each._spent else None for each in self.attempts]
         return None if None in costs or not costs else sum(filter(None, costs), Decimal(0))
 
-    def _options(self, request: APIRequest, body: Request, call_next: Any) -> RequestOptions:
-        return {**super()._options(request, body, call_next), "state": self._state}
-
-    def _started(self, attempt: Attempt) -> None:
+    def _governed(self, request: APIRequest, attempt: Attempt, call_next: Any) -> APIRequest:
         self.attempts.append(attempt)
+        return super()._governed(request, attempt, call_next)

@@ -1,6 +1,6 @@
 """One line that makes any agent on the SDK safe with the advisor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from typing import Any, TypeVar, Unpack
@@ -11,7 +11,7 @@ from anthropic import APIRequest, APIResponse, AsyncAPIResponse, AsyncCallNext, 
 from anthropic.types import ThreadNotFoundError
 
 from ..errors import ConfigError, ReplayNeeded
-from ..governor import Governor, Options, RequestOptions
+from ..governor import Attempts, Governor, Options
 from ..governor.attempt import Attempt
 from ..history.finding import free_form
 from ..machine.events import log
@@ -45,6 +45,9 @@ class AdvisorMiddleware(anthropic.Middleware):
         ConfigError: An argument is of the wrong kind. A request raises what `Governor.start` does.
     """
 
+    _state: Mapping[str, Any] | None = None
+    """The conversation's, where an adapter keeps one."""
+
     def __init__(
         self,
         advisor: Advisor | None = None,
@@ -63,17 +66,13 @@ class AdvisorMiddleware(anthropic.Middleware):
         """The SDK's hook: govern `request`, send it with `call_next`, and return the response."""
         if (body := self._body(request)) is None:
             return call_next(_without_our_headers(request))
-        attempt, options = None, self._options(request, body, call_next)
         with _replay_as_the_api_asks(request):
-            for _ in range(2):
-                attempt = self._governor.start(body, attempt, **options)
-                self._started(attempt)
-                with _failure_reported(attempt):
-                    response = call_next(self._governed(request, attempt.request, call_next))
+            for attempt in self._attempts(request, body, call_next):
+                with attempt:
+                    response = call_next(self._governed(request, attempt, call_next))
                     if response.status_code in ABOUT_THE_REQUEST:
                         response.http_response.read()
-                    if not _is_cured(attempt, response):
-                        break
+                    _report(attempt, response)
         return response
 
     async def handle_async(
@@ -82,22 +81,13 @@ class AdvisorMiddleware(anthropic.Middleware):
         """`handle`, for the `request` and `call_next` of an async client."""
         if (body := self._body(request)) is None:
             return await call_next(_without_our_headers(request))
-        attempt, options = None, self._options(request, body, call_next)
         with _replay_as_the_api_asks(request):
-            for _ in range(2):
-                attempt = await self._governor.astart(body, attempt, **options)
-                self._started(attempt)
-                try:
-                    with _failure_reported(attempt):
-                        response = await call_next(
-                            self._governed(request, attempt.request, call_next)
-                        )
-                        if response.status_code in ABOUT_THE_REQUEST:
-                            await response.http_response.aread()
-                        if not _is_cured(attempt, response):
-                            break
-                finally:
-                    await attempt.asave()
+            async for attempt in self._attempts(request, body, call_next):
+                async with attempt:
+                    response = await call_next(self._governed(request, attempt, call_next))
+                    if response.status_code in ABOUT_THE_REQUEST:
+                        await response.http_response.aread()
+                    _report(attempt, response)
         return response
 
     def _body(self, request: APIRequest) -> Request | None:
@@ -108,15 +98,18 @@ class AdvisorMiddleware(anthropic.Middleware):
         body = request.options.content if request.json is None else request.json
         return endpoints.read_body(body, _headers(request), *around)
 
-    def _options(self, request: APIRequest, body: Request, call_next: Any) -> RequestOptions:
+    def _attempts(self, request: APIRequest, body: Request, call_next: Any) -> Attempts:
         clients.check_order(client := clients.client_behind(call_next), self)
         options = endpoints.options_of(_path(request), _headers(request))
         if not options["counts_tokens"]:
             refuse_a_second_charge(body, self._scopes)
-        return {**options, "platform": clients.platform_of(client), "scopes": self._scopes}
+        options |= {"platform": clients.platform_of(client), "scopes": self._scopes}
+        options["state"] = self._state
+        return self._governor.attempts(body, **options)
 
-    def _governed(self, request: APIRequest, governed: Request, call_next: Any) -> APIRequest:
-        """Encoding the body here is faster than the SDK's way, which pays for the governing."""
+    def _governed(self, request: APIRequest, attempt: Attempt, call_next: Any) -> APIRequest:
+        """Return the request to send. Encoding it here saves as much as governing costs."""
+        governed = attempt.request
         body = without(governed, "betas")
         is_opaque = clients.takes_bytes(clients.client_behind(call_next), self)
         rebuilt = clients.with_body(
@@ -126,9 +119,6 @@ class AdvisorMiddleware(anthropic.Middleware):
         betas = {BETAS: ",".join(governed["betas"])} if "betas" in governed else {}
         rebuilt.options.headers = {**headers, **_omitting_ours(request), **betas}
         return rebuilt
-
-    def _started(self, attempt: Attempt) -> None:
-        """For an adapter to note."""
 
 
 _FOR_BOUND_CLIENTS = AdvisorMiddleware()
@@ -172,15 +162,6 @@ def unbound(client: Any) -> tuple[Any, tuple[Account, ...]]:
 
 
 @contextmanager
-def _failure_reported(attempt: Attempt) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        attempt.fail(error)
-        raise
-
-
-@contextmanager
 def _replay_as_the_api_asks(request: APIRequest) -> Iterator[None]:
     try:
         yield
@@ -207,14 +188,13 @@ def _headers(request: APIRequest) -> dict[str, str]:
     return {k.lower(): v.strip() for k, v in request.headers.items() if isinstance(v, str)}
 
 
-def _is_cured(attempt: Attempt, response: APIResponse[Any] | AsyncAPIResponse[Any]) -> bool:
-    """Show the response to the governor. True if it is a 400 that one more attempt would cure."""
+def _report(attempt: Attempt, response: APIResponse[Any] | AsyncAPIResponse[Any]) -> None:
+    """Show a response to the attempt: an error at once, and a body as the host reads it."""
     http = response.http_response
     if not http.is_success:
-        return attempt.fail(Refusal(http.status_code, http.text if http.is_stream_consumed else ""))
-    if not attempt.is_over:
+        attempt.fail(Refusal(http.status_code, http.text if http.is_stream_consumed else ""))
+    elif not attempt.is_over:
         watch(attempt, response)
-    return False
 
 
 def _without_our_headers(request: APIRequest) -> APIRequest:
