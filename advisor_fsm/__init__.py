@@ -3,8 +3,7 @@
 import logging
 
 from . import prompts
-from .conversation import Conversation
-from .conversation.core import ToolCall
+from .conversation import Conversation, ToolCall
 from .conversation.shapes import CreateParams, EncodedRequest
 from .diagrams import diagram, timeline
 from .errors import (

@@ -10,6 +10,7 @@ import httpx2
 import pytest
 from helpers import (
     BINDING,
+    HAIKU,
     PLAIN,
     READ,
     STRONG,
@@ -45,7 +46,7 @@ from advisor_fsm import (
     prompts,
 )
 from advisor_fsm.sdk import AdvisorMiddleware, run
-from advisor_fsm.testing import FakeAPI, Reply
+from advisor_fsm.testing import FakeAPI, FakeAPIError, Reply
 from advisor_fsm.testing.pictures import picture
 from advisor_fsm.testing.server_view import asks_the_advisor
 
@@ -318,3 +319,18 @@ def test_a_routing_prefix_does_not_hide_the_price():
     step(chat, use(name="advisor"), stop="tool_use")
     step(chat, text(), model="claude-opus-5-6")
     assert chat.usage.advisor_cost > 0
+
+
+@pytest.mark.parametrize("advisor_reply", [Reply(status=529), Reply("say:Advice.")])
+def test_failover_to_the_server_leaves_no_text_after_a_call(advisor_reply):
+    api = FakeAPI([Reply("call", "say:Now I will ask.", "consult"), advisor_reply])
+    chat = conversation(HAIKU, advisor=Advisor(STRONG, 1, client_side=True))
+    chat.receive(api.create(**send(chat)))
+    chat.add_tool_result(chat.pending_tool_calls[0].id, "Done.")
+    try:
+        chat.receive(api.create(**send(chat)))
+    except FakeAPIError as error:
+        chat.fail(error)
+    chat.set_advisor(Advisor(STRONG, 1))
+    assert kinds(sent := send(chat))[-2:] == ["tool_use", "tool_result"]
+    assert holds(sent, "Now I will ask.")

@@ -12,7 +12,7 @@ import advisor_fsm
 
 PACKAGE = Path(advisor_fsm.__file__).parent
 FLOORS = [
-    "errors prompts",
+    "errors prompts signals",
     "wire",
     "history spend",
     "rules",

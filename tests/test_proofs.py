@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from advisor_fsm.cli import main
-from advisor_fsm.conversation import building, rewinding, turns
-from advisor_fsm.conversation.facts import Facts
+from advisor_fsm.conversation import Conversation, rewind, send
+from advisor_fsm.conversation.data import ConversationData
 from advisor_fsm.governor import building as governor_building
 from advisor_fsm.governor.outgoing import Outgoing
 from advisor_fsm.history import edits
@@ -54,7 +54,7 @@ def strip_results_only(patch):
 
 def drop_the_tool_mid_call(patch):
     off = offer.Offer(tables.OFF, offer.Action.UNDECLARE)
-    patch.setattr(building, "_carry_on", lambda facts, _: building._declare(facts, off))
+    patch.setattr(send, "_resume", lambda data, _: send._declare(data, off))
 
 
 def count_down_under_bound_thinking(patch):
@@ -63,14 +63,14 @@ def count_down_under_bound_thinking(patch):
 
 
 def release_text_mid_call(patch):
-    honest = turns.add_input
+    honest = Conversation._add_input
 
-    def add_input(facts, move, message):
-        honest(facts, move, message)
-        if facts.state is tables.READY:
-            facts.release()
+    def add_input(chat, move, content):
+        honest(chat, move, content)
+        if chat.state is tables.READY:
+            chat._data.release()
 
-    patch.setattr(turns, "add_input", add_input)
+    patch.setattr(Conversation, "_add_input", add_input)
 
 
 def leave_the_system_message(patch):
@@ -99,11 +99,13 @@ def overlook_encrypted_advice(patch):
 
 
 def forget_held_text(patch):
-    patch.setattr(Facts, "leave_out_open_calls", lambda facts, _: facts.held.clear())
+    patch.setattr(
+        ConversationData, "leave_out_open_calls", lambda data, _: data.pending.take_held()
+    )
 
 
 def change_before_refusing(patch):
-    patch.setattr(rewinding, "can_rewind", lambda facts: facts.record("Looked."))
+    patch.setattr(rewind, "has_input", lambda data: data.journal.log("Looked."))
 
 
 def forget_the_removal(patch):

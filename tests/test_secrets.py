@@ -98,7 +98,7 @@ def test_no_repr_shows_a_credential():
     shown = [
         chat.next_request_bytes(),
         chat,
-        chat._facts,
+        chat._data,
         repair(request(user(result()), **secrets)),
     ]
     assert "k3y" not in repr(shown)

@@ -49,7 +49,7 @@ class Spending:
             for item in document.items():
                 self._add(item)
         elif kind == "snapshot":
-            self._ledgers.append(snapshot.load(value).ledger)
+            self._ledgers.append(snapshot.load(value).accounts.own.ledger)
             self.is_understood = True
         elif kind == "response":
             self._add_response(value)

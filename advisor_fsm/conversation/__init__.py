@@ -1,42 +1,90 @@
-"""The moves."""
+"""`Conversation`: its moves and its views. The files beside this one do the work."""
 
+import logging
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import wraps
+from threading import RLock
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
-from attrs import evolve
+from attrs import evolve, frozen
 
-from ..errors import ConfigError, InvalidInput, InvalidTransition
+from .. import prompts
+from ..errors import (
+    AdvisorError,
+    ConfigError,
+    InvalidInput,
+    InvalidTransition,
+    SnapshotError,
+    StaleResponse,
+)
 from ..history import trimming
-from ..machine.events import Listener
-from ..machine.tables import Outcome, State
+from ..history.messages import Note
+from ..machine import tables
+from ..machine.events import Consultation, Listener, announce, log
+from ..machine.tables import AdvisorState, Due, Outcome, State, Transition
+from ..signals import uninterrupted
 from ..spend.account import LOCK, Claim
-from ..spend.budget import Budget, check_budget
+from ..spend.budget import Budget, needs_fixed_uses
+from ..spend.ledger import Ledger, Usage
 from ..wire import stream
 from ..wire.advisor import Advisor
-from ..wire.blocks import MAX_MESSAGES, Message, Request, without
-from ..wire.frozen import given
-from . import (
-    adoption,
-    building,
-    changes,
-    flights,
-    forgetting,
-    inputs,
-    rewinding,
-    secrets,
-    shapes,
-    turns,
-)
-from .core import Core, move
-from .facts import Facts
-from .settings import Settings, read_params, read_tools, runnables_in
+from ..wire.blocks import MAX_MESSAGES, Message, Request, blocks_of, without
+from ..wire.encoding import decode, encode
+from ..wire.frozen import FrozenDict, given, thaw
+from . import adoption, inputs, receive, rewind, secrets, send, shapes, snapshot
+from .data import ConversationData, Cut
+from .settings import ROUTING, Settings, read_params, read_tools, runnables_in
 from .spelling import refuse_near_misses
 
 Content = str | Sequence[Any]
+P = ParamSpec("P")
+R = TypeVar("R")
+Method = Callable[Concatenate["Conversation", P], R]
+_NONE = FrozenDict()
 
 
-class Conversation(Core):
+@frozen
+class ToolCall:
+    """A call of one of the host's tools: its `id`, the tool's `name`, and the `input`.
+
+    `toolset_name` is set for a member of one of the API's toolsets, such as "browser".
+    """
+
+    id: str
+    name: str
+    input: Mapping[str, Any]
+    toolset_name: str | None = None
+
+
+def _move(name: str, *, announces: bool = True) -> Callable[[Method[P, R]], Method[P, R]]:
+    """Run a method as a move: refuse it where the table does, and tell the listener afterwards."""
+    sources = frozenset(state for state in State if name in tables.ALLOWED[state])
+
+    def decorate(method: Method[P, R]) -> Method[P, R]:
+        whole = uninterrupted(method)
+
+        @wraps(method)
+        def run(self: "Conversation", /, *args: P.args, **kwargs: P.kwargs) -> R:
+            with self._lock:
+                try:
+                    if self._data.position.state not in sources:
+                        raise self._refusal(name, kwargs.get("token"))
+                    result = whole(self, *args, **kwargs)
+                except AdvisorError as error:
+                    error.state, error.allowed = self.state, self.allowed
+                    raise
+                news = self._take_news() if announces else ()
+            if news:
+                announce(news, self.listener)
+            return result
+
+        return run
+
+    return decorate
+
+
+class Conversation:
     """A conversation with Claude. It does no I/O: tell it what happened, and ask what to send.
 
     A move that raises has changed nothing. Use a conversation from one thread or task at a time.
@@ -56,7 +104,10 @@ class Conversation(Core):
         ConfigError: The API would refuse these settings, or the budget could not be held.
     """
 
-    __slots__ = ()
+    __slots__ = ("__weakref__", "_data", "_lock", "_runnables", "_stop_run", "listener")
+    _runnables: Mapping[str, Any]
+    _stop_run: Callable[[], object] | None
+    """Set while `run` drives the conversation."""
 
     def __init__(
         self,
@@ -79,8 +130,8 @@ class Conversation(Core):
             raise ConfigError("max_tokens must be a whole number.")
         params = read_params({"model": model, "max_tokens": max_tokens, **params})
         settings = Settings(params, own, advisor or declared, budget or Budget(), platform=platform)
-        facts = Facts(settings.checked(warn=True)).begin(State.IDLE)
-        self._start(facts, listener, runnables_in(tools or ()))
+        data = ConversationData.of(settings.checked(warn=True), Ledger(), Ledger())
+        self._start(data.begin(), listener, runnables_in(tools or ()))
 
     @classmethod
     def from_request(
@@ -108,10 +159,10 @@ class Conversation(Core):
         """
         if isinstance(request, Mapping) and isinstance(request.get("tools"), Iterator):
             request = {**request, "tools": list(request["tools"])}
-        facts = adoption.adopt(request, budget or Budget(), platform)
-        return cls.__new__(cls)._start(facts, listener, runnables_in(request.get("tools") or ()))
+        data = adoption.adopt(request, budget or Budget(), platform)
+        return cls.__new__(cls)._start(data, listener, runnables_in(request.get("tools") or ()))
 
-    @move("add_user")
+    @_move("add_user")
     def add_user(self, content: Content) -> None:
         """Add user input. If a server call is still open, it is held until that has ended.
 
@@ -122,9 +173,9 @@ class Conversation(Core):
             InvalidTransition: A request is in flight, paused or owed results. Use `queue_user`.
             InvalidInput: The content is blank or malformed.
         """
-        turns.add_input(self._facts, "add_user", inputs.user_input(content, self._facts.settings))
+        self._add_input("add_user", content)
 
-    @move("queue_user")
+    @_move("queue_user")
     def queue_user(self, content: Content) -> None:
         """Hold user input for the first request that may carry it. Legal in every state.
 
@@ -134,9 +185,9 @@ class Conversation(Core):
         Raises:
             InvalidInput: The content is blank or malformed.
         """
-        turns.add_input(self._facts, "queue_user", inputs.user_input(content, self._facts.settings))
+        self._add_input("queue_user", content)
 
-    @move("next_request")
+    @_move("next_request")
     def next_request(self, /, **overrides: Any) -> shapes.CreateParams:
         """Build the next request, which is then in flight.
 
@@ -155,7 +206,7 @@ class Conversation(Core):
         request: shapes.CreateParams = self._send(overrides, as_bytes=False)
         return request
 
-    @move("next_request")
+    @_move("next_request")
     def next_request_bytes(self, /, **overrides: Any) -> shapes.EncodedRequest:
         """`next_request`, for a raw HTTP client. Each message is encoded only once.
 
@@ -205,7 +256,7 @@ class Conversation(Core):
             raise error
         return shapes.for_count_tokens(self._preview())
 
-    @move("receive")
+    @_move("receive")
     def receive(self, response: Any, *, token: int | None = None) -> None:
         """Take the whole response to the request in flight.
 
@@ -220,7 +271,7 @@ class Conversation(Core):
             ProtocolError: The response is malformed, or has been received before. Call `fail`.
         """
         self._check_token(token)
-        flights.receive(self._facts, response)
+        receive.take_response(self._data, response)
 
     def feed(self, event: Any, *, token: int | None = None) -> None:
         """Take one event of the response's stream. `message_stop` ends the response.
@@ -235,19 +286,19 @@ class Conversation(Core):
             StaleResponse: `token` names another request.
             ProtocolError: The event is malformed, out of order or an `error`. Call `fail`.
         """
-        facts = self._facts
-        flight = facts.flight if token is None or token == facts.requests else None
+        sent = self._data.sent
+        flight = sent.flight if token is None or token == sent.requests else None
         if flight and flight.stream.add_piece(event):
             return
         if not stream.is_ignored(event):
             self._feed(event, token=token)
 
-    @move("feed")
+    @_move("feed")
     def _feed(self, event: Any, *, token: int | None) -> None:
         self._check_token(token)
-        flights.feed(self._facts, stream.read_event(event))
+        receive.feed(self._data, stream.read_event(event))
 
-    @move("add_tool_result")
+    @_move("add_tool_result")
     def add_tool_result(self, id: str, content: Content, is_error: bool = False) -> None:
         """Answer one of `pending_tool_calls`, in any order.
 
@@ -260,15 +311,17 @@ class Conversation(Core):
             InvalidTransition: No results are owed.
             InvalidInput: The call is not pending, or the content is malformed.
         """
-        facts = self._facts
-        if not (isinstance(id, str) and facts.is_owed_by_host(id)):
-            fault = "has its result already" if id in facts.results else "is not pending"
+        data, owed = self._data, self._data.sent.history.cursor.owed
+        if not (isinstance(id, str) and data.is_owed_by_host(id)):
+            fault = "has its result already" if id in data.pending.results else "is not pending"
             pending = [each.id for each in self.pending_tool_calls]
             raise InvalidInput(f"The call {id!r} {fault}. Results are owed for {pending}.")
-        call = facts.history.cursor.owed[id]
-        turns.add_result(facts, inputs.tool_result(call, content, is_error, facts.settings))
+        result = inputs.tool_result(owed[id], content, is_error, data.settings)
+        owed_by_host = len(owed) - len(data.pending.results) - len(data.consultations_due())
+        data.move("add_tool_result", tables.outcome_in_turn(owes_results=owed_by_host > 1))
+        data.add_results(result, by_host=True)
 
-    @move("fail")
+    @_move("fail")
     def fail(self, error: Any = None, *, token: int | None = None) -> bool:
         """Report that the request in flight failed. It can then be sent again.
 
@@ -287,21 +340,21 @@ class Conversation(Core):
             StaleResponse: `token` names another request.
         """
         self._check_token(token)
-        return flights.fail(self._facts, error)
+        return receive.fail(self._data, error)
 
-    @move("interrupt")
+    @_move("interrupt")
     def interrupt(self) -> None:
         """Abandon the turn, as a Stop button does. Legal in every state.
 
         Owed results become errors, open server calls are left out, and streamed text is kept. It is
         safe from any thread while `run` or `arun` drives the conversation, and stops that at once.
         """
-        flights.interrupt(self._facts)
+        receive.interrupt(self._data)
         if stop_run := self._stop_run:
             self._stop_run = None
             stop_run()
 
-    @move("rewind")
+    @_move("rewind")
     def rewind(self, turns: int | None = None) -> Any:
         """Take back the last user input or round of results, and all after it. The spend stays.
 
@@ -317,9 +370,9 @@ class Conversation(Core):
         """
         if "rewind" not in self.allowed:
             raise InvalidTransition("There is no input to take back.")
-        return rewinding.rewind(self._facts, turns)
+        return rewind.take_back(self._data, turns)
 
-    @move("compact")
+    @_move("compact")
     def compact(self, instructions: str | None = None) -> None:
         """Have the server replace the history with a summary. The next request asks for that.
 
@@ -332,10 +385,10 @@ class Conversation(Core):
         if "compact" not in self.allowed:
             raise InvalidTransition("There is no reply to summarise yet.")
         asked = None if instructions is None else inputs.nonblank(instructions, "The instructions")
-        self._facts.move("compact", Outcome.ANSWER_DUE)
-        self._facts.compaction = given({"type": "summarize", "instructions": asked})
+        self._data.move("compact", Outcome.ANSWER_DUE)
+        self._data.pending.set_compaction(given({"type": "summarize", "instructions": asked}))
 
-    @move("set_executor")
+    @_move("set_executor")
     def set_executor(
         self,
         /,
@@ -357,11 +410,11 @@ class Conversation(Core):
             ConfigError: The API would refuse the new settings.
         """
         refuse_near_misses(params)
-        settings = self._facts.settings.with_params({**params, "model": model})
+        settings = self._data.settings.with_params({**params, "model": model})
         changed = given({"advisor": advisor, "platform": platform})
-        changes.change(self._facts, params=settings.params, warn=True, **changed)
+        self._data.change(params=settings.params, warn=True, **changed)
 
-    @move("set_advisor")
+    @_move("set_advisor")
     def set_advisor(self, advisor: Advisor | None) -> None:
         """Switch the advisor.
 
@@ -371,9 +424,9 @@ class Conversation(Core):
         Raises:
             ConfigError: It cannot advise the executor, or the budget could not be held with it.
         """
-        changes.change(self._facts, advisor=advisor, warn=True)
+        self._data.change(advisor=advisor, warn=True)
 
-    @move("set_budget")
+    @_move("set_budget")
     def set_budget(self, budget: Budget) -> None:
         """Replace the limits.
 
@@ -383,14 +436,21 @@ class Conversation(Core):
         Raises:
             ConfigError: The budget could not be held with this advisor.
         """
-        changes.set_budget(self._facts, budget)
+        settings, prefix, advisor = self._data.settings, self._data.sent.prefix, self.advisor
+        is_fixed = (
+            needs_fixed_uses(settings.executor, settings.params) and not settings.is_client_side
+        )
+        if advisor and is_fixed and ((prefix and prefix.advisor) or not advisor.max_uses):
+            # A larger budget must not raise `max_uses`, which would be an edit to the tools.
+            advisor = evolve(advisor, max_uses=settings.budget.max_uses(advisor))
+        self._data.change(advisor=advisor, budget=budget)
 
-    @move("disable_advisor")
+    @_move("disable_advisor")
     def disable_advisor(self) -> None:
         """Switch the advisor off until `enable_advisor`. A consultation under way still ends."""
-        changes.change(self._facts, enabled=False)
+        self._data.change(enabled=False)
 
-    @move("enable_advisor")
+    @_move("enable_advisor")
     def enable_advisor(self) -> None:
         """Switch the advisor on again.
 
@@ -398,10 +458,10 @@ class Conversation(Core):
             ConfigError: There is no advisor.
             InvalidTransition: The budget is spent.
         """
-        changes.need_advisor(self._facts)
-        changes.change(self._facts, enabled=True)
+        self._need_advisor()
+        self._data.change(enabled=True)
 
-    @move("force_consultation")
+    @_move("force_consultation")
     def force_consultation(self) -> None:
         """Have the next request consult: by `tool_choice` where allowed, else by a reminder.
 
@@ -409,9 +469,17 @@ class Conversation(Core):
             ConfigError: There is no advisor, or it has `defer_loading`.
             InvalidTransition: The advisor is switched off, or the budget is spent.
         """
-        changes.force_consultation(self._facts)
+        self._need_advisor()
+        if not self._data.settings.enabled:
+            raise InvalidTransition("The advisor is switched off. Call enable_advisor first.")
+        if self.advisor and self.advisor.defer_loading:
+            raise ConfigError(
+                "An advisor with defer_loading cannot be forced, since it is not loaded."
+            )
+        self._data.change()
+        self._data.pending.set_force(True)
 
-    @move("add_tools")
+    @_move("add_tools")
     def add_tools(self, *tools: Any) -> None:
         """Offer more tools.
 
@@ -421,10 +489,13 @@ class Conversation(Core):
         Raises:
             ConfigError: A definition is malformed, or its name is taken.
         """
-        changes.add_tools(self._facts, tools)
+        added, advisor = read_tools(tools)
+        if advisor:
+            raise ConfigError("The advisor is not added as a tool. Call set_advisor.")
+        self._data.change(tools=(*self._data.settings.tools, *added))
         self._runnables = {**self._runnables, **runnables_in(tools)}
 
-    @move("remove_tools")
+    @_move("remove_tools")
     def remove_tools(self, *names: str) -> None:
         """Withdraw tools. Their earlier calls stay in the history.
 
@@ -434,10 +505,15 @@ class Conversation(Core):
         Raises:
             ConfigError: No tool has one of these names.
         """
-        changes.remove_tools(self._facts, names)
+        tools = self._data.settings.tools
+        known = [tool.get("name") for tool in tools]
+        for name in names:
+            if name is None or name not in known:
+                raise ConfigError(f"There is no tool named {name!r}. The tools are {known}.")
+        self._data.change(tools=tuple(tool for tool in tools if tool.get("name") not in names))
         self._runnables = without(self._runnables, *names)
 
-    @move("add_instruction")
+    @_move("add_instruction")
     def add_instruction(self, text: str) -> None:
         """Add a standing instruction with the system's authority.
 
@@ -447,9 +523,10 @@ class Conversation(Core):
         Raises:
             InvalidInput: The text is blank.
         """
-        changes.add_instruction(self._facts, inputs.nonblank(text, "An instruction"))
+        earlier = (each for each in self._data.settings.instructions if each != text)
+        self._data.change(instructions=(*earlier, inputs.nonblank(text, "An instruction")))
 
-    @move("trim")
+    @_move("trim")
     def trim(
         self,
         *,
@@ -466,12 +543,12 @@ class Conversation(Core):
         Raises:
             InvalidInput: No limit is given, or one is below 1.
         """
-        start, _ = trimming.first_kept(
-            self._facts.history.messages, max_messages, max_tokens, count
-        )
-        changes.trim(self._facts, start)
+        messages, waiting = self._data.sent.history.messages, self._data.pending.cut or Cut(0)
+        start, _ = trimming.first_kept(messages, max_messages, max_tokens, count)
+        cut = Cut(start, waiting.summary) if start > waiting.start else None
+        rewind.cut_when_possible(self._data, cut)
 
-    @move("replace_history")
+    @_move("replace_history")
     def replace_history(self, summary: str) -> None:
         """Replace the history with a summary. Mid-turn, the prompt and the last exchange stay.
 
@@ -481,9 +558,11 @@ class Conversation(Core):
         Raises:
             InvalidInput: The summary is blank.
         """
-        changes.replace_history(self._facts, inputs.nonblank(summary, "A summary"))
+        messages, is_over = self._data.sent.history.messages, self._data.position.stage == "over"
+        start = len(messages) if is_over else max(trimming.cut_points(messages), default=0)
+        rewind.cut_when_possible(self._data, Cut(start, inputs.nonblank(summary, "A summary")))
 
-    @move("forget")
+    @_move("forget")
     def forget(self) -> list[Message]:
         """Drop what the history no longer holds from `transcript` and `consultations`, and `path`.
 
@@ -492,8 +571,10 @@ class Conversation(Core):
         Returns:
             The entries of the transcript that were dropped, oldest first.
         """
-        changes.change(self._facts)
-        return forgetting.forget(self._facts)
+        data = self._data
+        data.change()
+        data.position.forget_path()
+        return data.journal.forget([*data.sent.history.messages, *data.pending.held])
 
     def subagent(
         self, model: str, *, advisor: Advisor | bool | None = True, **settings: Any
@@ -516,55 +597,283 @@ class Conversation(Core):
             ConfigError: As for `Conversation`.
         """
         with self._lock, LOCK:
-            parent = self._facts
-            child = type(self)(model, **changes.inherited(parent, advisor) | settings)
-            changes.share_budget(parent, child._facts, settings.get("budget"))
-        weakref.finalize(child, child._facts.abandon)
+            parent, own = self._data, self._data.settings
+            inherited = {name: own.params.get(name) for name in ("max_tokens", *ROUTING)}
+            inherited["advisor"] = (parent.terms.advisor if advisor is True else advisor) or None
+            inherited["budget"] = parent.accounts.without_scopes(own.budget).limits
+            child = type(self)(model, **{"platform": own.platform, **inherited, **settings})
+            child._data.draw_on(parent, settings.get("budget"))
+        weakref.finalize(child, child._data.abandon)
         return child
 
-    @move("next_request", announces=False)
-    def _next_request_under(self, claim: Claim | None, overrides: Request, as_bytes: bool) -> Any:
-        """For `charged`, which calls `_announce` once it has let go of a store's locks."""
-        return self._send(overrides, claim, as_bytes=as_bytes)
+    @property
+    def state(self) -> State:
+        """Where the conversation stands."""
+        return self._current().position.state
+
+    @property
+    def advisor_state(self) -> AdvisorState:
+        """Whether the executor may consult."""
+        return self._current().position.advisor_state
+
+    @property
+    def allowed(self) -> tuple[str, ...]:
+        """The names of the moves that are legal now."""
+        sent, has_input = self._data.sent, rewind.has_input(self._data)
+        has_reply = sent.prefix is not None and sent.history.cursor.role == "assistant"
+        return tables.allowed(self.state, has_input=has_input, has_reply=has_reply)
+
+    @property
+    def can_send(self) -> bool:
+        """Whether `next_request` is legal."""
+        return self._data.position.state in tables.SENDABLE
+
+    @property
+    def request_token(self) -> int | None:
+        """Names the request in flight. Pass it to `receive`, `feed` and `fail` as `token`."""
+        return self._data.sent.requests if self._data.sent.flight else None
+
+    @property
+    def pending_tool_calls(self) -> list[ToolCall]:
+        """The calls that still need `add_tool_result`, in the executor's order."""
+        return [
+            ToolCall(id, call["name"], call["input"], call.get("toolset_name"))
+            for id, call in self._data.sent.history.cursor.owed.items()
+            if self._data.is_owed_by_host(id)
+        ]
+
+    @property
+    def text(self) -> str:
+        """The assistant's text since the last user text or tool result, across pauses."""
+        pieces: list[str] = []
+        for message in (
+            () if self._data.hosts_results() else reversed(self._data.sent.history.messages)
+        ):
+            if message["role"] == "assistant":
+                texts = [block["text"] for block in blocks_of(message) if block["type"] == "text"]
+                pieces += [
+                    text for text in texts[::-1] if not text.startswith(prompts.ADVICE_LABEL)
+                ]
+            elif message["role"] == "user" and not isinstance(message, Note):
+                break
+        return "".join(reversed(pieces))
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the last response stopped. None before one, and after an interrupt or a rewind."""
+        return self._data.sent.stop_reason
+
+    @property
+    def messages(self) -> list[Message]:
+        """The history as it would be sent, with the changes that are waiting. It is read-only."""
+        history, is_waiting = self._data.sent.history, self.state in tables.IN_FLIGHT
+        if is_waiting or history.cursor.owed or not (self._data.pending.held or history.messages):
+            return list(history.messages)
+        return cast(list[Message], self._preview()["messages"])
+
+    @property
+    def transcript(self) -> list[Message]:
+        """All that happened, with an entry of role "log" for whatever was left out."""
+        return list(self._data.journal.transcript)
+
+    @property
+    def path(self) -> list[Transition]:
+        """The transitions that led here."""
+        return list(self._data.position.path)
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens, consultations and cost so far, with those of its subagents."""
+        with LOCK:
+            usage = self._data.accounts.own.ledger.summary()
+        return evolve(usage, context_tokens=self._data.sent.context_tokens)
+
+    @property
+    def turn_usage(self) -> Usage:
+        """The part of `usage` since the user last had the move. Each turn's add up to `usage`."""
+        with LOCK:
+            return (self._data.accounts.own.turn or Ledger()).summary()
+
+    @property
+    def consultations(self) -> list[Consultation]:
+        """Each consultation that has ended, in advice or in an error, with its cost."""
+        return list(self._data.journal.consultations)
+
+    @property
+    def model(self) -> str:
+        """The executor's id."""
+        return cast(str, self._data.settings.params["model"])
+
+    @property
+    def advisor(self) -> Advisor | None:
+        """The advisor, whether or not it is on."""
+        return self._data.settings.advisor
+
+    @property
+    def budget(self) -> Budget:
+        """The limits on spend. A subagent's are what its parents leave it."""
+        data = self._data
+        return data.accounts_apart().limits if data.accounts.parents else data.settings.budget
+
+    def to_dict(self) -> dict[str, Any]:
+        """Save the conversation, in any state.
+
+        Returns:
+            JSON data that every later release opens. It holds no credentials.
+        """
+        return cast(dict[str, Any], thaw(self._saved()))
+
+    def _saved(self) -> dict[str, Any]:
+        with self._lock:
+            data = self._current()
+            return snapshot.save(data.apart() if data.accounts.is_shared else data)
+
+    @classmethod
+    def from_dict(
+        cls, data: Mapping[str, Any], *, listener: Listener | None = None, **params: Any
+    ) -> Self:
+        """Resume from a snapshot.
+
+        Args:
+            data: What `to_dict` returned.
+            listener: As for `Conversation`.
+            **params: The credentials that the snapshot left out, or parameters to replace.
+
+        Returns:
+            The conversation, in the state in which it was saved.
+
+        Raises:
+            SnapshotError: The snapshot is corrupt or newer, or `mcp_servers` is needed again.
+            ConfigError: A parameter cannot be replaced this way.
+        """
+        loaded = snapshot.load(data)
+        if params:
+            refuse_near_misses(params)
+            loaded.amend(lambda settings: settings.overridden(params).checked())
+        secrets.require_urls(loaded.settings, SnapshotError)
+        return cls.__new__(cls)._start(loaded, listener)
+
+    def to_json(self) -> str:
+        """Return `to_dict` as JSON text, in less time than `json.dumps` would take."""
+        return encode(self._saved()).decode()
+
+    @classmethod
+    def from_json(
+        cls, text: str | bytes, *, listener: Listener | None = None, **params: Any
+    ) -> Self:
+        """`from_dict`, for the `text` of `to_json`, with the same `listener` and `params`."""
+        try:
+            data = decode(text)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise SnapshotError(f"The snapshot is not JSON: {error}") from None
+        return cls.from_dict(data, listener=listener, **params)
+
+    def __copy__(self, _memo: object = None) -> Self:
+        """An independent conversation in the same state, with the same listener."""
+        with self._lock:
+            data = self._current().apart()
+            return type(self).__new__(type(self))._start(data, self.listener, self._runnables)
+
+    __deepcopy__ = __copy__
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.to_dict()
+
+    def __setstate__(self, data: Mapping[str, Any]) -> None:
+        # Unpickling takes no arguments, so a URL that is missing is asked for at the next request.
+        self._start(snapshot.load(data), None)
+
+    def __repr__(self) -> str:
+        count = len(self._data.sent.history.messages)
+        return f"<{type(self).__name__} {self.model!r} {self.state}, {count} messages>"
+
+    def _start(
+        self,
+        data: ConversationData,
+        listener: Listener | None,
+        runnables: Mapping[str, Any] = _NONE,
+    ) -> Self:
+        self._data, self._lock, self.listener = data, RLock(), listener
+        self._runnables, self._stop_run = runnables, None
+        return self
+
+    def _take_news(self) -> Sequence[Consultation | Transition | str]:
+        """Return what has not been announced, unless nobody would hear of it."""
+        events, edges = self._data.journal.news, self._data.position.news
+        is_heard = events or self.listener or log.isEnabledFor(logging.DEBUG)
+        news = [*events, *edges] if is_heard else ()
+        del events[:], edges[:]
+        return news
+
+    def _refusal(self, name: str, token: Any) -> AdvisorError:
+        if token is not None:
+            return StaleResponse(f"Request {token!r} is no longer in flight.")
+        return InvalidTransition(f"{name} is not allowed while {tables.MEANINGS[self.state]}.")
+
+    def _check_token(self, token: int | None) -> None:
+        if token is not None and token != self.request_token:
+            raise self._refusal("", token)
+
+    def _current(self) -> ConversationData:
+        """Return the data, once both machines have followed what others spent of its budget."""
+        if (data := self._data).accounts.is_shared:
+            with self._lock:
+                is_shown_spent = data.position.state is tables.BUDGET_EXHAUSTED
+                if data.position.state in tables.USERS_MOVE and data.is_spent() != is_shown_spent:
+                    uninterrupted(data.change)()
+                elif data.position.stage != "in flight":
+                    data.move_advisor()
+        return data
+
+    def _preview(self) -> Request:
+        with self._lock:
+            return send.preview(self._data, {})
+
+    def _add_input(self, move: str, content: Content) -> None:
+        """Take user input, and pass it on at once if a request may carry it."""
+        data, message = self._data, inputs.user_input(content, self._data.settings)
+        data.move(move, Outcome.INPUT)
+        data.journal.add(message)
+        data.pending.hold(message)
+        if data.position.state is tables.READY and data.due is Due.ANSWER:
+            data.release()
+            data.move_advisor()
+
+    def _need_advisor(self) -> None:
+        if not self.advisor:
+            raise ConfigError("This conversation has no advisor. Call set_advisor first.")
+        if self._data.is_spent():
+            raise InvalidTransition(
+                "The budget allows no more consultations. Call set_budget first."
+            )
 
     def _send(self, overrides: Request, claim: Claim | None = None, *, as_bytes: bool) -> Any:
+        """Put the next request in flight, and return it as keywords or as bytes."""
+        data = self._data
         if as_bytes:
-            shapes.check_version(self._facts.settings.params, overrides)
-        request = self._build(overrides, claim)
-        if "messages" in request:  # A client-side advisor's.
-            return shapes.whole_as_bytes(request) if as_bytes else request
-        history = self._facts.outgoing()
-        if as_bytes:
-            return shapes.as_bytes(request, history.encoded())
-        return {**request, "messages": history.messages.copy()}
-
-    def _build(self, overrides: Request, claim: Claim | None) -> Request:
-        facts = self._facts
-        may_be_too_long = len(facts.history.messages) + len(facts.held) > MAX_MESSAGES - 3
+            shapes.check_version(data.settings.params, overrides)
+        may_be_too_long = (
+            len(data.sent.history.messages) + len(data.pending.held) > MAX_MESSAGES - 3
+        )
         if may_be_too_long and len(self.messages) > MAX_MESSAGES:
             raise InvalidTransition(f"The history is over {MAX_MESSAGES:,} messages. Call trim.")
         if overrides:
             refuse_near_misses(overrides)
             drops_container = overrides.get("container", "") is None
-            building.check_overrides(facts, overrides := given(overrides))
+            send.check_overrides(data, overrides := given(overrides))
             overrides |= {"container": None} if drops_container else {}
-        if "mcp_servers" in facts.settings.params:
-            secrets.require_urls(facts.settings, ConfigError)
-        if not (claim or facts.accounts.is_shared):
-            facts.accounts.refuse_if_spent()
-            return building.send(facts, overrides)
-        claim, settings = claim or Claim(), facts.settings
-        accounts = evolve(facts.accounts, scopes=tuple(claim.accounts), is_shared=True)
-        check_budget(
-            accounts.limits, settings.advisor, settings.executor, {**settings.params, **overrides}
-        )
-        with LOCK:
-            accounts.refuse_if_spent()
-            facts.accounts = accounts
-            request = building.send(facts, overrides)
-            accounts.reserve(claim, facts.reservation(claim))
-        return request
+        if "mcp_servers" in data.settings.params:
+            secrets.require_urls(data.settings, ConfigError)
+        request = send.within_budget(data, overrides, claim)
+        if "messages" in request:  # A client-side advisor's.
+            return (
+                shapes.as_bytes(request, list(map(encode, request["messages"])))
+                if as_bytes
+                else request
+            )
+        history = send.history_to_send(data)
+        if as_bytes:
+            return shapes.as_bytes(request, history.encoded())
+        return {**request, "messages": history.messages.copy()}
 
-    def _check_token(self, token: int | None) -> None:
-        if token is not None and token != self.request_token:
-            raise self._refusal("", token)
+    _send_quietly = _move("next_request", announces=False)(_send)

@@ -1,4 +1,4 @@
-"""Deriving a conversation's facts from a request that someone else built."""
+"""Deriving a conversation's data from a request that someone else built."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,19 +6,19 @@ from typing import Any
 from ..errors import InvalidInput
 from ..history import edits, trimming
 from ..history.cursor import Cursor
-from ..history.messages import frozen_message
+from ..history.messages import History, frozen_message
 from ..machine.events import consultations_in, ended
-from ..machine.tables import State
+from ..machine.tables import Position, State
 from ..rules.catalog import RULES, Problem
 from ..rules.check import check, errors_in
 from ..spend import estimates
 from ..spend.budget import Budget
+from ..spend.ledger import Ledger
 from ..wire import blocks
 from ..wire.blocks import Message, all_blocks, user_message, without
 from ..wire.frozen import freeze
-from .facts import Facts
-from .head import Head
-from .settings import Settings, frozen_tools, read_params, read_tools
+from .data import ConversationData, Journal
+from .settings import Prefix, Settings, frozen_tools, read_params, read_tools
 
 _MENDED_ON_THE_WAY = {
     *("sticky-history", "open-call-without-tool", "bound-thinking", "bound-thinking-risk"),
@@ -33,15 +33,18 @@ CORRECTED = {
 """Faults in what a block holds, which a history from elsewhere may have."""
 
 
-def correct(facts: Facts, problems: list[Problem]) -> None:
-    """Mend those of the problems that are among `CORRECTED`, and log each."""
+def correct(data: ConversationData, problems: list[Problem]) -> None:
+    """Repair those of the problems that are among `CORRECTED`, and log each."""
     for name in sorted(CORRECTED.intersection(problem.rule for problem in problems)):
-        rule, request = RULES[name], facts.settings.request() | {"messages": facts.history.messages}
-        mended = rule.mend_on(facts.settings.platform, request)["messages"]
-        facts.edit(lambda _: mended, f"{rule.repaired} [{name}]")  # noqa: B023 (called at once)
+        rule, request = (
+            RULES[name],
+            data.settings.request() | {"messages": data.sent.history.messages},
+        )
+        mended = rule.mend_on(data.settings.platform, request)["messages"]
+        data.edit(lambda _: mended, f"{rule.repaired} [{name}]")  # noqa: B023 (called at once)
 
 
-def adopt(request: Any, budget: Budget, platform: str | None) -> Facts:
+def adopt(request: Any, budget: Budget, platform: str | None) -> ConversationData:
     if not isinstance(request, Mapping) or not isinstance(request.get("messages"), list | tuple):
         raise InvalidInput("Expected a request: a mapping with a list of messages.")
     params = read_params(without(request, "messages", "tools", "stream"))
@@ -65,19 +68,20 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> Facts:
     problems = history_faults({**params, "tools": declared}, messages, platform)
     _refuse([problem for problem in problems if problem.rule not in _MENDED_ON_THE_WAY | CORRECTED])
 
-    facts = Facts(settings, bound=settings.executor.binds, transcript=list(messages))
-    facts.history.replace(edits.as_the_server_kept_it(messages))
+    data = ConversationData.of(settings, Ledger(), Ledger(), journal=Journal(list(messages)))
+    data.sent.replace_history(History.of(edits.as_the_server_kept_it(messages)))
     if messages:
-        facts.head = Head(settings, tuple(declared), params.get("system"))
+        data.declare(Prefix(settings, tuple(declared), params.get("system")))
     if any(problem.rule.startswith("bound-thinking") for problem in problems):
-        facts.edit(edits.leave_out_thinking, "Left out the thinking bound to the old tools.")
-    correct(facts, problems)
-    facts.consultations = ended(consultations_in(all_blocks(messages), facts.advisor_model))
-    if calls := facts.history.cursor.advice:
+        data.edit(edits.leave_out_thinking, "Left out the thinking bound to the old tools.")
+    correct(data, problems)
+    data.journal.report([], ended(consultations_in(all_blocks(messages), data.advisor_model)))
+    if calls := data.sent.history.cursor.advice:
         size = trimming.rough_size(messages) if budget.limits_cost else 0
         tool = settings.advisor.to_tool() if settings.advisor else None
-        facts.ledger.add(estimates.of_history(tool, calls, size))
-    return facts.begin(_first_state(facts))
+        data.accounts.own.ledger.add(estimates.of_history(tool, calls, size))
+    data.position = Position(_first_state(data))
+    return data.begin()
 
 
 def history_faults(
@@ -100,18 +104,21 @@ def _refuse(problems: list[Problem]) -> None:
         raise InvalidInput(f"The history is broken; repair() may mend it. {problems[0]}")
 
 
-def _first_state(facts: Facts) -> State:
-    history, executor = facts.history, facts.settings.executor
-    cursor = history.cursor
+def _first_state(data: ConversationData) -> State:
+    """Read the state from the end of the history. Results of a round that is not whole wait."""
+    messages, cursor = data.sent.history.messages, data.sent.history.cursor
     if cursor.owed:
-        start = max(i for i, each in enumerate(history.messages) if each["role"] == "assistant") + 1
-        if later := history.messages[start:]:
-            facts.results = {block["tool_use_id"]: block for block in all_blocks(later)}
-            history.replace([*history.messages[:start], *filter(blocks.is_directive, later)])
-        facts.stop_reason = "tool_use"
+        start = max(i for i, each in enumerate(messages) if each["role"] == "assistant") + 1
+        if later := messages[start:]:
+            data.sent.replace_history(
+                History.of([*messages[:start], *filter(blocks.is_directive, later)])
+            )
+            data.add_results(*all_blocks(later))
+        data.sent.note_stop("tool_use")
         return State.TOOL_USE_PENDING
+    executor = data.settings.executor
     if cursor.ends_in_pause:
         return State.PAUSED
     # On a model without prefill, a final assistant message can only be a finished turn.
-    is_finished = cursor.role == "assistant" and executor.known and not executor.prefill
+    is_finished = cursor.ends_in_prefill and executor.known and not executor.prefill
     return State.IDLE if is_finished or not cursor.role else State.READY

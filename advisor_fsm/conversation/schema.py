@@ -10,7 +10,7 @@ from ..spend.migrations import budget_with_a_total, ledger_with_totals
 from ..wire.blocks import Block
 from ..wire.storage import Format
 from ..wire.stream import Stream
-from .facts import Cut
+from .data import Cut
 
 
 class SavedSettings(TypedDict):
@@ -24,7 +24,7 @@ class SavedSettings(TypedDict):
     platform: str | None
 
 
-class SavedHead(TypedDict):
+class SavedPrefix(TypedDict):
     settings: SavedSettings
     tools: list[Block]
     system: Any
@@ -46,7 +46,7 @@ class Snapshot(TypedDict):
     state: State
     advisor_state: AdvisorState
     settings: SavedSettings
-    head: SavedHead | None
+    head: SavedPrefix | None
     turn: Literal["over", "open", "paused"]
     flight: SavedFlight | None
     requests: int

@@ -13,8 +13,8 @@ from ..rules.check import check_settings
 from ..spend.budget import Budget, check_budget, check_types
 from ..wire import blocks
 from ..wire.advisor import Advisor
-from ..wire.blocks import ADVISOR, AS_HEADERS, TRANSPORT, Block, field, is_advisor_tool
-from ..wire.frozen import freeze_or, given
+from ..wire.blocks import ADVISOR, AS_HEADERS, TRANSPORT, Block, Request, field, is_advisor_tool
+from ..wire.frozen import freeze, freeze_or, given
 from ..wire.models import Model, platform_of, traits_of
 
 _frozen = partial(freeze_or, ConfigError)
@@ -40,7 +40,6 @@ class Settings:
     instructions: tuple[str, ...] = ()
     platform: str | None = None
     executor: Model = attrs.field(init=False, eq=False, repr=False)
-
     is_client_side: bool = attrs.field(init=False, eq=False, repr=False)
 
     @is_client_side.default
@@ -172,3 +171,26 @@ def runnables_in(tools: Iterable[Any]) -> dict[str, Any]:
     """The SDK's tools that bring their own function, by name. A toolset goes by its family."""
     runnable = (tool for tool in tools if hasattr(tool, "call"))
     return {getattr(tool, "toolset_name", None) or tool.name: tool for tool in runnable}
+
+
+@attrs.frozen
+class Prefix:
+    """What stands before a request's messages. Bound thinking is signed over it."""
+
+    settings: Settings
+    tools: tuple[Block, ...]
+    system: Any
+    advisor: Block | None = attrs.field(init=False, eq=False, repr=False)
+
+    @advisor.default
+    def _declared_advisor(self) -> Block | None:
+        return blocks.advisor_in(self.tools)
+
+    @classmethod
+    def of(cls, settings: Settings, request: Request) -> "Prefix":
+        return cls(settings, tuple(freeze(request.get("tools", ()))), freeze(request.get("system")))
+
+    def request(self) -> Request:
+        """All of the request but its messages."""
+        own = {"system": self.system, "tools": list(self.tools) or None}
+        return given({**self.settings.params, **own})

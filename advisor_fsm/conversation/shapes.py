@@ -116,7 +116,3 @@ def joined(params: Params, messages: Sequence[bytes]) -> bytes:
     pieces[0] = encode(without(params, "messages"))[:-1] + b',"messages":[' + pieces[0]
     pieces[-1] += b"]}"
     return b",".join(pieces)
-
-
-def whole_as_bytes(request: Request) -> EncodedRequest:
-    return as_bytes(request, list(map(encode, request["messages"])))

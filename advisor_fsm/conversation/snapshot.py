@@ -6,72 +6,62 @@ from typing import Any
 from attrs import evolve
 
 from ..history.content import without_surrogates
-from ..history.messages import Note
+from ..history.cursor import Cursor
+from ..history.messages import History, Note
 from ..machine import tables
+from ..machine.tables import Position
 from ..rules import steps
 from ..rules.check import check_settings
-from ..spend.account import Account, Accounts
 from ..wire.advisor import Advisor
 from ..wire.blocks import Block, Message, is_directive, without
 from ..wire.frozen import FrozenDict, freeze, given
 from ..wire.shape import block_fault
-from . import consulting
+from ..wire.storage import from_keys, keys_of
 from .adoption import CORRECTED, correct, history_faults
-from .facts import Facts, Flight
-from .head import Head
+from .client_advisor import ClientAdvisor, request_for
+from .data import ConversationData, InFlight, Journal, Pending, Sent
 from .schema import FORMAT, SavedSettings
 from .secrets import public_params, without_tokens
-from .settings import Settings, read_params, read_tools
+from .settings import Prefix, Settings, read_params, read_tools
 
 _MENDED_LATER = {
     *("prefill-whitespace", "cache-limit", "cache-order", "unknown-reference", "too-large"),
     *("many-images", "large-among-many", "heavy-attachments", "platform"),
 }
-_PLAIN = (
-    "requests",
-    "used",
-    "held",
-    "results",
-    "stop_reason",
-    "container",
-    "force",
-    "compaction",
-    "bound",
-    "distrust",
-    "transcript",
-    "cut",
-    "consultations",
-)
 _EDGES = {f"{e.source} {e.move} {e.dest}": e for e in tables.CONVERSATION.edges.values()}
 
 
-def save(facts: Facts) -> dict[str, Any]:
-    head, messages = facts.head, facts.history.messages
+def save(data: ConversationData) -> dict[str, Any]:
+    position, pending, sent, journal = data.position, data.pending, data.sent, data.journal
     # A message that stands in the transcript unchanged is stored as its index there.
-    indexes = {id(entry.get("content")): index for index, entry in enumerate(facts.transcript)}
+    indexes = {id(entry.get("content")): index for index, entry in enumerate(journal.transcript)}
 
     def stored(message: Message) -> Any:
         index = indexes.get(id(message.get("content")))
-        same = index is not None and facts.transcript[index]["role"] == message["role"]
+        same = index is not None and journal.transcript[index]["role"] == message["role"]
         return index if same and len(message) == 2 and "content" in message else message
 
-    fields = {name: getattr(facts, name) for name in _PLAIN}
-    fields |= {
-        "state": facts.state,
-        "advisor_state": facts.advisor_state,
-        "turn": _turn(facts),
-        "ledger": evolve(facts.ledger, context_tokens=facts.context_tokens),
-        "turn_ledger": facts.accounts.own.turn,
-        "failed": facts.has_just_failed,
-        "settings": _save_settings(facts.settings),
-        "head": head
-        and {"settings": _save_settings(head.settings), "tools": head.tools, "system": head.system},
-        "flight": facts.flight and _save_flight(facts.flight),
-        "messages": list(map(stored, messages)),
-        "notes": [index for index, message in enumerate(messages) if isinstance(message, Note)],
-        "path": [f"{edge.source} {edge.move} {edge.dest}" for edge in facts.path],
+    snapshot = {
+        "state": position.state,
+        "advisor_state": position.advisor_state,
+        "path": [f"{edge.source} {edge.move} {edge.dest}" for edge in position.path],
+        "turn": _turn(data),
+        "failed": position.last_move == "fail",
+        "settings": _save_settings(data.settings),
+        "head": sent.prefix and _save_prefix(sent.prefix),
+        "flight": sent.flight and _save_flight(sent.flight),
+        "used": data.client_advisor.used,
+        "ledger": evolve(data.accounts.own.ledger, context_tokens=sent.context_tokens),
+        "turn_ledger": data.accounts.own.turn,
+        "messages": list(map(stored, sent.history.messages)),
+        "notes": [i for i, each in enumerate(sent.history.messages) if isinstance(each, Note)],
     }
-    return FORMAT.write(fields)
+    return FORMAT.write(snapshot | keys_of(pending) | keys_of(sent) | keys_of(journal))
+
+
+def _save_prefix(prefix: Prefix) -> Block:
+    settings = _save_settings(prefix.settings)
+    return {"settings": settings, "tools": prefix.tools, "system": prefix.system}
 
 
 def _save_settings(settings: Settings) -> Block:
@@ -80,13 +70,13 @@ def _save_settings(settings: Settings) -> Block:
     return fields | {"params": public_params(settings.params), "advisor": advisor}
 
 
-def _turn(facts: Facts) -> str:
-    if facts.flight:
-        return "paused" if facts.flight.resumes_pause else "open"
-    return facts.stage
+def _turn(data: ConversationData) -> str:
+    if flight := data.sent.flight:
+        return "paused" if flight.resumes_pause else "open"
+    return data.position.stage
 
 
-def _save_flight(flight: Flight) -> Block:
+def _save_flight(flight: InFlight) -> Block:
     stream = evolve(flight.stream, message=without_tokens(flight.stream.message))
     return {
         "resend_as": "paused" if flight.resumes_pause else "open",
@@ -98,27 +88,29 @@ def _save_flight(flight: Flight) -> Block:
     }
 
 
-def load(data: Mapping[str, Any]) -> Facts:
-    with FORMAT.reading(data) as stored:
-        facts = Facts(
+def load(saved: Mapping[str, Any]) -> ConversationData:
+    with FORMAT.reading(saved) as stored:
+        is_past_turn = stored["turn"] == "over" and bool(stored["held"])
+        path = [_EDGES[step] for step in stored["path"]]
+        data = ConversationData.of(
             _load_settings(stored["settings"]),
-            head=stored["head"] and _load_head(stored["head"]),
-            path=[_EDGES[step] for step in stored["path"]],
-            held_past_turn=stored["turn"] == "over" and bool(stored["held"]),
-            accounts=Accounts(
-                Account(stored["ledger"], turn=stored["turn_ledger"]), is_shared=False
-            ),
-            context_tokens=stored["ledger"].context_tokens,
-            **{name: stored[name] for name in _PLAIN},
+            stored["ledger"],
+            stored["turn_ledger"],
+            position=Position(stored["state"], stored["advisor_state"], is_past_turn, path),
+            pending=from_keys(Pending, stored),
+            sent=from_keys(Sent, stored, context_tokens=stored["ledger"].context_tokens),
+            journal=Journal(consultations=stored["consultations"]),
+            client_advisor=ClientAdvisor(used=stored["used"]),
         )
-        _load_history(facts, stored["messages"], stored["notes"])
-        facts.flight = stored["flight"] and _load_flight(stored["flight"], facts)
-        facts.state = stored["state"]
-        _check_loose_ends(facts, stored["turn"])
+        if stored["head"]:
+            data.declare(_load_prefix(stored["head"]))
+        _load_history(data, stored["transcript"], stored["messages"], stored["notes"])
+        if stored["flight"]:
+            data.sent.flight = _load_flight(stored["flight"], data)
+        _check_loose_ends(data, stored["turn"])
         # A model that has been registered since can change what the budget affords.
-        if facts.begin(facts.state).state == stored["state"]:
-            facts.advisor_state = stored["advisor_state"]
-        return facts
+        data.position.begin(is_spent=data.is_spent())
+        return data if data.position.state is stored["state"] else data.begin()
 
 
 def _load_settings(stored: Block) -> Settings:
@@ -133,22 +125,25 @@ def _load_settings(stored: Block) -> Settings:
     ).checked()
 
 
-def _load_head(stored: Block) -> Head:
+def _load_prefix(stored: Block) -> Prefix:
     stored |= freeze(without_surrogates({name: stored[name] for name in ("tools", "system")}))
     read_tools(stored["tools"])
     for problem in check_settings(given(without(stored, "settings")), None):
         if problem.severity == "error":
             raise ValueError(problem)
-    return Head(_load_settings(stored["settings"]), tuple(stored["tools"]), stored["system"])
+    return Prefix(_load_settings(stored["settings"]), tuple(stored["tools"]), stored["system"])
 
 
-def _load_flight(stored: Block, facts: Facts) -> Flight:
-    if not (head := facts.head):
+def _load_flight(stored: Block, data: ConversationData) -> InFlight:
+    if not (prefix := data.sent.prefix):
         raise ValueError("its turn has no request")
-    flight = Flight(head.request(), head.advisor, facts.history.cursor, facts.advisor_model)
+    flight = InFlight(
+        prefix.request(), prefix.advisor, data.sent.history.cursor, data.advisor_model
+    )
     if stored["consults"]:
         advisor = Advisor.from_tool(stored["advisor"], client_side=True)
-        flight = consulting.flight_of(facts, stored["consults"], advisor._definition(), {})
+        request, tool = request_for(advisor, data.settings.params)
+        flight = InFlight(request, tool, Cursor(), advisor.model, consults=stored["consults"])
     if stream := stored["stream"]:
         content = stream.content
         if any(map(block_fault, content)) or not set(stream.open) <= set(range(len(content))):
@@ -159,49 +154,53 @@ def _load_flight(stored: Block, facts: Facts) -> Flight:
     return flight
 
 
-def _load_history(facts: Facts, messages: list[Any], notes: list[int]) -> None:
+def _load_history(
+    data: ConversationData, transcript: list[Message], messages: list[Any], notes: list[int]
+) -> None:
+    for entry in transcript:
+        if not (is_directive(entry) or "content" in entry):
+            raise ValueError("an entry of its transcript is empty")
+        data.journal.add(entry)
     for index, message in enumerate(messages):
         if type(message) is int and message >= 0:
-            entry = facts.transcript[message]
+            entry = transcript[message]
             messages[index] = FrozenDict(role=entry["role"], content=entry["content"])
     for index in notes:
         messages[index] = Note(messages[index])
-    problems = history_faults({}, messages, facts.settings.platform)
-    for problem in (*problems, *history_faults({}, facts.held)):
+    problems = history_faults({}, messages, data.settings.platform)
+    for problem in (*problems, *history_faults({}, data.pending.held)):
         if problem.rule not in CORRECTED | _MENDED_LATER:
             raise ValueError(problem)
     if not all(each.get("content") or is_directive(each) for each in messages):
         raise ValueError("a message is empty")
-    if not all(is_directive(each) or "content" in each for each in facts.transcript):
-        raise ValueError("an entry of its transcript is empty")
-    facts.history.replace(messages)
+    data.sent.replace_history(History.of(messages))
     # An earlier release let these through.
-    correct(facts, [problem for problem in problems if problem.rule not in _MENDED_LATER])
-    responses = (each for each in facts.transcript if each.get("id") and each.get("stop_reason"))
-    facts.responses = {entry["id"]: entry["content"] for entry in responses}
+    correct(data, [problem for problem in problems if problem.rule not in _MENDED_LATER])
 
 
-def _check_loose_ends(facts: Facts, turn: str) -> None:
-    cursor, flight, state = facts.history.cursor, facts.flight, facts.state
-    due = facts.consultations_due()
-    owed_by_host = list(filter(facts.is_owed_by_host, cursor.owed))
+def _check_loose_ends(data: ConversationData, turn: str) -> None:
+    """Raise `ValueError` if the parts contradict each other."""
+    sent, pending, state = data.sent, data.pending, data.position.state
+    cursor, flight, due = sent.history.cursor, sent.flight, data.consultations_due()
+    is_owed = any(map(data.is_owed_by_host, cursor.owed))
     consults = flight and flight.consults
+    is_consulting = bool(consults or (flight and flight.calls.advisor_ids))
     faults = {
-        f"it cannot be in {state}": turn != _turn(facts)
+        f"it cannot be in {state}": turn != _turn(data)
         or (state in tables.IN_FLIGHT) != bool(flight)
-        or (state is tables.AWAITING_ADVISOR)
-        != bool(consults or (flight and flight.calls.advisor_ids))
-        or (state is tables.TOOL_USE_PENDING) != bool(owed_by_host)
-        or (due and not (owed_by_host or consults or (state is tables.READY and turn == "open")))
+        or (state is tables.AWAITING_ADVISOR) != is_consulting
+        or (state is tables.TOOL_USE_PENDING) != is_owed
+        or (due and not (is_owed or consults or (state is tables.READY and turn == "open")))
         or (consults and consults not in due)
-        or (facts.held_past_turn and state is not tables.READY),
-        "a result is malformed": any(map(block_fault, facts.results.values())),
-        "a result answers no call": facts.results and not facts.results.keys() < cursor.owed.keys(),
-        "its turn has no request": facts.is_under_way and not facts.head,
+        or (data.position.is_past_turn and state is not tables.READY),
+        "a result is malformed": any(map(block_fault, pending.results.values())),
+        "a result answers no call": pending.results
+        and not pending.results.keys() < cursor.owed.keys(),
+        "its turn has no request": (data.is_under_way or cursor.owed) and not sent.prefix,
         "its turn has no messages": turn != "over" and not cursor.role,
         "a call is open after the turn": turn == "over" and cursor.open_calls,
-        "it has nothing to compact": facts.compaction and not facts.head,
-        "a cut is out of range": facts.cut and facts.cut.start > len(facts.history.messages),
+        "it has nothing to compact": pending.compaction and not sent.prefix,
+        "a cut is out of range": pending.cut and pending.cut.start > len(sent.history.messages),
     }
     for fault, present in faults.items():
         if present:

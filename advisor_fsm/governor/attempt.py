@@ -13,6 +13,7 @@ from ..machine import request
 from ..machine.events import announce, log, tell
 from ..machine.exchange import Exchange, settle
 from ..machine.failure import MAX_STEPS, Verdict, diagnose
+from ..signals import uninterrupted
 from ..spend.account import LOCK
 from ..spend.ledger import NOTHING, Ledger, Usage
 from ..wire import blocks
@@ -192,6 +193,7 @@ class Attempt:
             log.warning("Retrying after a 400: %s", rule.repaired)
         return out.edits != edits
 
+    @uninterrupted
     def _settle(self, response: Response | None, *, lost: bool) -> None:
         out = self._out
         before, shelf = out.lineage.standing, out.lineage.records.shelf

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
+from attrs import evolve
+
 from ..errors import BudgetError, ReplayNeeded
 from ..history.attachments import Limits
 from ..history.cursor import Cursor
 from ..machine import offer, request, tables
 from ..machine.events import log
 from ..machine.exchange import calls_allowed
-from ..machine.offer import Action, Offer, Stage, Terms, Turn
+from ..machine.offer import Action, Offer, Terms, Turn
 from ..spend import estimates
 from ..spend.account import LOCK
 from ..spend.budget import check_budget
@@ -71,12 +73,12 @@ def _decide(out: Outgoing, terms: Terms, last: Offer, tool: Block) -> Offer:
     is_paused = cursor.role == "assistant" and bool(cursor.resumes or out.edits.has_paused or token)
     is_declared = last.action in (Action.OFFER, Action.REMOVE)
     declared = {"max_uses": last.max_uses or out.edits.max_uses} if is_declared else None
-    stage: Stage = "paused" if is_paused else "open"
+    stage: tables.Stage = "paused" if is_paused else "open"
     turn = Turn(stage, cursor, declared, terms.executor.binds, out.edits.offer is not None)
     with _numbers(out) as size:
         decided = offer.decide(last.state, terms, turn, _left(out))
         if decided.action is Action.KEEP:
-            decided = last._replace(state=decided.state)
+            decided = evolve(last, state=decided.state)
         has_lapsed = decided.action is Action.REMOVE and not cursor.advisor_removed
         if has_lapsed or (decided.action, decided.max_uses) != (last.action, last.max_uses):
             _allow_a_change(out)

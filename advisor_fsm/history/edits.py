@@ -203,7 +203,7 @@ def leave_out_client_advisor(messages: Messages) -> list[Message]:
     if not stand_ins:
         return list(messages)
     edited = edit_blocks(messages, lambda block, at: stand_ins.get(at, block))
-    return text_before_calls(edited, prompts.ADVICE_LABEL)
+    return text_before_calls(edited)  # Any text may have stood before a call that is gone.
 
 
 def leave_out_client_calls(messages: Messages) -> list[Message]:

@@ -34,6 +34,14 @@ class History:
     _quoted: tuple[int, Sequence[Block]] = (0, ())
     """How many messages have been quoted, and their entries."""
 
+    @classmethod
+    def of(cls, messages: Iterable[Message]) -> "History":
+        """Start from these messages, as after an edit. Only this reads a whole history."""
+        history = cls()
+        for message in messages:
+            history.append(frozen_message(message))
+        return history
+
     def append(self, message: Message) -> None:
         messages = self.messages
         if self.cursor.role == "system" and message["role"] == "user":
@@ -56,15 +64,6 @@ class History:
         self.cursor.role, self._measured, self._quoted = "", (0, 0), (0, ())
         for each in (message, *moved):
             self.append(each)
-
-    def replace(self, messages: Iterable[Message]) -> None:
-        """Start again from an edited history. This is the only step that reads all of it."""
-        frozen = [frozen_message(message) for message in messages]
-        self.messages, self._marked, self._encoded = [], [], []
-        self._measured, self._quoted = (0, 0), (0, ())
-        self.cursor = Cursor(revision=self.cursor.revision + 1)
-        for message in frozen:
-            self.append(message)
 
     def last_run(self) -> Sequence[Message]:
         """The assistant messages at the end, which the next response will merge with."""

@@ -7,9 +7,8 @@ library sees each call before it runs.
 """
 
 from enum import StrEnum
-from typing import Literal, NamedTuple
 
-from attrs import define
+from attrs import define, field, frozen
 
 from ..history.cursor import Cursor
 from ..spend.budget import Budget
@@ -17,10 +16,7 @@ from ..wire.advisor import Advisor
 from ..wire.blocks import Block
 from ..wire.models import Model
 from ..wire.storage import stored
-from .tables import ADVISOR, OFF, AdvisorState, Outcome
-
-Stage = Literal["over", "open", "paused", "in flight"]
-"""As much of the conversation's state as the governor can read from a request, too."""
+from .tables import ADVISOR, OFF, AdvisorState, Outcome, Stage
 
 
 @define
@@ -75,11 +71,14 @@ class Action(StrEnum):
 
 
 @stored("state action max_uses")
-class Offer(NamedTuple):
+@frozen
+class Offer:
     state: AdvisorState
     action: Action
     max_uses: int | None = None
     """For `OFFER`. None is no limit."""
+    outcome: Outcome = field(default=Outcome.UNWANTED, eq=False, kw_only=True)
+    """What led the advisor's machine to `state`."""
 
 
 def decide(state: AdvisorState, terms: Terms, turn: Turn, left: int | None) -> Offer:
@@ -105,17 +104,17 @@ def decide(state: AdvisorState, terms: Terms, turn: Turn, left: int | None) -> O
     # A turn that is under way goes on as it is, or with a lower `max_uses`, or not at all.
     is_fixed = turn.is_bound or terms.distrust or (turn.stage == "paused" and turn.knows_tools)
     if can_go_on and not (offered and state is OFF):
-        return Offer(state, Action.KEEP)
+        return Offer(state, Action.KEEP, outcome=outcome)
     if is_under_way and (state is OFF or is_fixed or not offered):
-        return Offer(state, Action.END_TURN)
+        return Offer(state, Action.END_TURN, outcome=outcome)
     # Otherwise the state says it all.
     if state is OFF or not terms.advisor:
         by_edit = Action.UNDECLARE if terms.keeps_blocks else Action.DROP
-        return Offer(state, Action.REMOVE if terms.appends else by_edit)
+        return Offer(state, Action.REMOVE if terms.appends else by_edit, outcome=outcome)
     max_uses = terms.budget.max_uses(terms.advisor)
     if left is not None and not fits(max_uses, used, left):
         max_uses = used + left
-    return Offer(state, Action.OFFER, max_uses)
+    return Offer(state, Action.OFFER, max_uses, outcome=outcome)
 
 
 def fits(max_uses: int | None, used: int, left: int | None) -> bool:

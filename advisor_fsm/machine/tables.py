@@ -18,8 +18,8 @@ fit. What may be added next depends on how the last response ended. That is the 
 
 The host reports what happens by making a *move*, such as `receive`. Every move has three steps:
 
-1. It checks its arguments and works out its *outcome*, such as "paused" or "tools owed". This
-   changes nothing, so a move that is refused here has had no effect.
+1. It checks its arguments, and has a function at the end of this file choose its *outcome*, such as
+   "paused" or "tools owed". This changes nothing, so a move that is refused here has had no effect.
 2. The table maps the state and the outcome to exactly one next state.
 3. Only then does the move change the history and the ledger.
 
@@ -29,7 +29,8 @@ budget, its parent makes a `change` by itself when its state is next read.
 
 The server runs a consultation within the executor's request. With a *client-side* advisor, the
 executor calls an ordinary tool instead, which the library answers. Once the host has answered its
-own calls, the conversation is READY, and the next request is the advisor's.
+own calls, the conversation is READY, and the next request is the advisor's. `Due` lists all that
+the next request can be for.
 
 A budget can run out in any of these states, but the advisor cannot be switched off in all of them:
 a turn that is under way must go on with the tools that it began with. So the advisor has a second
@@ -45,13 +46,16 @@ tells it where the turn stands, and it runs only the second.
 
 import logging
 from collections.abc import Iterable
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from functools import cache
 from types import SimpleNamespace
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
-from attrs import frozen
+from attrs import Factory, define, frozen
 from transitions import Machine
+
+from ..wire.frozen import copy_fields
+from ..wire.responses import PAUSES
 
 
 class State(StrEnum):
@@ -91,6 +95,25 @@ class Outcome(StrEnum):
     WANTED = "wanted, and within budget"
     NEEDED = "needed by the turn"
     UNWANTED = "neither wanted nor needed"
+
+
+class Due(Enum):
+    """What the next request is for."""
+
+    ANSWER = auto()
+    """The executor answers the input, or the tool results, at the end of the history."""
+    NEW_TURN = auto()
+    """The last turn is over, and input that was held begins the next."""
+    RESUME = auto()
+    """The turn is paused or has a server call open, so it must go on as it began."""
+    ADVICE = auto()
+    """The executor has called a client-side advisor."""
+    SUMMARY = auto()
+    """`compact` has asked for a summary."""
+
+
+Stage = Literal["over", "open", "paused", "in flight"]
+"""As much of the conversation's state as the governor can read from a request, too."""
 
 
 @frozen
@@ -220,3 +243,105 @@ ALLOWED = {
     )
     for state in State
 }
+
+
+def outcome_in_flight(*, is_consulting: bool) -> Outcome:
+    """Choose the outcome of a move that leaves a request in flight."""
+    return Outcome.ADVISOR_WORKS if is_consulting else Outcome.EXECUTOR_WORKS
+
+
+def outcome_in_turn(*, owes_results: bool = False, is_paused: bool = False) -> Outcome:
+    """Choose the outcome of a move after which the turn goes on, with no request in flight."""
+    if owes_results:
+        return Outcome.TOOLS_OWED
+    return Outcome.PAUSE if is_paused else Outcome.ANSWER_DUE
+
+
+def outcome_of_response(
+    stop_reason: str | None, *, calls_host: bool, calls_advisor: bool, has_open_call: bool
+) -> Outcome | None:
+    """Choose the outcome of the executor's response. None means that it ends the turn."""
+    if stop_reason == "tool_use" and (calls_host or calls_advisor):
+        return Outcome.TOOLS_OWED if calls_host else Outcome.ADVISOR_CALLED
+    is_paused = stop_reason in PAUSES or (stop_reason == "tool_use" and has_open_call)
+    return Outcome.PAUSE if is_paused else None
+
+
+def outcome_of_ending(state: State, *, has_held_input: bool, is_spent: bool) -> Outcome:
+    """Choose the outcome of a move that ends the turn."""
+    if state in USERS_MOVE:
+        return Outcome.NO_EFFECT
+    if has_held_input:
+        return Outcome.INPUT_HELD
+    return Outcome.BUDGET_SPENT if is_spent else Outcome.TURN_OVER
+
+
+def outcome_of_change(state: State, *, is_spent: bool) -> Outcome:
+    """Choose the outcome of one of `CHANGES`."""
+    if state not in USERS_MOVE:
+        return Outcome.NO_EFFECT
+    return Outcome.BUDGET_SPENT if is_spent else Outcome.TURN_OVER
+
+
+def allowed(state: State, *, has_input: bool, has_reply: bool) -> tuple[str, ...]:
+    """List the legal moves. Beyond its rows, `rewind` needs an input and `compact` a reply."""
+    guards = {"rewind": has_input, "compact": has_reply}
+    return tuple(name for name in ALLOWED[state] if guards.get(name, True))
+
+
+@define
+class Position:
+    """Where one conversation stands in both machines. Only the tables give it a next state."""
+
+    state: State = IDLE
+    advisor_state: AdvisorState = ON
+    is_past_turn: bool = False
+    """Whether the turn ended with input held, so that without it the user would speak next."""
+    path: list[Transition] = Factory(list)
+    news: list[Transition] = Factory(list)
+    """The edges of both machines that the listener has not heard of."""
+    copy = copy_fields
+
+    def move(self, move: str, outcome: Outcome) -> None:
+        dest = CONVERSATION.next(self.state, outcome)
+        edge, self.state = CONVERSATION.edges[move, self.state, dest], dest
+        self.path.append(edge)
+        self.news.append(edge)
+        if move != "change":
+            self.is_past_turn = outcome is Outcome.INPUT_HELD
+
+    def move_advisor(self, outcome: Outcome) -> None:
+        if (dest := ADVISOR.next(self.advisor_state, outcome)) is not self.advisor_state:
+            self.news.append(ADVISOR_EDGES[self.advisor_state, dest])
+            self.advisor_state = dest
+
+    def begin(self, *, is_spent: bool) -> None:
+        """At the user's move, take up the state that the budget calls for, with no transition."""
+        if self.state in USERS_MOVE:
+            outcome = outcome_of_change(self.state, is_spent=is_spent)
+            self.state = CONVERSATION.next(self.state, outcome)
+
+    def forget_path(self) -> None:
+        """Keep only the last move, which `rewind` and `run` need to know."""
+        self.path = [edge for edge in self.path if edge.move != "change"][-1:]
+
+    @property
+    def last_move(self) -> str | None:
+        """The name of the last move that was not one of `CHANGES`."""
+        return next((edge.move for edge in reversed(self.path) if edge.move != "change"), None)
+
+    @property
+    def stage(self) -> Stage:
+        if self.is_past_turn or self.state in USERS_MOVE:
+            return "over"
+        if self.state in IN_FLIGHT:
+            return "in flight"
+        return "paused" if self.state is PAUSED else "open"
+
+    def due(self, *, has_advisor_call: bool, has_open_call: bool, wants_summary: bool) -> Due:
+        """Say what the next request is for. `has_advisor_call` is about a client-side one."""
+        if has_advisor_call or wants_summary:
+            return Due.ADVICE if has_advisor_call else Due.SUMMARY
+        if self.state is PAUSED or has_open_call:
+            return Due.RESUME
+        return Due.NEW_TURN if self.is_past_turn else Due.ANSWER

@@ -206,15 +206,14 @@ def add_compact_edit(draft: Request) -> Request:
     return Cursor().see(*draft["messages"]).with_compact_edit(draft)
 
 
-def end_running_code(draft: Request) -> Request:
-    """Code that waits for a result cannot go on without its container."""
-    cursor = Cursor().see(*draft["messages"])
-    is_waiting = any("code_execution" in call["name"] for call, _ in cursor.open_calls.values())
-    return (
-        {**draft, "messages": edits.leave_out_open_calls(draft["messages"])}
-        if is_waiting
-        else draft
-    )
+def without_running_code(messages: edits.Messages) -> list[blocks.Message]:
+    """Leave out the open calls if one is code, which cannot go on without its container."""
+    calls = Cursor().see(*messages).open_calls.values()
+    is_running = any("code_execution" in call["name"] for call, _ in calls)
+    return edits.leave_out_open_calls(messages) if is_running else list(messages)
+
+
+end_running_code = on_messages(without_running_code)
 
 
 def leave_container(draft: Request, *gone: str) -> Request:

@@ -5,7 +5,9 @@ from contextvars import ContextVar
 from typing import Any
 
 from ..conversation import Conversation
+from ..conversation.controls import Controls
 from ..errors import BudgetError, ConfigError
+from ..signals import uninterrupted
 from ..spend.account import Account, claim_on
 from ..spend.around import HasAccount, scopes_around
 from ..wire.blocks import Request
@@ -54,20 +56,21 @@ class Charge:
         self._refuse_reuse()
         try:
             self._reserve()
+            return self._opened()
         except BaseException:
             self.__exit__(None, _UNSENT)
             raise
-        return self._opened()
 
     async def __aenter__(self) -> Any:
         self._refuse_reuse()
         try:
             await self._claim.wait_for(self._reserve)
+            return self._opened()
         except BaseException:
             await self.__aexit__(None, _UNSENT)
             raise
-        return self._opened()
 
+    @uninterrupted
     def __exit__(self, _kind: object, error: BaseException | None, *_: object) -> None:
         self._end(error)
         self._claim.save()
@@ -80,14 +83,17 @@ class Charge:
         if self._token is not None:
             raise ConfigError("Call charged anew for each request.")
 
+    @uninterrupted
     def _reserve(self) -> None:
         claim = self._claim if self._scopes else None
         with self._claim.current():
-            self._request = self._chat._next_request_under(claim, self._overrides, self._as_bytes)
+            self._request = Controls(self._chat).next_request(
+                self._overrides, claim, as_bytes=self._as_bytes
+            )
             self._token = self._chat.request_token
 
     def _opened(self) -> Any:
-        self._chat._announce()
+        Controls(self._chat).announce()
         if self._scopes:
             _OPEN.set(self)
         return self._request

@@ -1,14 +1,13 @@
 """`run` and `arun`: an agent loop that drives a `Conversation` with an SDK client."""
 
-from itertools import takewhile
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import anthropic
 from pydantic import TypeAdapter
 
 from ..conversation import Conversation
+from ..conversation.controls import Controls
 from ..errors import ConfigError, IncompleteTurn
-from ..wire.blocks import all_blocks
 from .retrying import Sender, check_client
 from .tools import Toolbox, Tools
 from .turn import Approve, OnEvent, Turn
@@ -138,20 +137,18 @@ def _turn(
     overrides = {}
     if output_format is not None:
         schema = anthropic.transform_schema(TypeAdapter(output_format).json_schema())
-        config = chat._facts.settings.params.get("output_config", {})
+        config = Controls(chat).settings.params.get("output_config", {})
         overrides["output_config"] = {**config, "format": {"type": "json_schema", "schema": schema}}
     check_client(chat, client, is_async=isinstance(waiter, Awaiting))
     turn = Turn(chat, Sender(chat, client, overrides), Toolbox(chat, tools), waiter, **options)
-    is_streamed = options.get("stream", chat._facts.settings.params.get("stream"))
+    is_streamed = options.get("stream", Controls(chat).settings.params.get("stream"))
     turn.stream = bool(is_streamed or turn.on_event)
     return turn
 
 
 def _answer(turn: Turn, output_format: Any) -> Any:
     chat = turn.chat
-    was_interrupted = turn.is_stopped or (
-        chat._facts.last_move == "interrupt" and not chat.stop_reason
-    )
+    was_interrupted = turn.is_stopped or turn.controls.was_interrupted
     if was_interrupted or chat.stop_reason not in _WHOLE:
         reason = None if was_interrupted else chat.stop_reason
         error = IncompleteTurn(
@@ -161,7 +158,4 @@ def _answer(turn: Turn, output_format: Any) -> Any:
         raise error
     if output_format is None:
         return chat.text
-    # Text before a consultation or a search is no part of the JSON.
-    last_first = list(all_blocks(chat._facts.history.last_run()))[::-1]
-    texts = [block["text"] for block in takewhile(lambda b: b["type"] == "text", last_first)]
-    return TypeAdapter(output_format).validate_json("".join(texts[::-1]))
+    return TypeAdapter(output_format).validate_json(turn.controls.last_text)

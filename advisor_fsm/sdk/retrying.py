@@ -13,6 +13,7 @@ import httpx2
 from anthropic import APIRequest
 
 from ..conversation import Conversation
+from ..conversation.controls import Controls
 from ..conversation.shapes import joined
 from ..errors import ConfigError, ProtocolError
 from ..machine.failure import is_transient, may_have_run
@@ -28,13 +29,9 @@ def check_client(chat: Conversation, client: Any, *, is_async: bool) -> None:
         return
     if inspect.iscoroutinefunction(client.post) != is_async:
         raise ConfigError("run takes a sync client, and arun an async one.")
-    settings, platform = chat._facts.settings, platform_of(client)
-    if (
-        platform
-        and not settings.platform
-        and chat._facts.terms.advisor
-        and not settings.is_client_side
-    ):
+    settings, platform = Controls(chat).settings, platform_of(client)
+    has_advisor_tool = settings.advisor and settings.enabled and not settings.is_client_side
+    if platform and not settings.platform and has_advisor_tool:
         attrs.evolve(settings, platform=platform).checked()
 
 
@@ -71,11 +68,8 @@ class Sender:
         if self._guarded is None:
             self._guarded = client.with_options(middleware=[self._guard, *client.middleware])
         self._guard.messages = None
-        if takes_bytes(client) and not self._chat._is_consulting:
-            self._guard.messages, request["messages"] = (
-                list(self._chat._facts.outgoing().encoded()),
-                [],
-            )
+        if takes_bytes(client) and not (controls := Controls(self._chat)).is_consulting:
+            self._guard.messages, request["messages"] = controls.encoded_messages(), []
         return partial(self._guarded.beta.messages.create, **request)
 
     @property

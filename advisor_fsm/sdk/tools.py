@@ -10,8 +10,8 @@ from typing import Any
 from anthropic.tools import ToolError
 from anthropic.types.beta import BetaToolUseBlock
 
-from ..conversation import Conversation
-from ..conversation.core import ToolCall
+from ..conversation import Conversation, ToolCall
+from ..conversation.controls import Controls
 from ..conversation.settings import runnables_in
 from ..errors import ConfigError, InvalidInput
 from ..history.content import FIELDS
@@ -37,13 +37,14 @@ _OPTIONAL = {"type", "cache_control", "citations"}
 
 class Toolbox:
     def __init__(self, chat: Conversation, tools: Tools | None) -> None:
-        self._chat, self._validators = chat, dict[str, Callable[..., Block]]()
+        self._chat, self._controls = chat, Controls(chat)
+        self._validators: dict[str, Callable[..., Block]] = {}
         self._given = dict(tools) if isinstance(tools, Mapping) else _by_name(list(tools or ()))
 
     def check(self, *, takes_async: bool) -> None:
         """Refuse what would otherwise fail only once the executor has called it."""
         functions = self._functions()
-        for tool in self._chat._facts.settings.tools:
+        for tool in self._controls.settings.tools:
             is_clients = str(tool.get("type") or "custom").startswith(_CLIENT_TYPES)
             name = _name_of(tool)
             # The members of a toolset may be given one by one, and their names are not known here.
@@ -62,7 +63,7 @@ class Toolbox:
     def bound(self, call: ToolCall) -> Callable[[], Any]:
         """The function with its input, which it validates as the SDK's tool runner would."""
         functions, arguments = self._functions(), thaw(call.input)
-        offered = {_name_of(tool): tool for tool in self._chat._facts.settings.tools}
+        offered = {_name_of(tool): tool for tool in self._controls.settings.tools}
         function = functions.get(call.toolset_name or "", functions.get(call.name))
         if function is None or (call.toolset_name or call.name) not in offered:
             raise LookupError(f"There is no tool named {call.name!r}.")
@@ -106,7 +107,7 @@ class Toolbox:
         self.answer(call, f"{type(error).__name__}: {error}", is_error=True)
 
     def _functions(self) -> dict[str, Any]:
-        return {**self._chat._runnables, **self._given}
+        return {**self._controls.runnables, **self._given}
 
 
 def _by_name(tools: list[Any]) -> dict[str, Any]:

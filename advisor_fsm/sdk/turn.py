@@ -8,11 +8,12 @@ import anthropic
 from attrs import Factory, define
 
 from .. import prompts
-from ..conversation import Conversation
-from ..conversation.core import ToolCall
-from ..errors import AdvisorError, ConfigError, InvalidTransition, StepLimitError, Suspended
+from ..conversation import Conversation, ToolCall
+from ..conversation.controls import Controls
+from ..errors import AdvisorError, ConfigError, StepLimitError, Suspended
 from ..machine.failure import MAX_PAUSES, MAX_STEPS
 from ..machine.tables import State
+from ..signals import uninterrupted
 from ..wire.responses import DISCARDED
 from .retrying import EndedEarly, Sender
 from .tools import Toolbox
@@ -45,6 +46,7 @@ class Turn:
     max_pauses: int = MAX_PAUSES
     parallel: bool = False
 
+    controls: Controls = Factory(lambda self: Controls(self.chat), takes_self=True)
     steps: int = 0
     is_stopped: bool = False
     """Whether `chat.interrupt` was called. The conversation is then no longer this loop's."""
@@ -54,26 +56,22 @@ class Turn:
     """For each call of this round that waits, the calls on which a person must decide."""
 
     async def drive(self) -> None:
-        chat = self.chat
-        self.tools.check(takes_async=isinstance(self.waiter, Awaiting))
-        with chat._lock:
-            if chat._stop_run:
-                raise InvalidTransition("This conversation is being run already. Use queue_user.")
-            chat._stop_run = self._stop
+        """Run the turn. The outer `try` makes Ctrl-C a Stop even while the inner one tidies up."""
         try:
-            if chat.request_token:
-                chat.fail()  # It was saved in flight, and that answer will never come.
-            await self._until_users_move()
+            try:
+                self.tools.check(takes_async=isinstance(self.waiter, Awaiting))
+                self.controls.attach(self._stop)
+                if self.chat.request_token:
+                    self.chat.fail()  # It was saved in flight, and that answer will never come.
+                await self._until_users_move()
+            finally:
+                self.controls.detach(self._stop)
         except (_Stopped, AdvisorError):
             if not self.is_stopped:
                 raise
         except BaseException as error:
             self._interrupt_for(error)
             raise
-        finally:
-            with chat._lock:
-                if not self.is_stopped:
-                    chat._stop_run = None
 
     def _stop(self) -> None:
         self.is_stopped = True
@@ -83,10 +81,12 @@ class Turn:
         if self.is_stopped:
             raise _Stopped
 
+    @uninterrupted
     def _interrupt_for(self, error: BaseException) -> None:
-        """Ctrl-C and cancellation end the turn."""
+        """End the turn if the `error` is Ctrl-C or a cancellation."""
         if not (isinstance(error, Exception) or self.is_stopped):
-            self.chat._stop_run, self.is_stopped = None, True
+            self.controls.detach(self._stop)
+            self.is_stopped = True
             self.chat.interrupt()
 
     async def _until_users_move(self) -> None:
@@ -121,7 +121,7 @@ class Turn:
                 await self._show(item)
 
         async with self.waiter.charged(self.sender.charge()) as request:
-            token, is_advisors = chat.request_token, chat._is_consulting
+            token, is_advisors = chat.request_token, self.controls.is_consulting
             send = self.sender.sending(request, stream=self.stream)
             try:
                 await self.waiter.exchange(send, take, stream=self.stream)
@@ -198,7 +198,7 @@ class Turn:
             return
         except Exception as error:
             has_failed = True
-            with self.chat._lock:
+            with self.controls.lock:
                 if not self.is_stopped:
                     self.tools.answer_with(call, error)
         if has_failed and call.toolset_name:

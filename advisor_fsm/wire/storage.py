@@ -49,6 +49,16 @@ def stored(keys: str, **renamed: str) -> Callable[[type[T]], type[T]]:
     return register
 
 
+def keys_of(value: object) -> Block:
+    """Return the stored fields by their keys, for a part whose keys stand among those of others."""
+    return {key: getattr(value, name) for name, key in _KEYS[type(value)].items()}
+
+
+def from_keys(cls: type[T], values: Block, **more: Any) -> T:
+    """Make a stored class from those of the `values` that are under its keys."""
+    return cls(**{name: values[key] for name, key in _KEYS[cls].items() if key in values}, **more)
+
+
 class Format(NamedTuple):
     """One kind of stored document, which carries the number of its format."""
 
@@ -121,11 +131,10 @@ def _converter(is_sparse: bool) -> "Converter":
         return gen.make_dict_unstructure_fn(cls, converter, **fields)
 
     def reader(cls: Any) -> Any:
-        names = {key: name for name, key in _KEYS[cls].items()}
         types = get_type_hints(cls, include_extras=True)
-        schema = {key: types[name] for key, name in names.items()}
+        schema = {key: types[name] for name, key in _KEYS[cls].items()}
         read = converter.get_structure_hook(TypedDict("Keys", schema, total=not is_sparse))  # type: ignore[operator]
-        return lambda data, _: cls(**{names[key]: each for key, each in read(data, None).items()})
+        return lambda data, _: from_keys(cls, read(data, None))
 
     as_lists: Any = dict.fromkeys((tuple, set, frozenset), list)
     converter = Converter(forbid_extra_keys=True, unstruct_collection_overrides=as_lists)

@@ -1,0 +1,32 @@
+"""Holding back Ctrl-C, which could otherwise stop a change half-way."""
+
+# `signal` wraps these two in conversions to enums, which take as long as a whole move.
+from _signal import getsignal, signal  # type: ignore[import-not-found]
+from collections.abc import Callable
+from functools import wraps
+from signal import SIGINT
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def uninterrupted(function: Callable[P, R]) -> Callable[P, R]:
+    """Make Ctrl-C wait until the function is over. The host's own handler then runs as usual."""
+
+    @wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        handler, presses = getsignal(SIGINT), []
+        try:
+            is_held = callable(handler) and signal(SIGINT, lambda *press: presses.append(press))
+        except ValueError:  # This is not the main thread, so no handler runs in it.
+            is_held = False
+        try:
+            return function(*args, **kwargs)
+        finally:
+            if is_held:
+                signal(SIGINT, handler)
+            if presses:
+                handler(*presses[0])
+
+    return run
