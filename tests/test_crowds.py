@@ -180,6 +180,15 @@ class Crowd(RuleBasedStateMachine):
             user.charged = max([user.charged, *alike])
 
 
+def test_the_first_window_that_a_host_cuts_is_not_taken_for_a_strangers_whole_history():
+    crowd = Crowd()
+    crowd.start({"drops", "trims", "merges"}, PLAIN, False, set(), set())
+    story = [(2, True, False), (0, True, True), *[(2, True, True)] * 2, (0, False, True)]
+    for who, consults, is_common in [*story, (2, True, False)]:
+        crowd.speak(who, consults, is_common, losses=0)
+    assert crowd.users[2].in_all == LIMIT
+
+
 def test_a_crowd_is_kept_apart_and_within_budget():
     run_state_machine_as_test(Crowd, settings=settings(stateful_step_count=40))
     assert min(Crowd.seen[what] for what in Crowd.seen) > 50, Crowd.seen

@@ -74,6 +74,35 @@ def test_code_that_lost_its_container_stays_out(host):
     assert kinds(referee.request)[:3] == ["text", "tool_use", "tool_result"]
 
 
+@pytest.mark.parametrize("model", ["claude-haiku-4-5", "claude-sonnet-4-6"])
+@pytest.mark.parametrize("before", ["consult", "call"])
+def test_a_window_with_only_wordless_replies_keeps_the_count(model, before):
+    referee = HostReferee(Setup(model, Advisor("claude-opus-5-6", 1), Budget(1), host="trims"))
+    wordless = [
+        Reply(before),
+        Reply("fallback", stop="pause_turn" if before == "consult" else None),
+    ]
+    for reply in (Reply("consult", "say"), *wordless, Reply("consult")):
+        referee.play(("answer", reply))
+    assert (referee.advice, "fallback" in kinds(referee.request)) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "first", [Reply(stop="pause_turn"), Reply("consult", "call", stop="refusal")]
+)
+def test_an_odd_reply_that_a_dropping_host_keeps_goes_back(first):
+    setup = Setup("claude-unknown", Advisor("claude-opus-5-6", 2), Budget(4), host="drops")
+    referee = HostReferee(setup)
+    for move in (
+        ("answer", first),
+        ("answer", Reply(status=429)),
+        ("add_user",),
+        ("answer", Reply()),
+    ):
+        referee.play(move)
+    assert kinds(referee.request).count("advisor_tool_result") == len(first.parts) // 2
+
+
 def test_a_cut_call_between_thinking_blocks_takes_them_with_it():
     setup = Setup("claude-sonnet-4-6", Advisor("claude-opus-5-6", 1), Budget(2), host="faithful")
     referee = HostReferee(setup)

@@ -16,13 +16,23 @@ from advisor_fsm.testing import FakeAPI, Reply
 SCRIPT = [Reply("think", "consult:open", "call"), Reply("say", "consult"), Reply("say")]
 
 
+@pytest.fixture(autouse=True)
+def usual_handler():
+    """A shell starts a background job with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @contextmanager
 def pressing(moment, event="call"):
     """Press Ctrl-C at this call or line of the library's. Gives a list that then has an entry."""
     events, pressed = count(1), []
 
     def trace(frame, kind, _):
-        if not frame.f_globals.get("__name__", "").startswith("advisor_fsm."):
+        # Only a tracer can press while a generator is being discarded, which swallows any error.
+        is_ours = frame.f_globals.get("__name__", "").startswith("advisor_fsm.")
+        if not is_ours or frame.f_code.co_name == "<genexpr>":
             return None
         if kind == event and next(events) == moment:
             pressed.append(frame.f_code.co_qualname)
@@ -110,11 +120,8 @@ def test_in_a_loop_of_your_own_each_move_is_whole_or_not_made():
 
 def test_the_hosts_own_handler_runs_once_the_move_is_over():
     chat, states = new_chat(), []
-    before = signal.signal(signal.SIGINT, lambda *_: states.append(chat.request_token))
-    try:
-        chat.next_request(metadata=Pressing())
-    finally:
-        signal.signal(signal.SIGINT, before)
+    signal.signal(signal.SIGINT, lambda *_: states.append(chat.request_token))
+    chat.next_request(metadata=Pressing())
     assert states == [1]
 
 

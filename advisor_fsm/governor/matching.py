@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .records import Record, Records, likeness, past_after
-from .rounds import Rounds, alias_of, digest
+from .rounds import Rounds, aliases_of, digest
 
 LOOK_BACK = 16
 """How many replies at the end may be unknown, and how many rounds are compared to break a tie."""
@@ -42,7 +42,7 @@ def find(records: Records, rounds: Rounds, name: str | None) -> Match | None:
     for at in range(last, max(last - LOOK_BACK, -1), -1):
         match = _match_at(records, rounds, name, at)
         if not match or match.score < 2:
-            alias = records.by_key(alias_of(rounds[at], name))
+            alias = next(filter(None, map(records.by_key, aliases_of(rounds[at], name))), None)
             match = Match(alias, at, score=2, start=at) if alias else match
         # A reply alone is enough only at the end, where a summary may be all that precedes it.
         if match and (match.score > 1 or _may_stand_alone(rounds, match)):
@@ -55,10 +55,15 @@ def find(records: Records, rounds: Rounds, name: str | None) -> Match | None:
 
 def _is_better(records: Records, earlier: Match, later: Match) -> bool:
     """A host may pin its opening before a summary, and going back to that would lose spend."""
-    ancestor = later.record if not later.record.is_adopted else None
-    while ancestor and ancestor.depth > earlier.record.depth:
-        ancestor = records.get(ancestor.parent)
-    return earlier.score > later.score and not (ancestor and ancestor.chain == earlier.record.chain)
+    is_ancestor = not later.record.is_adopted and _descends(records, later.record, earlier.record)
+    return earlier.score > later.score and not is_ancestor
+
+
+def _descends(records: Records, record: Record | None, other: Record) -> bool:
+    """Whether a record's history begins just as the whole history of the `other` does."""
+    while record and record.depth > other.depth:
+        record = records.get(record.parent)
+    return record is not None and record.chain == other.chain
 
 
 def _may_stand_alone(rounds: Rounds, match: Match) -> bool:
@@ -82,7 +87,13 @@ def _match_at(records: Records, rounds: Rounds, name: str | None, at: int) -> Ma
         chain = _chain(rounds, at)
         keys = [likeness(name, chain, has_marks=has_marks) for has_marks in (False, True)]
         exact = list(filter(None, map(records.twins, keys)))
-        alike = exact if any(twins.waiting for twins in exact) else alike
+        if any(twins.waiting for twins in exact) and (own := records.get(exact[0].record_id)):
+            # But it may be the first window that the host cuts, of one that began in another way.
+            waiting = (twins for twins in alike if twins.waiting and 0 < at < LOOK_BACK)
+            alike = [
+                *exact,
+                *(t for t in waiting if not _descends(records, records.get(t.record_id), own)),
+            ]
     records.shelf.expect(ids := [twins.record_id for twins in alike])
     depth = LOOK_BACK if len(ids) > 1 else 1 if shown.marks else _ENOUGH
     candidates = filter(None, map(records.get, ids))

@@ -23,11 +23,10 @@ class Reply:
             out.note(has_paused=stop in PAUSES)
         reply = [*current.reply, {"role": "assistant", "content": content}]
         self._round, whole = Round(current.question, reply), [*out.begun, *response.content]
-        has_words = any(block.get("text") for block in content)
-        is_wordless = not has_words and all(block["type"] != "tool_use" for block in content)
+        is_wordless = all(b["type"] != "tool_use" and not b.get("text") for b in content)
         # The host may or may not keep a reply that broke off or was refused. Only words would show.
         is_whole = stop not in (None, *DISCARDED)
-        self._dropped = restoring.dropped_from(whole if is_whole or has_words else out.begun)
+        self._dropped = restoring.dropped_from(whole if is_whole or not is_wordless else out.begun)
         self._shape = thinking.shape_of(whole) if is_whole else b""
         self._keys = marks_in(whole)
         if self._dropped:
@@ -45,7 +44,6 @@ class Reply:
         size = 0
         if standing.edits is not lineage.standing.edits:
             size += 8 * len(standing.edits.inserted) + 100 * len(standing.edits.left_out)
-        has_other_forms = turn.first != turn.joined or turn.prompt != self._round.asked
         is_final = response.stop_reason != "tool_use"
         record = lineage.remember(
             self._round,
@@ -55,7 +53,7 @@ class Reply:
             shape=self._shape,
             dropped=self._dropped,
             keys=tuple(self._keys),
-            aliases=turn.aliases(lineage.name) if has_other_forms and is_final else (),
+            aliases=turn.aliases(lineage.name, self._round, is_final=is_final),
             retry=retry,
         )
         if is_intact and response.id and out.request.get("thread"):

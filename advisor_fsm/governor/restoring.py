@@ -57,7 +57,9 @@ def restored(request: Request, lineage: Lineage) -> list[Message]:
             before = next(islice(histories, index - hashed, None))
             source, hashed = records.by_key(digest(before, words)), index + 1
         messages += shown.question
-        if source and source.dropped and source.dropped.words == words:
+        # Of a reply that broke off or was refused, the host may have kept only what came before.
+        is_same = source and (source.shape or source.said == shown.said)
+        if source and is_same and source.dropped and source.dropped.words == words:
             messages += _with_blocks(shown, source.dropped)
             records.use(source.id)
         else:

@@ -96,13 +96,25 @@ class TurnText(NamedTuple):
                 first = first or last
         return TurnText(prompt, first, last, joined)
 
-    def aliases(self, name: str | None) -> tuple[bytes, ...]:
-        """Keys for the turn kept as its first text block, its last, or all of them joined."""
-        return tuple(digest("alias", name, self.prompt, str(each)) for each in {*self[1:]} if each)
+    def aliases(self, name: str | None, shown: Round, *, is_final: bool) -> tuple[bytes, ...]:
+        """Return the keys that find the newest round, `shown`, if it comes back in another form.
+
+        That is the turn as its first text block, its last, or all of them joined. A reply with no
+        words may come back behind the turn's prompt, or behind the end of its question.
+        """
+        has_other_forms = is_final and (self.first != self.joined or self.prompt != shown.asked)
+        sums = {self.first, self.last, self.joined} - {0} if has_other_forms else set()
+        forms = {(self.prompt, each) for each in sums}
+        if shown.is_wordless:
+            forms |= {(self.prompt, 0), (wording_of(shown.question[-1:]), 0)}
+        return tuple(digest("alias", name, asked, str(words)) for asked, words in forms)
 
 
-def alias_of(shown: Round, name: str | None) -> bytes:
-    return digest("alias", name, shown.asked, str(crc32(_encoded(words_of(shown.content)))))
+def aliases_of(shown: Round, name: str | None) -> list[bytes]:
+    """Return the keys under which `TurnText.aliases` may have put a round that matches no other."""
+    words = str(crc32(_encoded(words_of(shown.content))))
+    questions = [shown.asked, *[wording_of(shown.question[-1:])] * shown.is_wordless]
+    return [digest("alias", name, asked, words) for asked in questions]
 
 
 def _encoded(text: str) -> bytes:

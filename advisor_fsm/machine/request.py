@@ -63,14 +63,9 @@ def _finished(before: Request, after: Request, cursor: Cursor, bound: bool, reas
 
 def end_turn(request: Request, cursor: Cursor, bound: bool) -> Edit:
     """Give up a turn that is under way: leave out its open calls, and go on from a user message."""
-    messages = request["messages"]
-    after = {
-        **request,
-        "messages": edits.leave_out_open_calls(messages) if cursor.open_calls else messages,
-    }
-    edit = _finished(
-        request, after, cursor, bound, f"Left out {len(cursor.open_calls)} open call(s)."
-    )
+    after = {**request, "messages": edits.leave_out_open_calls(request["messages"])}
+    reason = f"Left out {len(cursor.open_calls)} open call(s)."
+    edit = _finished(request, after, cursor, bound, reason)
     is_reply_left = ending_of(edit.request["messages"]).role == "assistant"
     return edit._replace(appended=(dict(CONTINUE),) if is_reply_left else ())
 
