@@ -1,6 +1,6 @@
 """Deriving a conversation's data from a request that someone else built."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..errors import InvalidInput
@@ -9,7 +9,7 @@ from ..history.cursor import Cursor
 from ..history.messages import History, frozen_message
 from ..machine.events import consultations_in, ended
 from ..machine.tables import Position, State
-from ..rules.catalog import RULES, Problem
+from ..rules.catalog import RULES, Problem, Tag, tagged
 from ..rules.check import check, errors_in
 from ..spend import estimates
 from ..spend.budget import Budget
@@ -20,22 +20,12 @@ from ..wire.frozen import freeze
 from .data import ConversationData, Journal
 from .settings import Prefix, Settings, frozen_tools, read_params, read_tools
 
-_MENDED_ON_THE_WAY = {
-    *("sticky-history", "open-call-without-tool", "bound-thinking", "bound-thinking-risk"),
-    *("prefill", "prefill-whitespace", "unknown-reference", "cache-limit", "cache-order"),
-    *("parsed-output", "missing-beta", "compaction-strategy"),
-}
-CORRECTED = {
-    *("stray-field", "lone-surrogate", "call-name", "empty-error", "error-not-text"),
-    *("unsigned-thinking", "empty-compaction", "stranded-citation", "mixed-reference"),
-    *("media-type", "unusable-image", "many-images", "large-among-many", "heavy-attachments"),
-}
-"""Faults in what a block holds, which a history from elsewhere may have."""
 
-
-def correct(data: ConversationData, problems: list[Problem]) -> None:
-    """Repair those of the problems that are among `CORRECTED`, and log each."""
-    for name in sorted(CORRECTED.intersection(problem.rule for problem in problems)):
+def take_in(data: ConversationData, messages: Iterable[Message], problems: list[Problem]) -> None:
+    """Start from a history with these `problems`, and repair what its blocks hold."""
+    _refuse([each for each in problems if each.rule not in tagged(Tag.CONTENT | Tag.FITTED)])
+    data.sent.replace_history(History.of(messages))
+    for name in sorted(tagged(Tag.CONTENT).intersection(problem.rule for problem in problems)):
         rule, request = (
             RULES[name],
             data.settings.request() | {"messages": data.sent.history.messages},
@@ -49,14 +39,8 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> ConversationDat
         raise InvalidInput("Expected a request: a mapping with a list of messages.")
     params = read_params(without(request, "messages", "tools", "stream"))
     declared = frozen_tools(request.get("tools"))
-    if request["messages"]:
-        _refuse(
-            [
-                p
-                for p in check(request["messages"])
-                if p.rule in ("shape", "too-large", "call-input")
-            ]
-        )
+    problems = check(request["messages"]) if request["messages"] else []
+    _refuse([each for each in problems if each.rule in tagged(Tag.UNADOPTABLE)])
     messages = [frozen_message(blocks.as_message(freeze(each))) for each in request["messages"]]
     if messages and messages[-1]["role"] == "assistant" and not messages[-1]["content"]:
         messages.pop()
@@ -66,15 +50,13 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> ConversationDat
     settings = Settings(params, tools, advisor or removed, budget, not removed, (), platform)
     settings.checked(warn=True)
     problems = history_faults({**params, "tools": declared}, messages, platform)
-    _refuse([problem for problem in problems if problem.rule not in _MENDED_ON_THE_WAY | CORRECTED])
-
+    _refuse([each for each in problems if each.rule in tagged(Tag.UNADOPTABLE)])
     data = ConversationData.of(settings, Ledger(), Ledger(), journal=Journal(list(messages)))
-    data.sent.replace_history(History.of(edits.as_the_server_kept_it(messages)))
     if messages:
         data.declare(Prefix(settings, tuple(declared), params.get("system")))
+    take_in(data, edits.as_the_server_kept_it(messages), problems)
     if any(problem.rule.startswith("bound-thinking") for problem in problems):
         data.edit(edits.leave_out_thinking, "Left out the thinking bound to the old tools.")
-    correct(data, problems)
     data.journal.report([], ended(consultations_in(all_blocks(messages), data.advisor_model)))
     if calls := data.sent.history.cursor.advice:
         size = trimming.rough_size(messages) if budget.limits_cost else 0

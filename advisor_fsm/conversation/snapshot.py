@@ -7,7 +7,7 @@ from attrs import evolve
 
 from ..history.content import without_surrogates
 from ..history.cursor import Cursor
-from ..history.messages import History, Note
+from ..history.messages import Note
 from ..machine import tables
 from ..machine.tables import Position
 from ..rules import steps
@@ -17,17 +17,13 @@ from ..wire.blocks import Block, Message, is_directive, without
 from ..wire.frozen import FrozenDict, freeze, given
 from ..wire.shape import block_fault
 from ..wire.storage import from_keys, keys_of
-from .adoption import CORRECTED, correct, history_faults
+from .adoption import history_faults, take_in
 from .client_advisor import ClientAdvisor, request_for
 from .data import ConversationData, InFlight, Journal, Pending, Sent
 from .schema import FORMAT, SavedSettings
 from .secrets import public_params, without_tokens
 from .settings import Prefix, Settings, read_params, read_tools
 
-_MENDED_LATER = {
-    *("prefill-whitespace", "cache-limit", "cache-order", "unknown-reference", "too-large"),
-    *("many-images", "large-among-many", "heavy-attachments", "platform"),
-}
 _EDGES = {f"{e.source} {e.move} {e.dest}": e for e in tables.CONVERSATION.edges.values()}
 
 
@@ -168,14 +164,10 @@ def _load_history(
     for index in notes:
         messages[index] = Note(messages[index])
     problems = history_faults({}, messages, data.settings.platform)
-    for problem in (*problems, *history_faults({}, data.pending.held)):
-        if problem.rule not in CORRECTED | _MENDED_LATER:
-            raise ValueError(problem)
+    # An earlier release let through some content that is now repaired.
+    take_in(data, messages, [*problems, *history_faults({}, data.pending.held)])
     if not all(each.get("content") or is_directive(each) for each in messages):
         raise ValueError("a message is empty")
-    data.sent.replace_history(History.of(messages))
-    # An earlier release let these through.
-    correct(data, [problem for problem in problems if problem.rule not in _MENDED_LATER])
 
 
 def _check_loose_ends(data: ConversationData, turn: str) -> None:

@@ -7,7 +7,7 @@ from ..history.cursor import Cursor
 from ..machine import tables
 from ..machine.offer import Action, Offer, Terms
 from ..machine.request import edit_between, end_turn, has_refused_prefill
-from ..rules.catalog import Problem
+from ..rules.catalog import Problem, Tag, tagged
 from ..spend import estimates
 from ..spend.account import Claim
 from ..spend.ledger import Ledger
@@ -22,7 +22,6 @@ from .restoring import restored
 from .rounds import Rounds
 from .thinking import leave_out_void_thinking
 
-_SIGNS_OF_A_CUT = ("orphan-result", "orphan-server-result")
 NO_CLIENT_SIDE = (
     "Only a Conversation runs a client-side advisor. The middleware, the adapters and the proxy "
     "cannot, nor can they count its requests. Send those with `run`, or a plain client."
@@ -39,7 +38,7 @@ def identify(
     if policy.limits.is_limited and advisor_in(cursor.inline_tools.values()):
         raise BudgetError("The advisor is defined inside the history. Declare it in tools instead.")
     rounds, tool = Rounds(request["messages"]), advisor_in(request.get("tools"))
-    is_incomplete = cursor.has_compaction or any(p.rule in _SIGNS_OF_A_CUT for p in problems)
+    is_incomplete = cursor.has_compaction or any(p.rule in tagged(Tag.CUT) for p in problems)
 
     def price(calls: int) -> Ledger:
         size = trimming.rough_size(request["messages"]) if policy.limits.limits_cost else 0

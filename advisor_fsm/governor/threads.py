@@ -10,7 +10,7 @@ from attrs import evolve, frozen
 
 from ..errors import ReplayNeeded
 from ..history.cursor import Cursor
-from ..rules.catalog import Problem
+from ..rules.catalog import Problem, Tag, tagged
 from ..rules.check import errors_in
 from ..spend.account import Claim
 from ..wire import blocks
@@ -24,12 +24,6 @@ from .records import Record, Records
 from .rounds import Rounds, digest
 
 _EDITED = ("tool_choice", "thinking")
-_NEEDS_THE_REST = (
-    *("unknown-reference", "system-placement", "orphan-server-result", "stranded-citation"),
-    *("sticky-history", "open-call-without-tool", "bound-thinking", "bound-thinking-risk"),
-    *("compaction-strategy", "container-missing"),
-)
-"""The rules that cannot be judged without the earlier messages, or the tools."""
 
 
 @stored("record reply cursor advisor betas edited")
@@ -104,4 +98,4 @@ def _problems_after(thread: Thread, request: Request) -> list[Problem]:
     earlier = [call for call, _ in thread.cursor.open_calls.values() if call not in reply]
     held = [user_message("…"), {"role": "assistant", "content": [*earlier, *reply]}]
     whole = {"model": request.get("model"), "messages": [*held, *request["messages"]]}
-    return [problem for problem in errors_in(whole) if problem.rule not in _NEEDS_THE_REST]
+    return [problem for problem in errors_in(whole) if problem.rule not in tagged(Tag.WHOLE)]

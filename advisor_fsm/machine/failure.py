@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ..rules.catalog import Rule
+from ..rules.catalog import Rule, Tag
 from ..rules.refusal import Refusal, class_names
 from ..wire.blocks import Request, field
 
@@ -61,9 +61,9 @@ def diagnose(error: Any, request: Request, *, distrust: bool, began: bool = Fals
     is_history_fault = any(rule.repaired for rule in refusal.rules_named())
     if began or (cure is None and may_have_run(error)):
         return Verdict(lost=True)
-    if cure is None or (cure.is_about_switching and distrust):
+    if cure is None or (Tag.SWITCHING in cure.tags and distrust):
         return Verdict(False, is_history_fault)
-    return Verdict(False, True, cure, cure.is_about_switching)
+    return Verdict(False, True, cure, Tag.SWITCHING in cure.tags)
 
 
 def was_not_sent(error: Any) -> bool:
@@ -91,7 +91,7 @@ def may_have_run(error: Any) -> bool:
     refusal = Refusal.of(error)
     if refusal.status:
         return refusal.status < 400 or refusal.status in _TIMEOUTS
-    is_400 = any(not rule.is_about_switching for rule in refusal.rules_named())
+    is_400 = any(Tag.SWITCHING not in rule.tags for rule in refusal.rules_named())
     if is_400 or was_not_sent(error):
         return False
     causes: list[Any] = []

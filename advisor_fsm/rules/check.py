@@ -7,15 +7,13 @@ from ..wire import blocks
 from ..wire.blocks import Params, all_blocks, field, is_advisor_tool
 from ..wire.frozen import given
 from ..wire.models import PLATFORMS, executors_of, platform_of
-from .catalog import Findings, Problem
+from .catalog import Findings, Problem, Tag, tagged
 from .contents import Contents
 from .malformed import well_formed
 from .messages import WRONG_SHAPE, Scan
 from .params import check_advisor, check_breakpoints, check_choice, check_params, well_formed_params
 
 _Survey = tuple[list[Problem], Scan | None]
-_ASYNC_TOOLS_WAIVE = {"unanswered-call", "orphan-result", "duplicate-result", "results-first"}
-_TOKENS_WAIVE = {"prefill", "prefill-whitespace", "trailing-thinking", "unanswered-call"}
 
 
 def check(
@@ -196,9 +194,9 @@ def _check_betas(scan: Scan, params: Params, found: Findings) -> None:
             found.add("missing-beta", "betas", beta, feature)
 
 
-def _waived(params: Params) -> set[str]:
-    """Opt-in betas change some rules, and a false alarm is worse than a miss."""
-    waived = _ASYNC_TOOLS_WAIVE if any(map(blocks.is_wait_tool, params["tools"])) else set()
-    if "compaction" in params:
-        waived = waived | {"prefill", "prefill-whitespace"}
-    return waived | _TOKENS_WAIVE if blocks.token_of(params) else waived
+def _waived(params: Params) -> frozenset[str]:
+    """Name the rules that the request's opt-in betas lift. A false alarm is worse than a miss."""
+    tags = Tag.PAIRING if any(map(blocks.is_wait_tool, params["tools"])) else Tag(0)
+    if blocks.token_of(params):
+        return tagged(tags | Tag.PREFILL | Tag.UNFINISHED)
+    return tagged(tags | Tag.PREFILL if "compaction" in params else tags)

@@ -8,11 +8,11 @@ from attrs import evolve
 
 from ..wire.blocks import Request, field
 from . import aims
-from .catalog import RULES, Problem, Rule
+from .catalog import RULES, Problem, Rule, Tag
 
 # No recording shows how a switch is refused, so those patterns are loose, and come last.
 _RECOGNISED = sorted(
-    (each for each in RULES.values() if each.pattern), key=lambda rule: rule.is_about_switching
+    (each for each in RULES.values() if each.pattern), key=lambda rule: Tag.SWITCHING in rule.tags
 )
 ABOUT_THE_REQUEST = (None, 400, 413, 422)
 _LONGEST = 4_000
