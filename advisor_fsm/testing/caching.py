@@ -34,9 +34,8 @@ class PromptCache:
             near = {at for mark in marks for at in range(max(0, mark - reach), mark + 1)}
             hit = max((at for at in near if keys[at] in self._tokens_of), default=-1)
             hour = max((at for at in marks if dig(marks[at], "ttl") == "1h"), default=-1)
-            counted = {at: min(tokens, sizes[at + 1] // 4) for at in marks} | {
-                len(blocks) - 1: tokens
-            }
+            counted = {at: min(tokens, sizes[at + 1] // 4) for at in marks}
+            counted[len(blocks) - 1] = tokens
             read = min(tokens, self._tokens_of[keys[hit]]) if hit >= 0 else 0
             written = max(0, counted[max(marks)] - read) if hit < max(marks) else 0
             long = min(written, max(0, counted.get(hour, 0) - read))

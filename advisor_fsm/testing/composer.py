@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import Model
 from .caching import PromptCache
-from .script import Reading, Reply
+from .script import TEXT_PARTS, Reading, Reply
 from .server_view import (
     Json,
     ServerView,
@@ -39,30 +39,28 @@ class Composer(ServerView):
         self.output = 0
         self.container: Json | None = None
         self.input: Any = None
-        self.abandoned = False
+        self.fallbacks_ahead = 0
 
     def compose(self, reply: Reply, signer: Signer) -> Json:
         self.signer, self.input = signer, reply.input
         if self.request.get("compaction"):
-            return self._compact_on_demand()
+            self._compact("")
+            self.content[-1]["signature"] = f"summary_{self.serial()}"
+            return self._response("compaction")
         parts = self._obeying_tool_choice(list(reply.parts))
         for call in list(self.open_calls.values()):
             self._answer(call, "")
         # What a fallback replaces is not signed over, so the signer waits for the last one.
-        hops = parts.count("fallback")
-        self.abandoned = hops > 0
+        self.fallbacks_ahead = parts.count("fallback")
         for part in parts:
             name, _, detail = part.partition(":")
-            if name == "fallback":
-                hops -= 1
-                self.abandoned = hops > 0
             getattr(self, f"_{name}")(detail)
         return self._response(reply.stop or self._natural_stop())
 
     def _obeying_tool_choice(self, parts: list[str]) -> list[str]:
         kind, name = (dig(self.request, "tool_choice", key) for key in ("type", "name"))
         if kind == "none":
-            return [part for part in parts if part.startswith(("say", "think", "empty"))]
+            return [part for part in parts if part.startswith(TEXT_PARTS)]
         needed = "consult" if is_advisor(self.tools.get(name)) else "call"
         if kind in ("tool", "any") and not any(part.startswith(needed) for part in parts):
             return ["consult", *parts] if needed == "consult" else [*parts, f"call:{name or ''}"]
@@ -81,7 +79,8 @@ class Composer(ServerView):
         self.content.append(block)
         self.output += len(json.dumps(block)) // 4
         self.read(block)
-        if not (self.abandoned and (block["type"] in ("thinking", "tool_use") or stays_open)):
+        is_replaceable = stays_open or block["type"] in ("thinking", "tool_use")
+        if not (is_replaceable and self.fallbacks_ahead > 0):
             self.signer.add("assistant", block)
 
     def _say(self, text: str) -> None:
@@ -94,11 +93,10 @@ class Composer(ServerView):
         blocks = [*every_block(self.request["messages"]), *self.content]
         found = [b["content"] for b in blocks if b["type"] == "web_search_tool_result"]
         block: Json = {"type": "text", "text": text or f"Simulated text {self.serial()}."}
-        for result in [each[0] for each in found if each and isinstance(each, list)][:1]:
-            source = {"url": result["url"], "title": "A page", "encrypted_index": "fake"}
-            block["citations"] = [
-                {"type": "web_search_result_location", "cited_text": "", **source}
-            ]
+        if pages := [each[0] for each in found if each and isinstance(each, list)]:
+            citation = {"type": "web_search_result_location", "cited_text": ""}
+            source = {"url": pages[0]["url"], "title": "A page", "encrypted_index": "fake"}
+            block["citations"] = [citation | source]
         self._add(block)
 
     def _empty(self, _: str) -> None:
@@ -125,7 +123,7 @@ class Composer(ServerView):
         self._add(call, stays_open=detail == "open")
         if detail != "open":
             self._answer(call, detail)
-        elif self.abandoned:
+        elif self.fallbacks_ahead > 0:
             del self.open_calls[call["id"]]
         return call
 
@@ -133,9 +131,8 @@ class Composer(ServerView):
         if is_advisor(self.offered().get("advisor")):
             self._server_call("advisor", detail)
         elif is_client_advisor(self.offered().get("advisor")):
-            self._add(
-                {"type": "tool_use", "id": f"toolu_{self.serial()}", "name": "advisor", "input": {}}
-            )
+            call: Json = {"type": "tool_use", "id": f"toolu_{self.serial()}", "name": "advisor"}
+            self._add(call | {"input": {}})
 
     def _search(self, detail: str) -> None:
         self._server_call("web_search", detail)
@@ -168,13 +165,11 @@ class Composer(ServerView):
             return {"type": "advisor_tool_result_error", "error_code": detail}
         self._bill_executor("message")
         written = min(1600, tool.get("max_tokens") or 1600)
-        self._bill("advisor_message", self.context + 1400, written, tool["model"])
+        entry = self._bill("advisor_message", self.context + 1400, written, tool["model"])
         if tool.get("caching"):
             messages = [*self.request["messages"], {"role": "assistant", "content": self.content}]
             own = {"model": tool["model"], "messages": messages, "cache_control": tool["caching"]}
-            self.iterations[-1] |= self.cache.use(
-                self.request | own, self.context + 1400, as_advisor=True
-            )
+            entry |= self.cache.use(self.request | own, entry["input_tokens"], as_advisor=True)
         stop = {"stop_reason": {"cut": "max_tokens", "declined": "refusal"}.get(detail, "end_turn")}
         if Model.named(tool["model"]).encrypts_advice:
             blob = f"fake.{self.account}.{self.serial()}"
@@ -185,34 +180,28 @@ class Composer(ServerView):
         self._bill("compaction", self.context, 100)
         self._add({"type": "compaction", "content": f"Simulated summary {self.serial()}."})
 
-    def _compact_on_demand(self) -> Json:
-        self._compact("")
-        self.content[-1]["signature"] = f"summary_{self.serial()}"
-        return self._response("compaction")
-
     def _fallback(self, _: str) -> None:
+        self.fallbacks_ahead -= 1
         self._bill_executor("message")
         named = [dig(each, "model") for each in self.request.get("fallbacks") or ()]
         earlier, self.model = self.model, [self.request["model"], *filter(None, named)][-1]
         self._add({"type": "fallback", "from": {"model": earlier}, "to": {"model": self.model}})
 
-    def _bill(self, kind: str, tokens_in: int, tokens_out: int, model: str | None = None) -> None:
+    def _bill(self, kind: str, tokens_in: int, tokens_out: int, model: str | None = None) -> Json:
         entry = {"type": kind, "input_tokens": tokens_in, "output_tokens": tokens_out}
         entry |= {"cache_read_input_tokens": 0, "cache_creation_input_tokens": 0}
         self.iterations.append(entry | ({"model": model} if model else {}))
+        return self.iterations[-1]
 
     def _bill_executor(self, kind: str) -> None:
         is_reread = any(each["type"] == kind for each in self.iterations)
-        self._bill(kind, self.context, self.output, self.model)
+        entry = self._bill(kind, self.context, self.output, self.model)
         if is_reread:
-            counts = {
-                "input_tokens": self.context - self.cached,
-                "cache_read_input_tokens": self.cached,
-            }
+            entry["input_tokens"] -= self.cached
+            entry["cache_read_input_tokens"] = self.cached
         else:
-            counts = self.cache.use(self.request | {"model": self.model}, self.context)
-            self.cached = self.context - counts["input_tokens"]
-        self.iterations[-1] |= counts
+            entry |= self.cache.use(self.request | {"model": self.model}, self.context)
+            self.cached = self.context - entry["input_tokens"]
         self.context, self.output = self.context + self.output, 0
 
     def _response(self, stop: str) -> Json:

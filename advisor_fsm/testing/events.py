@@ -36,9 +36,8 @@ def _in_pieces(block: Json) -> tuple[Json, list[Json]]:
 
     kind = block["type"]
     if kind == "text":
-        cited = [
-            {"type": "citations_delta", "citation": each} for each in block.get("citations", ())
-        ]
+        citations = block.get("citations", ())
+        cited = [{"type": "citations_delta", "citation": each} for each in citations]
         return {"type": kind, "text": ""}, [*cited, *deltas("text_delta", "text", block["text"])]
     if kind == "thinking":
         signature = {"type": "signature_delta", "signature": block["signature"]}

@@ -32,16 +32,6 @@ if TYPE_CHECKING:
     import httpx2
 
 Script = Iterable[Reply] | Callable[[Json], Reply]
-_FOREIGN = {
-    "advisor_tool_result": (
-        "Advisor tool result content could not be processed.",
-        "foreign-advice",
-    ),
-    "web_search_tool_result": (
-        "Invalid `encrypted_content` in `search_result` block",
-        "foreign-search",
-    ),
-}
 
 
 class FakeAPI:
@@ -171,8 +161,7 @@ class FakeAPI:
         signer, binding = Signer(request), Model.named(request.get("model", "")).binds_thinking
         asked = dig(request, "thinking", "block_binding", "prefix_mismatch_behavior")
         doubted = binding == "maybe" and not (self.reading.always_binds or asked)
-        for words in signer.read(enforced=binding != "no" and not doubted):
-            raise FakeAPIError(400, words, "bound-thinking")
+        signer.verify(enforced=binding != "no" and not doubted)
         return signer
 
     def _is_enforced(self, problem: Problem, request: Json) -> bool:
@@ -193,19 +182,19 @@ class FakeAPI:
         kind = block["type"]
         if kind == "tool_use" and block["id"] in self._cut_calls:
             return f"The `tool_use` {block['id']} was cut off and cannot be sent back.", "cut-call"
-        found = block.get("content")
-        blobs = [
-            dig(each, "encrypted_content") for each in (found if type(found) is list else [found])
-        ]
-        if kind in _FOREIGN and any(map(self._is_foreign, blobs)):
-            return _FOREIGN[kind]
-        refused = self.reading.advisor_removal == "refused" and switched_tool(block) == "advisor"
-        if refused:
+        if kind == "advisor_tool_result" and self._is_foreign(block):
+            return "Advisor tool result content could not be processed.", "foreign-advice"
+        if kind == "web_search_tool_result" and self._is_foreign(block):
+            return "Invalid `encrypted_content` in `search_result` block", "foreign-search"
+        if self.reading.advisor_removal == "refused" and switched_tool(block) == "advisor":
             return f"`{kind}` is not supported for the tool 'advisor'.", "removal-refused"
         return None
 
-    def _is_foreign(self, blob: object) -> bool:
-        return str(blob).startswith("fake.") and not str(blob).startswith(f"fake.{self.account}.")
+    def _is_foreign(self, block: Json) -> bool:
+        results = block["content"] if type(block.get("content")) is list else [block.get("content")]
+        blobs = [str(dig(each, "encrypted_content")) for each in results]
+        own = f"fake.{self.account}."
+        return any(blob.startswith("fake.") and not blob.startswith(own) for blob in blobs)
 
     def _sharing_messages(self, request: Json) -> Json:
         """Keep one copy of a history that is sent again and again."""

@@ -8,18 +8,8 @@ import attrs
 
 from .. import ConfigError
 
-PARTS = (
-    "say",
-    "think",
-    "empty",
-    "call",
-    "consult",
-    "search",
-    "program",
-    "compact",
-    "fallback",
-    "cite",
-)
+TEXT_PARTS = ("say", "think", "empty")
+PARTS = (*TEXT_PARTS, "call", "consult", "search", "program", "compact", "fallback", "cite")
 
 
 @attrs.frozen(init=False, repr=False)
@@ -63,13 +53,10 @@ class Reply:
         self.__attrs_init__(parts, stop, status, break_after, error_event, input)
 
     def __repr__(self) -> str:
-        names = ("stop", "status", "break_after", "error_event", "input")
-        changed = [n for n in names if getattr(self, n) is not getattr(_PLAIN, n)]
-        options = [f"{name}={getattr(self, name)!r}" for name in changed]
+        given = attrs.asdict(self, recurse=False)
+        defaults = attrs.asdict(Reply(*self.parts), recurse=False)
+        options = [f"{name}={value!r}" for name, value in given.items() if value != defaults[name]]
         return f"Reply({', '.join([*map(repr, self.parts), *options])})"
-
-
-_PLAIN = Reply()
 
 
 @attrs.frozen

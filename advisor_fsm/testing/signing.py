@@ -1,10 +1,10 @@
 """Thinking signatures. They carry all that is needed to verify them, so any process can."""
 
 import json
-from collections.abc import Iterator
 from hashlib import blake2b
 from typing import Any
 
+from .errors import FakeAPIError
 from .server_view import Json, blocks_in, dig, switched_tool
 
 _MARK = "fake"
@@ -81,8 +81,8 @@ class Signer:
     def sign(self, serial: str, *, binds: bool) -> str:
         return ".".join([_MARK, serial, "bound" if binds else "free", *self._parts()])
 
-    def read(self, *, enforced: bool) -> Iterator[str]:
-        """Read the request's messages, and give the API's words for each bad signature."""
+    def verify(self, *, enforced: bool) -> None:
+        """Read the request's messages, and raise `FakeAPIError` at a bad signature."""
         messages = self._request["messages"]
         latest = max((i for i, m in enumerate(messages) if m["role"] == "assistant"), default=0)
         while latest and messages[latest - 1]["role"] == "assistant":
@@ -94,7 +94,7 @@ class Signer:
                 if fault == BOUND and behavior == "drop_block":
                     continue
                 if fault:
-                    yield f"messages.{i}.content.{j}: {fault}"
+                    raise FakeAPIError(400, f"messages.{i}.content.{j}: {fault}", "bound-thinking")
                 self.add(message["role"], block)
 
     def _fault(self, block: Any, *, enforced: bool, latest: bool) -> str | None:
