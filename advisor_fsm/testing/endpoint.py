@@ -19,7 +19,6 @@ class Answer(NamedTuple):
     headers: dict[str, str]
     pieces: Iterator[Piece]
     """Raises `ConnectionError` where the connection is to break."""
-    is_stream: bool = False
 
 
 def answer(api: "FakeAPI", path: str, headers: Mapping[str, str], body: bytes) -> Answer:
@@ -29,18 +28,14 @@ def answer(api: "FakeAPI", path: str, headers: Mapping[str, str], body: bytes) -
         if path.endswith("count_tokens"):
             return _whole(api.count_tokens(**request))
         request["extra_headers"] = {"anthropic-version": headers.get("anthropic-version")}
-        reply, response = api.respond(request)
+        if request.get("stream"):
+            pieces = _stream(api, api.stream(**request), is_advisors=asks_the_advisor(request))
+            return Answer(200, {"content-type": "text/event-stream"}, pieces)
+        response = api.create(**request)
     except FakeAPIError as error:
         return refusal(error)
-    if request.get("stream"):
-        events = api.events(reply, response)
-        pieces = _stream(api, events, is_advisors=asks_the_advisor(request))
-        return Answer(200, {"content-type": "text/event-stream"}, pieces, is_stream=True)
-    if reply.break_after is not None:
-        raise ConnectionError("The simulated connection broke off.")
-    return _whole(
-        response, api.wait * (count_advice(response["content"]) + asks_the_advisor(request))
-    )
+    consultations = count_advice(response["content"]) + asks_the_advisor(request)
+    return _whole(response, api.wait * consultations)
 
 
 def refusal(error: FakeAPIError) -> Answer:

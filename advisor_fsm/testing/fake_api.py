@@ -87,7 +87,7 @@ class FakeAPI:
         """Answer from this `script` from now on."""
         self._script = script if callable(script) else iter(script)
 
-    def create(self, **request: Any) -> Json:
+    def create(self, /, **request: Any) -> Json:
         """Return the response to `request`, as a dict.
 
         Raises:
@@ -99,7 +99,7 @@ class FakeAPI:
             raise ConnectionError("The simulated connection broke off.")
         return response
 
-    def stream(self, **request: Any) -> Iterator[Json]:
+    def stream(self, /, **request: Any) -> Iterator[Json]:
         """Return the response to `request`, as events. Raises as `create` does."""
         return self.events(*self.respond(request))
 

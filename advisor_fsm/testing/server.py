@@ -29,14 +29,11 @@ class _Handler(BaseHTTPRequestHandler):
         # A connection that stayed open would outlive this simulator, and miss the port's next one.
         self.close_connection = True
         with suppress(OSError):  # The client has gone, or the script breaks the connection.
-            status, headers, pieces, _ = self._answer()
+            status, headers, pieces = self._answer()
             self.send_response(status)
-            for header in {
-                **headers,
-                "transfer-encoding": "chunked",
-                "connection": "close",
-            }.items():
-                self.send_header(*header)
+            headers |= {"transfer-encoding": "chunked", "connection": "close"}
+            for name, value in headers.items():
+                self.send_header(name, value)
             self.end_headers()
             if self.command == "HEAD":
                 return

@@ -46,11 +46,9 @@ def _as_read_error() -> Iterator[None]:
 def transport_for(api: "FakeAPI") -> httpx2.MockTransport:
     def handle(request: httpx2.Request) -> httpx2.Response:
         with _as_read_error():
-            status, headers, pieces, is_stream = answer(
-                api, request.url.path, request.headers, request.content
-            )
-        if is_stream or api.wait:
-            return httpx2.Response(status, headers=headers, stream=_Body(pieces))
-        return httpx2.Response(status, headers=headers, content=b"".join(_Body(pieces)))
+            status, headers, body = answer(api, request.url.path, request.headers, request.content)
+        if headers["content-type"] == "text/event-stream" or api.wait:
+            return httpx2.Response(status, headers=headers, stream=_Body(body))
+        return httpx2.Response(status, headers=headers, content=b"".join(_Body(body)))
 
     return httpx2.MockTransport(handle)
