@@ -144,9 +144,8 @@ def _check(options: Mapping[str, Any]) -> None:
 def _trial(agent: Agent, options: Options) -> Trial:
     allowed = options.get("may_raise", ())
     may_raise = (allowed,) if isinstance(allowed, type) else tuple(allowed)
-    return Trial(
-        agent, options.get("max_calls"), options.get("reading"), may_raise, options.get("port")
-    )
+    max_calls = options.get("max_calls")
+    return Trial(agent, max_calls, options.get("reading"), may_raise, options.get("port"))
 
 
 def _search(
@@ -203,13 +202,10 @@ def _test(trial: Trial, fault: Fault, story: Story, options: Mapping[str, Any]) 
         elif each is trial.agent:
             imports.append(f"# Import or define {name}, which is your agent.")
     arguments = "".join(f", {key}={value}" for key, value in shown.items())
-    return "\n".join(
-        [
-            *imports,
-            "\n",
-            f"def test_{re.sub('[^a-z0-9]', '_', fault.kind.split()[0].lower())}():",
-            f"    prompts = {list(story[0])!r}",
-            f"    script = {list(story[1])!r}",
-            f"    assert attack({name}, prompts=prompts, script=script{arguments}) is None",
-        ]
-    )
+    function = [
+        f"def test_{re.sub('[^a-z0-9]', '_', fault.kind.split()[0].lower())}():",
+        f"    prompts = {list(story[0])!r}",
+        f"    script = {list(story[1])!r}",
+        f"    assert attack({name}, prompts=prompts, script=script{arguments}) is None",
+    ]
+    return "\n".join([*imports, "\n", *function])

@@ -66,12 +66,11 @@ class Trial:
         asked: list[tuple[Json, Reply]] = []
 
         def answer(request: Json) -> Reply:
-            asked.append(
-                (request, script[len(asked)] if len(asked) < len(script) else Reply("say"))
-            )
+            reply = script[len(asked)] if len(asked) < len(script) else Reply("say")
+            asked.append((request, reply))
             if len(asked) > _MAX_REQUESTS:
                 raise _Endless
-            return asked[-1][1]
+            return reply
 
         api, raised = FakeAPI(answer, seed=0, reading=self.reading), None
         with nullcontext() if self.port is None else api.serve(self.port):
@@ -87,18 +86,16 @@ class Trial:
             exchanges.append(_Exchange(request, response if reply.break_after is None else None))
         self.declared.update(t.get("name") for each, _ in asked for t in each.get("tools") or ())
         refused = [Fault(each.rule, each.message, each.request) for each in api.refusals]
-        is_refused = (
-            bool(refused) and refused[-1].request is api.requests[-1]
-            if api.requests
-            else bool(refused)
-        )
-        return [
-            *refused,
-            *self._overspent(exchanges),
-            *self._ending(exchanges, raised, len(asked), is_refused=is_refused),
-            *_dropped_advice(exchanges),
-            *_abandoned_pauses(exchanges, prompts, has_returned=not (raised or refused)),
-        ]
+        is_refused = refused and (not api.requests or refused[-1].request is api.requests[-1])
+        faults = [*refused, *self._overspent(exchanges)]
+        if len(asked) > _MAX_REQUESTS:
+            error_text = f"The agent sent more than {_MAX_REQUESTS} requests."
+            faults.append(Fault("endless", error_text, *exchanges[-1]))
+        elif not is_refused:
+            faults += self._bad_ending(exchanges, raised)
+        faults += _dropped_advice(exchanges)
+        faults += _abandoned_pauses(exchanges, prompts, has_returned=not (raised or refused))
+        return faults
 
     def _overspent(self, exchanges: list[_Exchange]) -> Iterator[Fault]:
         """It goes by the advice that the agent was shown, and that no compaction let through."""
@@ -111,25 +108,15 @@ class Trial:
             error = f"{calls} consultations, where {self.max_calls} are allowed."
             yield Fault("overspent", error, *exchanges[-1])
 
-    def _ending(
-        self,
-        exchanges: list[_Exchange],
-        raised: BaseException | None,
-        sent: int,
-        *,
-        is_refused: bool,
-    ) -> Iterator[Fault]:
-        last = exchanges[-1] if exchanges else _Exchange({}, None)
-        is_after_outage = bool(exchanges) and last.response is None
-        if sent > _MAX_REQUESTS:
-            yield Fault("endless", f"The agent sent more than {_MAX_REQUESTS} requests.", *last)
-        elif is_refused or is_after_outage:
+    def _bad_ending(self, trips: list[_Exchange], raised: BaseException | None) -> Iterator[Fault]:
+        last = trips[-1] if trips else _Exchange({}, None)
+        if trips and (last.response is None or isinstance(raised, self.may_raise)):
             return
-        elif raised and not (exchanges and isinstance(raised, self.may_raise)):
+        if raised:
             name, frame = type(raised).__name__, extract_tb(raised.__traceback__)[-1]
             place = f"{name} {frame.filename}:{frame.lineno}"
             yield Fault("crash", f"{name}: {raised}", *last, place=place)
-        elif not exchanges:
+        elif not trips:
             yield Fault("silent", "The agent sent no request to the simulator.", {})
 
 
@@ -160,16 +147,10 @@ def _dropped_advice(exchanges: list[_Exchange]) -> Iterator[Fault]:
         if "compaction" in kinds or "fallback" in kinds:
             continue
         results = [b["content"] for b in content if count_advice([b])]
-        advice = [
-            r.get("text") or r["encrypted_content"]
-            for r in results
-            if r["stop_reason"] != "refusal"
-        ]
-        rest = [
-            b["text"] if b["type"] == "text" else f'{b["id"]}"'
-            for b in content
-            if b.get("text") or b["type"] == "tool_use"
-        ]
+        given = [each for each in results if each["stop_reason"] != "refusal"]
+        advice = [each.get("text") or each["encrypted_content"] for each in given]
+        rest = [block["text"] for block in content if block.get("text")]
+        rest += [f'{block["id"]}"' for block in content if block["type"] == "tool_use"]
         later = (i for i in range(at + 1, len(sent)) if any(mark in sent[i] for mark in rest))
         if (i := next(later, None)) is None:
             continue
@@ -190,9 +171,8 @@ def _abandoned_pauses(
         said = every_block(each for each in request["messages"] if each["role"] == "user")
         texts = [b["text"] for b in said if b.get("text") not in (None, library_prompts.CONTINUE)]
         whole = "\n".join(texts)
-        return Counter(
-            {p: len(re.findall(rf"(?<!\w){re.escape(p)}(?!\w)", whole)) for p in prompts}
-        )
+        counts = {p: len(re.findall(rf"(?<!\w){re.escape(p)}(?!\w)", whole)) for p in prompts}
+        return Counter(counts)
 
     chain = 0
     for at, (request, response) in enumerate(exchanges):
