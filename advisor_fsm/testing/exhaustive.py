@@ -94,9 +94,8 @@ def scenarios() -> Iterator[Scenario]:
     yield Scenario("max_uses per request", _setup(plain, max_uses_per="request"), _QUEUED)
     on_the_client = Advisor(STRONG, 1, client_side=True)
     for model in (prefill, binding):
-        yield Scenario(
-            f"client side on {model}", Setup(model, on_the_client, Budget(2)), _CLIENT_SIDE
-        )
+        setup = Setup(model, on_the_client, Budget(2))
+        yield Scenario(f"client side on {model}", setup, _CLIENT_SIDE)
     whole_turns = (*_BASICS, ("rewind", 1), ("rewind", 2), ("forget",))
     yield Scenario("whole turns", _setup(binding), whole_turns, looks_back=True)
     hosts = product(("faithful", "drops", "trims"), (plain, binding))

@@ -70,10 +70,10 @@ class HostReferee(Judge):
     def _keep_response(self) -> None:
         self.show(content := self.response["content"])
         kinds = [block["type"] for block in content]
-        has_proof = (
-            kinds[:2] == ["server_tool_use", "advisor_tool_result"] and kinds[-1] == "tool_use"
+        starts_with_advice = kinds[:2] == ["server_tool_use", "advisor_tool_result"]
+        self.must_return = (
+            content[0]["id"] if starts_with_advice and kinds[-1] == "tool_use" else ""
         )
-        self.must_return = content[0]["id"] if has_proof else ""
         if self.setup.host == "drops":
             content = [b for b in content if "advisor" not in (b.get("name"), b["type"][:7])]
         self.history += ({"role": "assistant", "content": content},)
@@ -104,13 +104,8 @@ class HostReferee(Judge):
             (self.stop_reason, self.was_refused, min(view.used, 3)),
             min(usage.advisor_calls + usage.unconfirmed_calls, 3),
             frozenset(call["name"] for call in view.open_calls.values()),
-            repr(
-                (
-                    view.offered().get("advisor"),
-                    "advisor" in view.tools,
-                    self.request.get("thinking"),
-                )
-            ),
-            {block["type"] for block in every_block(self.history[-1:])} >= {"tool_use"},
+            repr((view.offered().get("advisor"), self.request.get("thinking"))),
+            "advisor" in view.tools,
+            any(block["type"] == "tool_use" for block in every_block(self.history[-1:])),
             any(block["type"] == "thinking" for block in every_block(self.history)),
         )

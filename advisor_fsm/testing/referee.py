@@ -68,7 +68,7 @@ class Referee(Judge):
             with warnings.catch_warnings(action="ignore"):
                 action(*arguments)
         except AdvisorError as error:
-            is_change = not hasattr(self, name)
+            is_change = not hasattr(self, name) and name not in ("compact", "interrupt")
             impossible = is_change and isinstance(error, ConfigError | InvalidTransition)
             impossible |= name == "rewind" and isinstance(error, InvalidInput)
             self.require(not legal or impossible, f"A legal move was refused: {error}")
@@ -113,9 +113,6 @@ class Referee(Judge):
             self.chat.add_tool_result(ids[position % len(ids)], content, is_error)
 
         self._give(answer, "result")
-
-    def compact(self) -> None:
-        self.chat.compact()
 
     def next_request(self, form: str = "dict") -> None:
         chat = self.chat
@@ -196,11 +193,11 @@ class Referee(Judge):
 
     def lose(self, reply: Reply) -> None:
         """The server answers, and nothing of it arrives."""
-        is_unsent = self.chat.request_token and self.events is None
-        if not is_unsent or self._send(reply):
-            if is_unsent:
-                self.lose_response()
-            self.chat.fail(TimeoutError())
+        if self.chat.request_token and self.events is None:
+            if not self._send(reply):
+                return
+            self.lose_response()
+        self.chat.fail(TimeoutError())
 
     def subagent(self) -> None:
         """A subagent consults as often as it may."""
@@ -216,9 +213,6 @@ class Referee(Judge):
         if limit is None or limit > self.limit:  # It was raised since the last request was sent.
             self.ceiling += api.advisor_calls
 
-    def interrupt(self) -> None:
-        self.chat.interrupt()
-
     def forget(self) -> None:
         before = self.chat.transcript
         forgotten, saved = self.chat.forget(), self.chat.to_dict()
@@ -229,17 +223,15 @@ class Referee(Judge):
     def rewind(self, turns: int | None = None) -> None:
         inputs = _inputs(self.saved)
         taken = json.dumps(self.chat.rewind(turns))
+        now = self.chat.to_dict()
         if turns:
-            now = self.chat.to_dict()
             is_exact = _inputs(now) == inputs[:-turns] and inputs[-turns] in taken
             self.require(is_exact, "rewind took back other turns than the last.")
             given = json.dumps([_history(now), now["held"], now["results"]])
             taken += " ".join(mark for mark in self.must_stay if mark not in given)
         was_compaction = taken == "null" and self.saved["compaction"]
-        self.require(
-            "<" in taken or was_compaction, "rewind returned something that the host never gave."
-        )
-        now = self.chat.to_dict()
+        was_given = "<" in taken or was_compaction
+        self.require(was_given, "rewind returned something that the host never gave.")
         left = json.dumps([_history(now), now["results"]])
         self.undelivered = frozenset(mark for mark in self.undelivered if mark not in taken)
         answers_gone = {text for text in self.must_stay if text[0] != "<" and text not in left}

@@ -20,13 +20,12 @@ def named(name: str, *arguments: st.SearchStrategy[Any]) -> st.SearchStrategy[Mo
 
 
 _EXECUTORS = strategies.executors() | st.just("claude-not-yet-released")
+_CACHED = {"type": "ephemeral"}
 _PARAMS = st.fixed_dictionaries(
     {"tools": st.sampled_from([[tool("read")], [tool("read")], []])},
     optional={
         "system": st.just("Be careful."),
-        "cache_control": st.sampled_from(
-            [{"type": "ephemeral"}, {"type": "ephemeral", "ttl": "1h"}]
-        ),
+        "cache_control": st.sampled_from([_CACHED, _CACHED | {"ttl": "1h"}]),
         "fallbacks": st.just([{"model": "claude-sonnet-4-6"}]),
     },
 )
@@ -71,10 +70,9 @@ def setups(draw: st.DrawFn) -> Setup:
     model = draw(_EXECUTORS)
     advisor = draw(strategies.advisors(model))
     rest = draw(strategies.budgets()), draw(strategies.readings()), draw(_PARAMS)
+    setup = Setup(model, draw(st.sampled_from([advisor, Advisor(advisor.model)])), *rest)
     try:
-        start(
-            setup := Setup(model, draw(st.sampled_from([advisor, Advisor(advisor.model)])), *rest)
-        )
+        start(setup)
     except ConfigError:
         return Setup(model, advisor, *rest)
     return setup
@@ -102,10 +100,8 @@ class ConversationMachine(RuleBasedStateMachine):
     @initialize(data=st.data(), opening=_OPENINGS)
     def _start(self, data: st.DataObject, opening: list[Reply]) -> None:
         if self.configurations is None:
-            setup, client_side = (
-                data.draw(setups()),
-                data.draw(st.sampled_from([False, False, True])),
-            )
+            setup = data.draw(setups())
+            client_side = data.draw(st.sampled_from([False, False, True]))
             assert setup.advisor
             setup = evolve(setup, advisor=evolve(setup.advisor, client_side=client_side))
         else:
@@ -122,9 +118,9 @@ class ConversationMachine(RuleBasedStateMachine):
 
     def _wrapped(self, chat: Conversation) -> Any:
         wrapper = self.wrap(chat)
-        return (
-            wrapper if isinstance(wrapper, Conversation) else _Through(wrapper, chat, self._wrapped)
-        )
+        if isinstance(wrapper, Conversation):
+            return wrapper
+        return _Through(wrapper, chat, self._wrapped)
 
     def _play(self, move: Move) -> bool:
         # The other forms would pass by a wrapper's own `next_request`.
