@@ -71,9 +71,8 @@ class HostReferee(Judge):
         self.show(content := self.response["content"])
         kinds = [block["type"] for block in content]
         starts_with_advice = kinds[:2] == ["server_tool_use", "advisor_tool_result"]
-        self.must_return = (
-            content[0]["id"] if starts_with_advice and kinds[-1] == "tool_use" else ""
-        )
+        has_proof = starts_with_advice and kinds[-1] == "tool_use"
+        self.must_return = content[0]["id"] if has_proof else ""
         if self.setup.host == "drops":
             content = [b for b in content if "advisor" not in (b.get("name"), b["type"][:7])]
         self.history += ({"role": "assistant", "content": content},)

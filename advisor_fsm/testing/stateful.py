@@ -33,9 +33,8 @@ _REPLIES = strategies.replies(outages=True)
 _OPENERS = [Reply("call"), Reply("consult", "call"), Reply("consult:open"), Reply("search:open")]
 _OPENINGS = st.lists(st.sampled_from([*_OPENERS, Reply(stop="refusal")]), max_size=3)
 """A few answers that take a conversation quickly to the states that are otherwise rare."""
-_ANY_ADVISOR = st.builds(
-    Advisor, strategies.executors(), st.sampled_from([1, 2, None]), client_side=st.booleans()
-)
+_MAX_USES = st.sampled_from([1, 2, None])
+_ANY_ADVISOR = st.builds(Advisor, strategies.executors(), _MAX_USES, client_side=st.booleans())
 _SEND = named("next_request", st.sampled_from(["dict", "bytes", "previewed"] * 4 + ["compact"]))
 _ANSWER = named("answer", _REPLIES) | named("stream", _REPLIES, st.integers(1, 12))
 _INPUT = named("add_user", st.booleans())
