@@ -16,7 +16,7 @@ from .verdicts import LOSSES, Agent, Fault, Trial
 Story = tuple[tuple[str, ...], tuple[Reply, ...]]
 """The prompts, and the script."""
 _PROMPTS = tuple(f"Prompt {number}" for number in range(1, 5))
-_FOR_A_REPLAY = ("max_calls", "reading", "may_raise", "ignore", "port")
+_REPLAY_OPTIONS = ("max_calls", "reading", "may_raise", "ignore", "port")
 
 
 @frozen
@@ -43,7 +43,7 @@ class CounterExample:
         return "\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines)
 
 
-class Options(TypedDict, total=False):
+class AttackOptions(TypedDict, total=False):
     max_calls: int | None
     reading: Reading | None
     may_raise: type[BaseException] | Sequence[type[BaseException]]
@@ -60,13 +60,13 @@ class Options(TypedDict, total=False):
 
 @overload
 def attack(
-    agent: Agent, *, every: Literal[False] = False, **options: Unpack[Options]
+    agent: Agent, *, every: Literal[False] = False, **options: Unpack[AttackOptions]
 ) -> CounterExample | None: ...
 @overload
 def attack(
-    agent: Agent, *, every: Literal[True], **options: Unpack[Options]
+    agent: Agent, *, every: Literal[True], **options: Unpack[AttackOptions]
 ) -> list[CounterExample]: ...
-def attack(agent: Agent, *, every: bool = False, **options: Unpack[Options]) -> Any:
+def attack(agent: Agent, *, every: bool = False, **options: Unpack[AttackOptions]) -> Any:
     """Search for replies that make an agent earn a 400, overspend, loop, crash or lose work.
 
     Args:
@@ -92,7 +92,7 @@ def attack(agent: Agent, *, every: bool = False, **options: Unpack[Options]) -> 
     Raises:
         ConfigError: An option is unknown or wrong.
     """
-    _check(options)
+    _check_options(options)
     prompts, trial = tuple(options.get("prompts", _PROMPTS)), _trial(agent, options)
     known, rules_seen, found = set(options.get("ignore", ())), set[str](), list[CounterExample]()
 
@@ -102,26 +102,26 @@ def attack(agent: Agent, *, every: bool = False, **options: Unpack[Options]) -> 
         rules_seen.update(fault.rule for fault in own)
         return own
 
-    def news(story: Story, of_losses: bool) -> list[Fault]:
+    def new_faults(story: Story, of_losses: bool) -> list[Fault]:
         unknown = (each for each in faults(story) if known.isdisjoint((each.rule, each.kind)))
         return [each for each in unknown if (each.rule in LOSSES) == of_losses]
 
     # Most stories with a 400 have a loss too, which would hide it.
     for of_losses in (False, True):
         while (every or not found) and (not of_losses or rules_seen.intersection(LOSSES) - known):
-            story = _search(prompts, options, lambda each: bool(news(each, of_losses)))  # noqa: B023
+            story = _search(prompts, options, lambda each: bool(new_faults(each, of_losses)))  # noqa: B023
             if story is None:
                 break
-            fault = news(story, of_losses)[0]
+            fault = new_faults(story, of_losses)[0]
             known.add(fault.kind)
-            test = _test(trial, fault, story, options)
+            test = _replay_test(trial, fault, story, options)
             found.append(CounterExample(list(story[0]), list(story[1]), *fault[:4], test))
     if not found and (unknown := options.get("inputs", {}).keys() - trial.declared):
         raise ConfigError(f"inputs has {min(unknown)!r}, but the agent declares no such tool.")
     return found if every else next(iter(found), None)
 
 
-def _check(options: Mapping[str, Any]) -> None:
+def _check_options(options: Mapping[str, Any]) -> None:
     def is_list_of(kind: type, value: Any) -> bool:
         return isinstance(value, list | tuple | set) and all(isinstance(v, kind) for v in value)
 
@@ -135,13 +135,13 @@ def _check(options: Mapping[str, Any]) -> None:
         "examples": ("a whole number of 1 or more", lambda v: isinstance(v, int) and v > 0),
     }
     for name, value in options.items():
-        if name not in Options.__optional_keys__:
+        if name not in AttackOptions.__optional_keys__:
             raise ConfigError(f"attack has no option {name!r}.")
         if name in kinds and not kinds[name][1](value):
             raise ConfigError(f"{name} must be {kinds[name][0]}.")
 
 
-def _trial(agent: Agent, options: Options) -> Trial:
+def _trial(agent: Agent, options: AttackOptions) -> Trial:
     allowed = options.get("may_raise", ())
     may_raise = (allowed,) if isinstance(allowed, type) else tuple(allowed)
     max_calls = options.get("max_calls")
@@ -149,7 +149,7 @@ def _trial(agent: Agent, options: Options) -> Trial:
 
 
 def _search(
-    prompts: tuple[str, ...], options: Options, fails: Callable[[Story], bool]
+    prompts: tuple[str, ...], options: AttackOptions, fails: Callable[[Story], bool]
 ) -> Story | None:
     if "script" in options:
         story = prompts, tuple(options["script"])
@@ -168,7 +168,7 @@ def _search(
         for each in ([given] if isinstance(given, Mapping) else given)
     ]
     if calls:
-        lines = st.builds(_calling, lines, st.sampled_from(calls))
+        lines = st.builds(_with_call, lines, st.sampled_from(calls))
     stories = st.tuples(
         st.integers(1, len(prompts)).map(lambda count: prompts[:count]),
         st.lists(lines, max_size=8).map(tuple),
@@ -182,16 +182,16 @@ def _search(
         return None
 
 
-def _calling(reply: Reply, call: tuple[str, Json]) -> Reply:
+def _with_call(reply: Reply, call: tuple[str, Json]) -> Reply:
     parts = [f"{part}:{call[0]}" if part in ("call", "program") else part for part in reply.parts]
     options: Json = asdict(reply, recurse=False) | {"input": call[1]}
     return reply if tuple(parts) == options.pop("parts") else Reply(*parts, **options)
 
 
-def _test(trial: Trial, fault: Fault, story: Story, options: Mapping[str, Any]) -> str:
+def _replay_test(trial: Trial, fault: Fault, story: Story, options: Mapping[str, Any]) -> str:
     name = getattr(trial.agent, "__name__", "")
     name = name if name.isidentifier() else "agent"
-    shown = {key: repr(options[key]) for key in _FOR_A_REPLAY if options.get(key) is not None}
+    shown = {key: repr(options[key]) for key in _REPLAY_OPTIONS if options.get(key) is not None}
     imports = [f"from advisor_fsm.testing import {'Reading, ' * ('reading' in shown)}Reply, attack"]
     if trial.may_raise:
         shown["may_raise"] = f"[{', '.join(each.__name__ for each in trial.may_raise)}]"

@@ -17,8 +17,10 @@ class PromptCache:
 
     def use(self, request: Json, tokens: int, *, as_advisor: bool = False) -> Json:
         """The counts of a prompt of so many `tokens`, once it has been read from and written to."""
-        blocks = list(_prompt(request))
-        marks = {at: mark for at, (_, block) in enumerate(blocks) if (mark := _mark_in(block))}
+        blocks = list(_prompt_blocks(request))
+        marks = {
+            at: mark for at, (_, block) in enumerate(blocks) if (mark := _breakpoint_in(block))
+        }
         if as_advisor:
             marks.clear()
         if blocks and request.get("cache_control"):
@@ -50,7 +52,7 @@ class PromptCache:
         return counts | ({"cache_creation": split} if written else {})
 
 
-def _prompt(request: Json) -> Iterator[tuple[bytes, Json]]:
+def _prompt_blocks(request: Json) -> Iterator[tuple[bytes, Json]]:
     """Each block in the cache's order, with all else whose change would be a miss there."""
     yield from ((b"", tool) for tool in request.get("tools") or () if not tool.get("defer_loading"))
     yield from ((b"", block) for block in blocks_in(request.get("system")))
@@ -60,6 +62,6 @@ def _prompt(request: Json) -> Iterator[tuple[bytes, Json]]:
         yield from ((place, block) for block in blocks_in(message.get("content")))
 
 
-def _mark_in(block: Json) -> Any:
+def _breakpoint_in(block: Json) -> Any:
     parts = block["content"] if isinstance(block.get("content"), list) else []
     return next(filter(None, (dig(each, "cache_control") for each in (block, *parts))), None)

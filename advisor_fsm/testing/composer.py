@@ -19,7 +19,7 @@ from .server_view import (
 from .signing import Signer
 
 Serial = Callable[[], str]
-_EXECUTOR, _FAR_OFF = ("message", "fallback_message"), "2100-01-01T00:00:00Z"
+_EXECUTOR_KINDS, _CONTAINER_EXPIRY = ("message", "fallback_message"), "2100-01-01T00:00:00Z"
 _EXAMPLES = {"string": "example", "integer": 1, "number": 1, "boolean": True, "array": []}
 
 
@@ -47,7 +47,7 @@ class Composer(ServerView):
             self._compact("")
             self.content[-1]["signature"] = f"summary_{self.serial()}"
             return self._response("compaction")
-        parts = self._obeying_tool_choice(list(reply.parts))
+        parts = self._apply_tool_choice(list(reply.parts))
         for call in list(self.open_calls.values()):
             self._answer(call, "")
         # What a fallback replaces is not signed over, so the signer waits for the last one.
@@ -57,7 +57,7 @@ class Composer(ServerView):
             getattr(self, f"_{name}")(detail)
         return self._response(reply.stop or self._natural_stop())
 
-    def _obeying_tool_choice(self, parts: list[str]) -> list[str]:
+    def _apply_tool_choice(self, parts: list[str]) -> list[str]:
         kind, name = (dig(self.request, "tool_choice", key) for key in ("type", "name"))
         if kind == "none":
             return [part for part in parts if part.startswith(TEXT_PARTS)]
@@ -140,7 +140,7 @@ class Composer(ServerView):
     def _program(self, name: str) -> None:
         if self._client_tool(name):
             code = self._server_call("code_execution", "open")
-            self.container = {"id": f"container_{self.serial()}", "expires_at": _FAR_OFF}
+            self.container = {"id": f"container_{self.serial()}", "expires_at": _CONTAINER_EXPIRY}
             self._call(name, {"type": "code_execution_20260120", "tool_id": code["id"]})
 
     def _answer(self, call: Json, detail: str) -> None:
@@ -207,7 +207,9 @@ class Composer(ServerView):
     def _response(self, stop: str) -> Json:
         fell_back = any(block["type"] == "fallback" for block in self.content)
         self._bill_executor("fallback_message" if fell_back else "message")
-        own = [e for e in self.iterations if e["type"] in _EXECUTOR and e["model"] == self.model]
+        own = [
+            e for e in self.iterations if e["type"] in _EXECUTOR_KINDS and e["model"] == self.model
+        ]
         usage = {name: sum(e[name] for e in own) for name in own[0] if name.endswith("_tokens")}
         usage |= {"cache_creation": own[0]["cache_creation"]} if "cache_creation" in own[0] else {}
         return {

@@ -24,18 +24,18 @@ class Answer(NamedTuple):
 def answer(api: "FakeAPI", path: str, headers: Mapping[str, str], body: bytes) -> Answer:
     """`headers` must find a name in lower case."""
     try:
-        request = _request(path, headers, body)
+        request = _parse_request(path, headers, body)
         if path.endswith("count_tokens"):
-            return _whole(api.count_tokens(**request))
+            return _json_answer(api.count_tokens(**request))
         request["extra_headers"] = {"anthropic-version": headers.get("anthropic-version")}
         if request.get("stream"):
-            pieces = _stream(api, api.stream(**request), is_advisors=asks_the_advisor(request))
+            pieces = _stream(api, api.stream(**request), from_advisor=asks_the_advisor(request))
             return Answer(200, {"content-type": "text/event-stream"}, pieces)
         response = api.create(**request)
     except FakeAPIError as error:
         return refusal(error)
     consultations = count_advice(response["content"]) + asks_the_advisor(request)
-    return _whole(response, api.wait * consultations)
+    return _json_answer(response, api.wait * consultations)
 
 
 def refusal(error: FakeAPIError) -> Answer:
@@ -43,7 +43,7 @@ def refusal(error: FakeAPIError) -> Answer:
     return Answer(error.status_code, headers, iter([json.dumps(error.body).encode()]))
 
 
-def _request(path: str, headers: Mapping[str, str], body: bytes) -> Json:
+def _parse_request(path: str, headers: Mapping[str, str], body: bytes) -> Json:
     if not path.endswith(("/v1/messages", "/v1/messages/count_tokens")):
         raise FakeAPIError(404, f"The simulator has no endpoint {path}.")
     try:
@@ -53,15 +53,15 @@ def _request(path: str, headers: Mapping[str, str], body: bytes) -> Json:
     return request | {"betas": headers.get("anthropic-beta", "").replace(",", " ").split()}
 
 
-def _whole(data: Json, wait: float = 0) -> Answer:
+def _json_answer(data: Json, wait: float = 0) -> Answer:
     pieces: list[Piece] = [float(wait), json.dumps(data).encode()]
     return Answer(200, {"content-type": "application/json"}, iter(filter(None, pieces)))
 
 
-def _stream(api: "FakeAPI", events: Iterator[Json], *, is_advisors: bool) -> Iterator[Piece]:
+def _stream(api: "FakeAPI", events: Iterator[Json], *, from_advisor: bool) -> Iterator[Piece]:
     for event in events:
         block = event.get("content_block")
-        if block and (count_advice([block]) or (is_advisors and event["index"] == 0)):
+        if block and (count_advice([block]) or (from_advisor and event["index"] == 0)):
             left = float(api.wait)
             while left > api.ping_every:
                 yield from (float(api.ping_every), _encoded({"type": "ping"}))

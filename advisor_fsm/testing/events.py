@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from .server_view import SERVER_CALLS, Json
 
-_PIECE = 16
-_AT_THE_END = ("stop_reason", "stop_sequence", "container")
+_DELTA_LENGTH = 16
+_FINAL_FIELDS = ("stop_reason", "stop_sequence", "container")
 
 
 def events_of(response: Json) -> Iterator[Json]:
@@ -17,22 +17,22 @@ def events_of(response: Json) -> Iterator[Json]:
     start.pop("container", None)
     yield {"type": "message_start", "message": start}
     for index, block in enumerate(response["content"]):
-        empty, deltas = _in_pieces(block)
+        empty, deltas = _split_block(block)
         yield {"type": "content_block_start", "index": index, "content_block": empty}
         for delta in deltas:
             yield {"type": "content_block_delta", "index": index, "delta": delta}
         yield {"type": "content_block_stop", "index": index}
         if block["type"] == "server_tool_use" and block["name"] == "advisor":
             yield {"type": "ping"}
-    ending = {name: response.get(name) for name in _AT_THE_END}
+    ending = {name: response.get(name) for name in _FINAL_FIELDS}
     yield {"type": "message_delta", "delta": ending, "usage": usage}
     yield {"type": "message_stop"}
 
 
-def _in_pieces(block: Json) -> tuple[Json, list[Json]]:
+def _split_block(block: Json) -> tuple[Json, list[Json]]:
     def deltas(kind: str, name: str, text: str) -> list[Json]:
-        starts = range(0, len(text) or 1, _PIECE)
-        return [{"type": kind, name: text[start : start + _PIECE]} for start in starts]
+        starts = range(0, len(text) or 1, _DELTA_LENGTH)
+        return [{"type": kind, name: text[start : start + _DELTA_LENGTH]} for start in starts]
 
     kind = block["type"]
     if kind == "text":

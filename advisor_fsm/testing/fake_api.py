@@ -69,7 +69,7 @@ class FakeAPI:
         self._random = None if seed is None else Random(seed)
         self.play(script)
         self._cache = PromptCache()
-        self._stem = uuid4().hex[:6] if seed is None else f"s{abs(seed)}x"
+        self._id_prefix = uuid4().hex[:6] if seed is None else f"s{abs(seed)}x"
         self._counter = count(1)
         self._lock = RLock()
         self._threads: dict[str, Json] = {}
@@ -117,7 +117,7 @@ class FakeAPI:
 
     def count_tokens(self, **request: Any) -> Json:
         """Return an invented count for `request`. Raises `FakeAPIError` if it is refused."""
-        request = _plain(request)
+        request = _request_body(request)
         self.judge(request)
         return {"input_tokens": tokens_in(request)}
 
@@ -126,7 +126,7 @@ class FakeAPI:
         with self._lock:
             try:
                 headers = request.get("extra_headers")
-                self.requests.append(request := self._sharing_messages(_plain(request)))
+                self.requests.append(request := self._share_messages(_request_body(request)))
                 whole = self._with_thread(request)
                 for name in ("model", "max_tokens"):
                     if name not in whole:
@@ -155,7 +155,7 @@ class FakeAPI:
         for block in every_block(request["messages"]):
             if fault := self._hidden_fault(block):
                 raise FakeAPIError(400, *fault)
-        tools = self._paused.get(_ending(request))
+        tools = self._paused.get(_pause_key(request))
         if self.reading.same_tools_on_resume and tools not in (None, _tools(request)):
             raise FakeAPIError(400, "A paused turn must be resumed with the same tools.", "resume")
         signer, binding = Signer(request), Model.named(request.get("model", "")).binds_thinking
@@ -173,7 +173,7 @@ class FakeAPI:
             "bound-thinking-risk": reading.always_binds,
             # A script may compact where the request did not ask, which is not the client's fault.
             "compaction-strategy": not self._has_compacted_unasked,
-            "prefill": reading.text_pause_is_prefill or _ending(request) not in self._paused,
+            "prefill": reading.text_pause_is_prefill or _pause_key(request) not in self._paused,
         }
         return problem.severity == "error" and switches.get(problem.rule, True)
 
@@ -196,7 +196,7 @@ class FakeAPI:
         own = f"fake.{self.account}."
         return any(blob.startswith("fake.") and not blob.startswith(own) for blob in blobs)
 
-    def _sharing_messages(self, request: Json) -> Json:
+    def _share_messages(self, request: Json) -> Json:
         """Keep one copy of a history that is sent again and again."""
         last = dig(self.requests[-1], "messages") if self.requests else None
         messages = request.get("messages")
@@ -205,7 +205,7 @@ class FakeAPI:
         return request
 
     def _serial(self) -> str:
-        return f"{self._stem}{next(self._counter)}"
+        return f"{self._id_prefix}{next(self._counter)}"
 
     def _next_reply(self, request: Json) -> Reply:
         if callable(self._script):
@@ -234,7 +234,7 @@ class FakeAPI:
         content, stop = response["content"], response["stop_reason"]
         after = [*request["messages"], *[{"role": "assistant", "content": content}][: len(content)]]
         if stop == "pause_turn" and content:
-            self._paused[_ending({"messages": after})] = _tools(request)
+            self._paused[_pause_key({"messages": after})] = _tools(request)
         if stop in ("max_tokens", "model_context_window_exceeded"):
             self._cut_calls |= {block["id"] for block in content if block["type"] == "tool_use"}
         if "compact_" not in str(request.get("context_management")) and "compaction" not in request:
@@ -262,7 +262,7 @@ class FakeAPI:
         import httpx2
 
         http_client = httpx2.Client(transport=self.transport())
-        return anthropic.Anthropic(**_CLIENT | options, http_client=http_client)
+        return anthropic.Anthropic(**_CLIENT_DEFAULTS | options, http_client=http_client)
 
     def async_client(self, **options: Any) -> "anthropic.AsyncAnthropic":
         """Return a real async SDK client on this simulator. `options` go to its constructor."""
@@ -270,14 +270,14 @@ class FakeAPI:
         import httpx2
 
         http_client = httpx2.AsyncClient(transport=self.transport())
-        return anthropic.AsyncAnthropic(**_CLIENT | options, http_client=http_client)
+        return anthropic.AsyncAnthropic(**_CLIENT_DEFAULTS | options, http_client=http_client)
 
 
-_AS_SENT = {"by_alias": True, "exclude_unset": True, "warnings": False}
-_CLIENT: dict[str, Any] = {"api_key": "simulated", "max_retries": 0}
+_DUMP_OPTIONS = {"by_alias": True, "exclude_unset": True, "warnings": False}
+_CLIENT_DEFAULTS: dict[str, Any] = {"api_key": "simulated", "max_retries": 0}
 
 
-def _plain(request: Json) -> Json:
+def _request_body(request: Json) -> Json:
     """The body that a client would send for these keywords."""
     unsent = ("extra_headers", "extra_query", "timeout", "extra_body")
     unset = ("NoneType", "Omit", "NotGiven")
@@ -295,7 +295,7 @@ def _copy(data: Json) -> Json:
 def _sdk_data(value: Any) -> Any:
     if hasattr(value, "model_dump"):
         excluded = getattr(value, "__api_exclude__", None)
-        return value.model_dump(mode="json", exclude=excluded, **_AS_SENT)
+        return value.model_dump(mode="json", exclude=excluded, **_DUMP_OPTIONS)
     return value.to_dict() if hasattr(value, "to_dict") else {**value}
 
 
@@ -303,7 +303,7 @@ def _tools(request: Json) -> list[bytes]:
     return [canonical(tool) for tool in request.get("tools") or ()]
 
 
-def _ending(request: Json) -> bytes:
+def _pause_key(request: Json) -> bytes:
     """What identifies a paused response: its last server block, or else its text."""
     last = request["messages"][-1]
     blocks = every_block([last] if last["role"] == "assistant" else [])

@@ -41,7 +41,7 @@ class HostReferee(Judge):
 
     def answer(self, reply: Reply, events: int | None = None, after: Any = None) -> None:
         """Send what is due. With `events`, the response is a stream that breaks after so many."""
-        attempt = self.governor.start(self._due(), after)
+        attempt = self.governor.start(self._next_request(), after)
         self.judge(attempt.request, self.setup.budget)
         sent = json.dumps(attempt.request["messages"])
         for block in every_block(each for each in self.history if each["role"] == "user"):
@@ -78,7 +78,7 @@ class HostReferee(Judge):
         self.history += ({"role": "assistant", "content": content},)
         self.stop_reason = self.response["stop_reason"]
 
-    def _due(self) -> Json:
+    def _next_request(self) -> Json:
         calls = [b["id"] for b in every_block(self.history[-1:]) if b["type"] == "tool_use"]
         if self.stop_reason == "tool_use" and calls:
             results = [{"type": "tool_result", "tool_use_id": id, "content": id} for id in calls]

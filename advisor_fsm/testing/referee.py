@@ -29,7 +29,12 @@ from .pictures import picture
 from .script import Reply
 from .server_view import Json, ServerView, asks_the_advisor, blocks_in, dig, every_block
 
-_MOVES = {"stream": "feed", "answer": "receive", "lose": "fail", "add_images": "queue_user"}
+_METHOD_OF_MOVE = {
+    "stream": "feed",
+    "answer": "receive",
+    "lose": "fail",
+    "add_images": "queue_user",
+}
 _IMAGES = {"many": [picture(label="image/jpeg")] * 10, "large": [picture(2001, 1)]}
 
 
@@ -62,7 +67,7 @@ class Referee(Judge):
         name, *arguments = move
         self.moves, self.judged, chat = (*self.moves, move), 0, self.chat
         chat.listener = self._listen
-        legal = _MOVES.get(name, name) in (*chat.allowed, "reload", "subagent")
+        legal = _METHOD_OF_MOVE.get(name, name) in (*chat.allowed, "reload", "subagent")
         action: Callable[..., Any] = getattr(self, name, None) or getattr(chat, name)
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -87,7 +92,7 @@ class Referee(Judge):
         self.require(counted, "Promise 4: the count of consultations is wrong.")
         return True
 
-    def _give(self, move: Callable[[Any], None], kind: str, cached: bool = False) -> None:
+    def _give_input(self, move: Callable[[Any], None], kind: str, cached: bool = False) -> None:
         mark = f"<{kind} {len(self.moves)}>"
         block = {"type": "text", "text": mark, "cache_control": {"type": "ephemeral"}}
         move([block] if cached else mark)
@@ -95,24 +100,26 @@ class Referee(Judge):
         self.must_stay |= {mark}
 
     def add_user(self, cached: bool = False) -> None:
-        self._give(self.chat.add_user, "user", cached)
+        self._give_input(self.chat.add_user, "user", cached)
 
     def queue_user(self) -> None:
-        self._give(self.chat.queue_user, "user")
+        self._give_input(self.chat.queue_user, "user")
 
     def add_images(self, which: str) -> None:
-        self._give(lambda text: self.chat.queue_user([*blocks_in(text), *_IMAGES[which]]), "user")
+        self._give_input(
+            lambda text: self.chat.queue_user([*blocks_in(text), *_IMAGES[which]]), "user"
+        )
 
     def add_tool_result(self, position: int = 0, is_error: bool = False) -> None:
         """An error has an image too, unless the call is one that code has made."""
         ids = [call.id for call in self.chat.pending_tool_calls] or ["none"]
-        image = [picture()] * (is_error and not self._now().open_calls)
+        image = [picture()] * (is_error and not self._history_view().open_calls)
 
         def answer(text: str) -> None:
             content = [*blocks_in(text), *image] if image else text
             self.chat.add_tool_result(ids[position % len(ids)], content, is_error)
 
-        self._give(answer, "result")
+        self._give_input(answer, "result")
 
     def next_request(self, form: str = "dict") -> None:
         chat = self.chat
@@ -120,7 +127,9 @@ class Referee(Judge):
             encoded = chat.next_request_bytes()
             betas = encoded.headers.get("anthropic-beta", "").split(",")
             request = json.loads(encoded.body) | {"betas": list(filter(None, betas))}
-        elif form == "compact" and chat.state is State.READY and not self._now().open_calls:
+        elif (
+            form == "compact" and chat.state is State.READY and not self._history_view().open_calls
+        ):
             request = dict(chat.next_request(compaction={"type": "summarize"}))
         else:
             preview = chat.messages if form == "previewed" and chat.can_send else None
@@ -157,7 +166,7 @@ class Referee(Judge):
         elif self._send(reply):
             self.chat.receive(self.response)
             self.show(self.response["content"])
-            self._landed()
+            self._check_response()
 
     def stream(self, reply: Reply, events: int) -> None:
         if not self._send(reply):
@@ -169,9 +178,9 @@ class Referee(Judge):
             self.chat.feed(event)
             self.show([event["content_block"]] if "content_block" in event else [])
         if not self.events:
-            self._landed()
+            self._check_response()
 
-    def _landed(self) -> None:
+    def _check_response(self) -> None:
         content, transcript = self.response["content"], self.chat.transcript
         at = max(i for i, entry in enumerate(transcript) if entry.get("id") == self.response["id"])
         self.require(transcript[at]["content"] == content, "Promise 3: the transcript differs.")
@@ -244,12 +253,17 @@ class Referee(Judge):
     def trim(self, size: int) -> None:
         self.chat.trim(max_messages=size)
 
-    def _now(self) -> ServerView:
+    def _history_view(self) -> ServerView:
         return ServerView({"messages": _history(self.saved)}, self.setup.reading)
 
     def abstract(self, looks_back: bool) -> Hashable:
         """All that decides what the conversation does next. docs/proof.md lists it."""
-        saved, chat, view, messages = self.saved, self.chat, self._now(), _history(self.saved)
+        saved, chat, view, messages = (
+            self.saved,
+            self.chat,
+            self._history_view(),
+            _history(self.saved),
+        )
         kinds = {block["type"] for block in every_block(messages)}
         shapes = [
             (each["role"], i in saved["notes"], *sorted({b["type"] for b in every_block([each])}))

@@ -36,7 +36,7 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def _short(data: bytes) -> str:
+def _short_hash(data: bytes) -> str:
     return blake2b(data, digest_size=6).hexdigest()
 
 
@@ -59,7 +59,7 @@ class Signer:
 
     def add(self, role: str, block: Json) -> None:
         if block["type"] in _THINKING:
-            self._predecessor = _short(str(block.get("signature")).encode())
+            self._predecessor = _short_hash(str(block.get("signature")).encode())
             self._since_thinking = []
             return
         data = role.encode() + canonical(block)
@@ -74,12 +74,12 @@ class Signer:
         elif self._since_thinking is not None:
             self._since_thinking.append(data)
 
-    def _parts(self) -> list[str]:
-        gap = "" if self._since_thinking is None else _short(b"".join(self._since_thinking))
+    def _hashes(self) -> list[str]:
+        gap = "" if self._since_thinking is None else _short_hash(b"".join(self._since_thinking))
         return [self._prefix.hexdigest(), self._predecessor, gap]
 
     def sign(self, serial: str, *, binds: bool) -> str:
-        return ".".join([_MARK, serial, "bound" if binds else "free", *self._parts()])
+        return ".".join([_MARK, serial, "bound" if binds else "free", *self._hashes()])
 
     def verify(self, *, enforced: bool) -> None:
         """Read the request's messages, and raise `FakeAPIError` at a bad signature."""
@@ -101,7 +101,7 @@ class Signer:
         signed = str(block.get("signature")).split(".") if block["type"] in _THINKING else []
         if len(signed) != 6 or signed[0] != _MARK:
             return None
-        prefix, predecessor, gap = self._parts()
+        prefix, predecessor, gap = self._hashes()
         broken_chain = predecessor and predecessor != signed[4]
         if enforced and signed[2] == "bound" and (prefix != signed[3] or broken_chain):
             return BOUND

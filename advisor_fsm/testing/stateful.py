@@ -39,7 +39,7 @@ _SEND = named("next_request", st.sampled_from(["dict", "bytes", "previewed"] * 4
 _ANSWER = named("answer", _REPLIES) | named("stream", _REPLIES, st.integers(1, 12))
 _INPUT = named("add_user", st.booleans())
 _RESULT = named("add_tool_result", st.integers(0, 3), st.booleans())
-_UPSET = st.one_of(
+_UNEXPECTED = st.one_of(
     *map(named, ("queue_user", "interrupt", "reload", "subagent", "compact")),
     named("fail", st.sampled_from([None, 429, 529])),
     named("rewind", st.sampled_from([None, None, 1, 2])),
@@ -119,7 +119,7 @@ class ConversationMachine(RuleBasedStateMachine):
         wrapper = self.wrap(chat)
         if isinstance(wrapper, Conversation):
             return wrapper
-        return _Through(wrapper, chat, self._wrapped)
+        return _WrappedConversation(wrapper, chat, self._wrapped)
 
     def _play(self, move: Move) -> bool:
         # The other forms would pass by a wrapper's own `next_request`.
@@ -134,8 +134,8 @@ class ConversationMachine(RuleBasedStateMachine):
             due = _ANSWER if chat.request_token else _RESULT if chat.pending_tool_calls else _INPUT
             self._play(data.draw(_SEND if chat.can_send else due))
 
-    @rule(move=_UPSET)
-    def _upset(self, move: Move) -> None:
+    @rule(move=_UNEXPECTED)
+    def _unexpected_move(self, move: Move) -> None:
         self._play(move)
 
     @rule(move=_CHANGE)
@@ -147,14 +147,14 @@ class ConversationMachine(RuleBasedStateMachine):
         self._play(move)
 
     @invariant()
-    def _any_upset_would_be_safe_here(self) -> None:
+    def _any_unexpected_move_is_safe(self) -> None:
         for moves in _PROBES:
             fork = self.referee.fork()
             if all(map(fork.play, moves)) and fork.chat.can_send:
                 fork.play(("next_request",))
 
 
-class _Through:
+class _WrappedConversation:
     """Makes each move on a wrapper, and reads all else from the conversation inside it."""
 
     def __init__(

@@ -39,7 +39,7 @@ class Fault(NamedTuple):
         return self.place or self.rule
 
 
-class _Exchange(NamedTuple):
+class _RoundTrip(NamedTuple):
     request: Json
     response: Json | None
     """None unless all of it was sent."""
@@ -75,41 +75,41 @@ class Trial:
         api, raised = FakeAPI(answer, seed=0, reading=self.reading), None
         with nullcontext() if self.port is None else api.serve(self.port):
             try:
-                _finish(self.agent(api, list(prompts)))
+                _wait_for(self.agent(api, list(prompts)))
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
                 raised = error
-        responses, exchanges = iter(api.responses), []
+        responses, trips = iter(api.responses), []
         for request, reply in asked[:_MAX_REQUESTS]:
             response = next(responses, None) if reply.status == 200 else None
-            exchanges.append(_Exchange(request, response if reply.break_after is None else None))
+            trips.append(_RoundTrip(request, response if reply.break_after is None else None))
         self.declared.update(t.get("name") for each, _ in asked for t in each.get("tools") or ())
         refused = [Fault(each.rule, each.message, each.request) for each in api.refusals]
         is_refused = refused and (not api.requests or refused[-1].request is api.requests[-1])
-        faults = [*refused, *self._overspent(exchanges)]
+        faults = [*refused, *self._overspent(trips)]
         if len(asked) > _MAX_REQUESTS:
             error_text = f"The agent sent more than {_MAX_REQUESTS} requests."
-            faults.append(Fault("endless", error_text, *exchanges[-1]))
+            faults.append(Fault("endless", error_text, *trips[-1]))
         elif not is_refused:
-            faults += self._bad_ending(exchanges, raised)
-        faults += _dropped_advice(exchanges)
-        faults += _abandoned_pauses(exchanges, prompts, has_returned=not (raised or refused))
+            faults += self._bad_ending(trips, raised)
+        faults += _dropped_advice(trips)
+        faults += _abandoned_pauses(trips, prompts, has_returned=not (raised or refused))
         return faults
 
-    def _overspent(self, exchanges: list[_Exchange]) -> Iterator[Fault]:
+    def _overspent(self, trips: list[_RoundTrip]) -> Iterator[Fault]:
         """It goes by the advice that the agent was shown, and that no compaction let through."""
         calls = sum(
             count_advice(response["content"]) + asks_the_advisor(request)
-            for request, response in exchanges
+            for request, response in trips
             if response and "compaction" not in _kinds(response)
         )
         if self.max_calls is not None and calls > self.max_calls:
             error = f"{calls} consultations, where {self.max_calls} are allowed."
-            yield Fault("overspent", error, *exchanges[-1])
+            yield Fault("overspent", error, *trips[-1])
 
-    def _bad_ending(self, trips: list[_Exchange], raised: BaseException | None) -> Iterator[Fault]:
-        last = trips[-1] if trips else _Exchange({}, None)
+    def _bad_ending(self, trips: list[_RoundTrip], raised: BaseException | None) -> Iterator[Fault]:
+        last = trips[-1] if trips else _RoundTrip({}, None)
         if trips and (last.response is None or isinstance(raised, self.may_raise)):
             return
         if raised:
@@ -120,7 +120,7 @@ class Trial:
             yield Fault("silent", "The agent sent no request to the simulator.", {})
 
 
-def _finish(result: Any) -> None:
+def _wait_for(result: Any) -> None:
     """An async agent gets a thread of its own, since the caller's may have a running event loop."""
     if inspect.isawaitable(result):
         import asyncio
@@ -137,10 +137,10 @@ def _kinds(response: Json) -> list[str]:
     return [block["type"] for block in response["content"]]
 
 
-def _dropped_advice(exchanges: list[_Exchange]) -> Iterator[Fault]:
+def _dropped_advice(trips: list[_RoundTrip]) -> Iterator[Fault]:
     """The next request that has the rest of a response, and still the advisor, lacks its advice."""
-    sent = [json.dumps(each.request["messages"]) for each in exchanges]
-    for at, (_, response) in enumerate(exchanges):
+    sent = [json.dumps(each.request["messages"]) for each in trips]
+    for at, (_, response) in enumerate(trips):
         if not response or response["stop_reason"] not in _ANSWERED:
             continue
         content, kinds = response["content"], _kinds(response)
@@ -154,7 +154,7 @@ def _dropped_advice(exchanges: list[_Exchange]) -> Iterator[Fault]:
         later = (i for i in range(at + 1, len(sent)) if any(mark in sent[i] for mark in rest))
         if (i := next(later, None)) is None:
             continue
-        request = exchanges[i].request
+        request = trips[i].request
         lacks = any(json.dumps(each)[1:-1] not in sent[i] for each in advice)
         if lacks and any(map(is_advisor, request.get("tools") or ())):
             error = f"The advice in response {at + 1} was paid for, and request {i + 1} lacks it."
@@ -163,7 +163,7 @@ def _dropped_advice(exchanges: list[_Exchange]) -> Iterator[Fault]:
 
 
 def _abandoned_pauses(
-    exchanges: list[_Exchange], prompts: Sequence[str], *, has_returned: bool
+    trips: list[_RoundTrip], prompts: Sequence[str], *, has_returned: bool
 ) -> Iterator[Fault]:
     """After a pause the agent returned, or went on to another prompt."""
 
@@ -175,9 +175,9 @@ def _abandoned_pauses(
         return Counter(counts)
 
     chain = 0
-    for at, (request, response) in enumerate(exchanges):
+    for at, (request, response) in enumerate(trips):
         chain = chain + 1 if dig(response, "stop_reason") == "pause_turn" else 0
-        following = [each.request for each in exchanges[at + 1 : at + 2]]
+        following = [each.request for each in trips[at + 1 : at + 2]]
         moves_on = prompts_in(following[0]) - prompts_in(request) if following else has_returned
         # A script may pause any request, but the API only one that has a tool of the server's.
         can_pause = any("input_schema" not in tool for tool in request.get("tools") or ())
