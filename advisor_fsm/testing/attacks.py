@@ -1,4 +1,7 @@
-"""Searching for the smallest stories in which someone else's agent fails."""
+"""`attack`, which searches for the smallest stories in which someone else's agent fails.
+
+A story is one conversation: the user's prompts, and the script that the simulator answers from.
+"""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,7 +17,7 @@ from .server_view import Json, every_block
 from .verdicts import LOSSES, Agent, Fault, Trial
 
 Story = tuple[tuple[str, ...], tuple[Reply, ...]]
-"""The prompts, and the script."""
+"""One conversation to play: the user's prompts, and the simulator's script."""
 _PROMPTS = tuple(f"Prompt {number}" for number in range(1, 5))
 _REPLAY_OPTIONS = ("max_calls", "reading", "may_raise", "ignore", "port")
 
@@ -44,6 +47,8 @@ class CounterExample:
 
 
 class AttackOptions(TypedDict, total=False):
+    """The keyword options of `attack`, which documents them."""
+
     max_calls: int | None
     reading: Reading | None
     may_raise: type[BaseException] | Sequence[type[BaseException]]
@@ -122,6 +127,8 @@ def attack(agent: Agent, *, every: bool = False, **options: Unpack[AttackOptions
 
 
 def _check_options(options: Mapping[str, Any]) -> None:
+    """Raise `ConfigError` if an option is unknown or has the wrong kind of value."""
+
     def is_list_of(kind: type, value: Any) -> bool:
         return isinstance(value, list | tuple | set) and all(isinstance(v, kind) for v in value)
 
@@ -142,6 +149,7 @@ def _check_options(options: Mapping[str, Any]) -> None:
 
 
 def _trial(agent: Agent, options: AttackOptions) -> Trial:
+    """Build the `Trial` that plays stories to `agent` under these options."""
     allowed = options.get("may_raise", ())
     may_raise = (allowed,) if isinstance(allowed, type) else tuple(allowed)
     max_calls = options.get("max_calls")
@@ -151,6 +159,10 @@ def _trial(agent: Agent, options: AttackOptions) -> Trial:
 def _search(
     prompts: tuple[str, ...], options: AttackOptions, fails: Callable[[Story], bool]
 ) -> Story | None:
+    """Return the smallest story found for which `fails` is true, or None.
+
+    If the options have a script, only that story is tried, and Hypothesis is not needed.
+    """
     if "script" in options:
         story = prompts, tuple(options["script"])
         return story if fails(story) else None
@@ -183,12 +195,14 @@ def _search(
 
 
 def _with_call(reply: Reply, call: tuple[str, Json]) -> Reply:
+    """Return `reply` with its tool calls changed to use the tool name and input in `call`."""
     parts = [f"{part}:{call[0]}" if part in ("call", "program") else part for part in reply.parts]
     options: Json = asdict(reply, recurse=False) | {"input": call[1]}
     return reply if tuple(parts) == options.pop("parts") else Reply(*parts, **options)
 
 
 def _replay_test(trial: Trial, fault: Fault, story: Story, options: Mapping[str, Any]) -> str:
+    """Return the source of a test that replays `story`, for the user to paste."""
     name = getattr(trial.agent, "__name__", "")
     name = name if name.isidentifier() else "agent"
     shown = {key: repr(options[key]) for key in _REPLAY_OPTIONS if options.get(key) is not None}

@@ -1,4 +1,4 @@
-"""The prompt cache. It has no minimum length, and nothing in it expires."""
+"""The simulator's prompt cache. It has no minimum length, and nothing in it expires."""
 
 from collections.abc import Iterator
 from hashlib import blake2b
@@ -12,11 +12,17 @@ _LOOKBACK = 20
 
 
 class PromptCache:
+    """Remembers the size in tokens of each prompt prefix that ended at a cache breakpoint."""
+
     def __init__(self) -> None:
         self._tokens_of: dict[bytes, int] = {}
 
     def use(self, request: Json, tokens: int, *, as_advisor: bool = False) -> Json:
-        """The counts of a prompt of so many `tokens`, once it has been read from and written to."""
+        """Read and write the cache for a prompt of `tokens` tokens, and return the usage counts.
+
+        With `as_advisor` the prompt is the advisor's. That has its own entries, ignores breakpoints
+        on blocks, and finds a hit at any distance.
+        """
         blocks = list(_prompt_blocks(request))
         marks = {
             at: mark for at, (_, block) in enumerate(blocks) if (mark := _breakpoint_in(block))
@@ -53,7 +59,10 @@ class PromptCache:
 
 
 def _prompt_blocks(request: Json) -> Iterator[tuple[bytes, Json]]:
-    """Each block in the cache's order, with all else whose change would be a miss there."""
+    """Yield each block of the prompt in cache order, after the other bytes that its key covers.
+
+    A message's key covers its role, `tool_choice` and `thinking`, so changing one is a miss.
+    """
     yield from ((b"", tool) for tool in request.get("tools") or () if not tool.get("defer_loading"))
     yield from ((b"", block) for block in blocks_in(request.get("system")))
     settings = canonical({name: request.get(name) for name in ("tool_choice", "thinking")})
@@ -63,5 +72,6 @@ def _prompt_blocks(request: Json) -> Iterator[tuple[bytes, Json]]:
 
 
 def _breakpoint_in(block: Json) -> Any:
+    """Return the `cache_control` on a block or on one of its parts, or None."""
     parts = block["content"] if isinstance(block.get("content"), list) else []
     return next(filter(None, (dig(each, "cache_control") for each in (block, *parts))), None)

@@ -1,4 +1,4 @@
-"""Writing one simulated response."""
+"""Builds one simulated response from a `Reply` of the script."""
 
 import json
 from collections.abc import Callable
@@ -24,6 +24,11 @@ _EXAMPLES = {"string": "example", "integer": 1, "number": 1, "boolean": True, "a
 
 
 class Composer(ServerView):
+    """Writes the content and the usage of the response to one request.
+
+    Each part of a `Reply` is written by the method of the same name: "say:Hi" calls `_say("Hi")`.
+    """
+
     def __init__(
         self, request: Json, reading: Reading, account: str, serial: Serial, cache: PromptCache
     ) -> None:
@@ -42,6 +47,7 @@ class Composer(ServerView):
         self.fallbacks_ahead = 0
 
     def compose(self, reply: Reply, signer: Signer) -> Json:
+        """Return the response that `reply` describes. `signer` must have read the request."""
         self.signer, self.input = signer, reply.input
         if self.request.get("compaction"):
             self._compact("")
@@ -58,6 +64,7 @@ class Composer(ServerView):
         return self._response(reply.stop or self._natural_stop())
 
     def _apply_tool_choice(self, parts: list[str]) -> list[str]:
+        """Return the parts without the calls that `tool_choice` forbids, and with one it forces."""
         kind, name = (dig(self.request, "tool_choice", key) for key in ("type", "name"))
         if kind == "none":
             return [part for part in parts if part.startswith(TEXT_PARTS)]
@@ -67,6 +74,7 @@ class Composer(ServerView):
         return parts
 
     def _natural_stop(self) -> str:
+        """Return the stop reason that the API would give for the content so far."""
         kinds = [block["type"] for block in self.content]
         since = len(kinds) - kinds[::-1].index("fallback") if "fallback" in kinds else 0
         if "tool_use" in kinds[since:]:
@@ -76,6 +84,7 @@ class Composer(ServerView):
         return "compaction" if kinds[-1:] == ["compaction"] else "end_turn"
 
     def _add(self, block: Json, *, stays_open: bool = False) -> None:
+        """Append a block to the response, count its tokens, and pass it to the signer."""
         self.content.append(block)
         self.output += len(json.dumps(block)) // 4
         self.read(block)
@@ -89,7 +98,7 @@ class Composer(ServerView):
         self._add({"type": "text", "text": text or f"Simulated text {self.serial()}."})
 
     def _cite(self, text: str) -> None:
-        """Text that cites the oldest search result, if there is one."""
+        """Add text that cites the oldest search result, or plain text if there is none."""
         blocks = [*every_block(self.request["messages"]), *self.content]
         found = [b["content"] for b in blocks if b["type"] == "web_search_tool_result"]
         block: Json = {"type": "text", "text": text or f"Simulated text {self.serial()}."}
@@ -107,17 +116,20 @@ class Composer(ServerView):
         self._add({"type": "thinking", "thinking": text or "Thinking.", "signature": signature})
 
     def _call(self, name: str, caller: Json | None = None) -> None:
+        """Add a call of a client tool, if a suitable one is on offer."""
         if tool := self._client_tool(name):
             call: Json = {"type": "tool_use", "id": f"toolu_{self.serial()}", "name": tool["name"]}
             call["input"] = _example(tool["input_schema"]) if self.input is None else self.input
             self._add(call | {"caller": caller or {"type": "direct"}})
 
     def _client_tool(self, name: str) -> Json | None:
+        """Return the offered client tool `name`, or for "" the first that is not the advisor."""
         tools = (tool for tool in self.offered().values() if "input_schema" in tool)
         named = (t for t in tools if t["name"] == name or not (name or is_client_advisor(t)))
         return next(named, None)
 
     def _server_call(self, name: str, detail: str) -> Json:
+        """Add a call of a server tool and, unless `detail` is "open", its result. Return the call."""
         call: Json = {"type": "server_tool_use", "id": f"srvtoolu_{self.serial()}", "name": name}
         call["input"] = {} if name == "advisor" else {"query": "example"}
         self._add(call, stays_open=detail == "open")
@@ -128,6 +140,7 @@ class Composer(ServerView):
         return call
 
     def _consult(self, detail: str) -> None:
+        """Add a call of the advisor, whether it runs on the server or on the client, if offered."""
         if is_advisor(self.offered().get("advisor")):
             self._server_call("advisor", detail)
         elif is_client_advisor(self.offered().get("advisor")):
@@ -138,12 +151,14 @@ class Composer(ServerView):
         self._server_call("web_search", detail)
 
     def _program(self, name: str) -> None:
+        """Add a code execution that stays open while it calls a client tool."""
         if self._client_tool(name):
             code = self._server_call("code_execution", "open")
             self.container = {"id": f"container_{self.serial()}", "expires_at": _CONTAINER_EXPIRY}
             self._call(name, {"type": "code_execution_20260120", "tool_id": code["id"]})
 
     def _answer(self, call: Json, detail: str) -> None:
+        """Add the result of a server call."""
         content: Any = []
         if call["name"] == "web_search":
             url = f"https://example.org/{call['id']}"
@@ -158,6 +173,10 @@ class Composer(ServerView):
         self._add({"type": kind, "tool_use_id": call["id"], "content": content})
 
     def _advice(self, detail: str) -> Json:
+        """Return the content of an advisor result, and bill the consultation unless it failed.
+
+        `detail` is "" for ordinary advice, "cut", "declined", or an error code.
+        """
         tool = self.tools["advisor"]
         if tool.get("max_uses") is not None and self.used >= tool["max_uses"]:
             detail = "max_uses_exceeded"
@@ -181,6 +200,7 @@ class Composer(ServerView):
         self._add({"type": "compaction", "content": f"Simulated summary {self.serial()}."})
 
     def _fallback(self, _: str) -> None:
+        """Hand the rest of the response to the request's last fallback model."""
         self.fallbacks_ahead -= 1
         self._bill_executor("message")
         named = [dig(each, "model") for each in self.request.get("fallbacks") or ()]
@@ -188,12 +208,17 @@ class Composer(ServerView):
         self._add({"type": "fallback", "from": {"model": earlier}, "to": {"model": self.model}})
 
     def _bill(self, kind: str, tokens_in: int, tokens_out: int, model: str | None = None) -> Json:
+        """Add an entry to `usage.iterations`, and return it."""
         entry = {"type": kind, "input_tokens": tokens_in, "output_tokens": tokens_out}
         entry |= {"cache_read_input_tokens": 0, "cache_creation_input_tokens": 0}
         self.iterations.append(entry | ({"model": model} if model else {}))
         return self.iterations[-1]
 
     def _bill_executor(self, kind: str) -> None:
+        """Bill the executor for reading the context and for its output since the last bill.
+
+        Only the first reading goes to the prompt cache. Later ones read what that left cached.
+        """
         is_reread = any(each["type"] == kind for each in self.iterations)
         entry = self._bill(kind, self.context, self.output, self.model)
         if is_reread:
@@ -205,6 +230,7 @@ class Composer(ServerView):
         self.context, self.output = self.context + self.output, 0
 
     def _response(self, stop: str) -> Json:
+        """Bill the executor's last pass, and return the whole response."""
         fell_back = any(block["type"] == "fallback" for block in self.content)
         self._bill_executor("fallback_message" if fell_back else "message")
         own = [
@@ -226,5 +252,6 @@ class Composer(ServerView):
 
 
 def _example(schema: Json) -> Json:
+    """Make up an object that has each property which `schema` requires."""
     kinds = {name: dig(schema, "properties", name, "type") for name in schema.get("required", ())}
     return {name: _EXAMPLES.get(str(kind), "example") for name, kind in kinds.items()}

@@ -15,14 +15,19 @@ Piece = bytes | float
 
 
 class Answer(NamedTuple):
+    """An HTTP response, with a body that is produced as it is sent."""
+
     status: int
     headers: dict[str, str]
     pieces: Iterator[Piece]
-    """Raises `ConnectionError` where the connection is to break."""
+    """The body. Iterating raises `ConnectionError` where the connection is to break."""
 
 
 def answer(api: "FakeAPI", path: str, headers: Mapping[str, str], body: bytes) -> Answer:
-    """`headers` must find a name in lower case."""
+    """Answer one HTTP request. Raises `ConnectionError` if the script breaks the connection.
+
+    Header names are looked up in lower case.
+    """
     try:
         request = _parse_request(path, headers, body)
         if path.endswith("count_tokens"):
@@ -39,11 +44,13 @@ def answer(api: "FakeAPI", path: str, headers: Mapping[str, str], body: bytes) -
 
 
 def refusal(error: FakeAPIError) -> Answer:
+    """Return the HTTP response for an error. It asks an SDK to retry at once, if at all."""
     headers = {"content-type": "application/json", "retry-after-ms": "1"}
     return Answer(error.status_code, headers, iter([json.dumps(error.body).encode()]))
 
 
 def _parse_request(path: str, headers: Mapping[str, str], body: bytes) -> Json:
+    """Return the JSON body with the beta header as `betas`, or raise `FakeAPIError`."""
     if not path.endswith(("/v1/messages", "/v1/messages/count_tokens")):
         raise FakeAPIError(404, f"The simulator has no endpoint {path}.")
     try:
@@ -54,11 +61,16 @@ def _parse_request(path: str, headers: Mapping[str, str], body: bytes) -> Json:
 
 
 def _json_answer(data: Json, wait: float = 0) -> Answer:
+    """Return a 200 response whose body comes after `wait` seconds."""
     pieces: list[Piece] = [float(wait), json.dumps(data).encode()]
     return Answer(200, {"content-type": "application/json"}, iter(filter(None, pieces)))
 
 
 def _stream(api: "FakeAPI", events: Iterator[Json], *, from_advisor: bool) -> Iterator[Piece]:
+    """Yield the encoded events, with the waits and pings that come before each piece of advice.
+
+    `from_advisor` says that the whole response is advice, as for a client-side advisor.
+    """
     for event in events:
         block = event.get("content_block")
         if block and (count_advice([block]) or (from_advisor and event["index"] == 0)):

@@ -1,4 +1,4 @@
-"""A whole response, told as the stream that the API would send."""
+"""Turns a whole response into the stream that the API would send for it."""
 
 import json
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ _FINAL_FIELDS = ("stop_reason", "stop_sequence", "container")
 
 
 def events_of(response: Json) -> Iterator[Json]:
+    """Yield the stream events of `response`, from `message_start` to `message_stop`."""
     usage = response["usage"]
     first = (usage.get("iterations") or [usage])[0]
     opening = {k: v for k, v in first.items() if k.endswith("input_tokens")} | {"output_tokens": 1}
@@ -30,6 +31,8 @@ def events_of(response: Json) -> Iterator[Json]:
 
 
 def _split_block(block: Json) -> tuple[Json, list[Json]]:
+    """Return a block as `content_block_start` carries it, and the deltas that complete it."""
+
     def deltas(kind: str, name: str, text: str) -> list[Json]:
         starts = range(0, len(text) or 1, _DELTA_LENGTH)
         return [{"type": kind, name: text[start : start + _DELTA_LENGTH]} for start in starts]

@@ -21,6 +21,7 @@ PLAIN, STRONG = "claude-opus-4-8", "claude-fable-5-2"
 
 
 def _answers(*replies: Reply) -> Moves:
+    """Return an "answer" move for each reply."""
     return tuple(("answer", reply) for reply in replies)
 
 
@@ -59,6 +60,8 @@ _SERVER: Moves = (
 
 @frozen
 class Scenario:
+    """One configuration to explore, and its alphabet: the moves to try in each state."""
+
     name: str
     setup: Setup
     alphabet: tuple[Move, ...]
@@ -67,12 +70,16 @@ class Scenario:
 
 
 def _setup(model: str, calls: int = 1, keep: bool = False, **reading: Any) -> Setup:
+    """Return a setup with an advisor that `model` accepts, and a budget of `calls` calls."""
     advisor = Advisor(PLAIN if model.endswith(("-4-5", "-4-6")) else STRONG, min(calls, 2))
     return Setup(model, advisor, Budget(calls, keep_history=keep), Reading(**reading))
 
 
 def scenarios() -> Iterator[Scenario]:
-    """One executor for each combination of the traits that the library acts on."""
+    """Yield every scenario of the exhaustive check.
+
+    The executors stand for each combination of the model traits that the library acts on.
+    """
     prefill, plain, system = "claude-haiku-4-5", "claude-sonnet-4-6", "claude-opus-4-8"
     binding, unknown = "claude-sonnet-5-6", "claude-unknown"
     for model in (prefill, plain, system, binding, unknown):
@@ -121,7 +128,10 @@ def scenarios() -> Iterator[Scenario]:
 def verify(
     chosen: Iterable[Scenario] | None = None, progress: Callable[[str], object] = str
 ) -> Counter[str]:
-    """Explore each scenario to its end. Raises `BrokenPromise`, with a shortest story."""
+    """Explore each scenario breadth first, and return counts of what was covered.
+
+    Raises `BrokenPromise` with a shortest series of moves that breaks a promise.
+    """
     counts, edges = Counter[str](), set[Transition]()
     for scenario in scenarios() if chosen is None else chosen:
         progress(scenario.name)

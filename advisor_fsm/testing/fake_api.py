@@ -147,7 +147,10 @@ class FakeAPI:
             return reply, _copy(response)
 
     def judge(self, request: Json) -> Signer:
-        """Raise the `FakeAPIError` that the API would answer `request` with, if any."""
+        """Raise the `FakeAPIError` that the API would answer `request` with, if any.
+
+        Otherwise return a `Signer` that has read the request, ready to sign the response.
+        """
         for problem in check({"betas": [], **request}, strict=True):
             if self._is_enforced(problem, request):
                 status = 413 if problem.rule in ("too-large", "heavy-attachments") else 400
@@ -165,6 +168,7 @@ class FakeAPI:
         return signer
 
     def _is_enforced(self, problem: Problem, request: Json) -> bool:
+        """Return whether a problem that `check` found is refused under this simulator's reading."""
         reading = self.reading
         switches = {
             "sticky-history": reading.sticky_history,
@@ -178,7 +182,10 @@ class FakeAPI:
         return problem.severity == "error" and switches.get(problem.rule, True)
 
     def _hidden_fault(self, block: Json) -> tuple[str, str] | None:
-        """The faults that `check` cannot see, because they depend on the server's memory."""
+        """Return the message and the rule for a fault in `block` that `check` cannot see, if any.
+
+        These faults depend on what only the server knows, such as which calls it cut off.
+        """
         kind = block["type"]
         if kind == "tool_use" and block["id"] in self._cut_calls:
             return f"The `tool_use` {block['id']} was cut off and cannot be sent back.", "cut-call"
@@ -191,13 +198,17 @@ class FakeAPI:
         return None
 
     def _is_foreign(self, block: Json) -> bool:
+        """Return whether a result block holds content that was encrypted for another account."""
         results = block["content"] if type(block.get("content")) is list else [block.get("content")]
         blobs = [str(dig(each, "encrypted_content")) for each in results]
         own = f"fake.{self.account}."
         return any(blob.startswith("fake.") and not blob.startswith(own) for blob in blobs)
 
     def _share_messages(self, request: Json) -> Json:
-        """Keep one copy of a history that is sent again and again."""
+        """Return `request`, changed to share the messages that it repeats from the last request.
+
+        Otherwise the record of a long conversation would hold a copy of the history for each step.
+        """
         last = dig(self.requests[-1], "messages") if self.requests else None
         messages = request.get("messages")
         if isinstance(last, list) and isinstance(messages, list) and messages[: len(last)] == last:
@@ -205,9 +216,11 @@ class FakeAPI:
         return request
 
     def _serial(self) -> str:
+        """Return a new unique string, for ids and made-up text."""
         return f"{self._id_prefix}{next(self._counter)}"
 
     def _next_reply(self, request: Json) -> Reply:
+        """Return the script's next reply or, once it has run out, a random or a plain one."""
         if callable(self._script):
             return self._script(request)
         if reply := next(self._script, None):
@@ -215,6 +228,7 @@ class FakeAPI:
         return random_reply(self._random) if self._random else Reply("say")
 
     def _with_thread(self, request: Json) -> Json:
+        """Return `request` with the history and settings of the stored thread that it continues."""
         if dig(request, "thread", "type") != "continue":
             return request
         held = self._threads.get(str(dig(request, "thread", "previous_message_id")))
@@ -229,6 +243,7 @@ class FakeAPI:
         return {**request, **held, "messages": messages, "thread": {"type": "create"}}
 
     def _remember(self, request: Json, response: Json) -> None:
+        """Record a response, and the pause, cut calls or thread that later requests must match."""
         self.responses.append(response)
         self._client_side_calls += asks_the_advisor(request)
         content, stop = response["content"], response["stop_reason"]
@@ -251,7 +266,7 @@ class FakeAPI:
         return serving(self, port)
 
     def transport(self) -> "httpx2.MockTransport":
-        """A transport for the SDK's sync and async HTTP clients. It opens no socket."""
+        """Return a transport for the SDK's sync and async HTTP clients. It opens no socket."""
         from .transport import transport_for
 
         return transport_for(self)
@@ -278,7 +293,7 @@ _CLIENT_DEFAULTS: dict[str, Any] = {"api_key": "simulated", "max_retries": 0}
 
 
 def _request_body(request: Json) -> Json:
-    """The body that a client would send for these keywords."""
+    """Return the JSON body that an SDK client would send for these keywords."""
     unsent = ("extra_headers", "extra_query", "timeout", "extra_body")
     unset = ("NoneType", "Omit", "NotGiven")
     params = {k: v for k, v in request.items() if k not in unsent and type(v).__name__ not in unset}
@@ -289,10 +304,12 @@ def _request_body(request: Json) -> Json:
 
 
 def _copy(data: Json) -> Json:
+    """Return a deep copy as plain JSON data, with any SDK objects converted."""
     return dict(json.loads(json.dumps(data, default=_sdk_data, allow_nan=False)))
 
 
 def _sdk_data(value: Any) -> Any:
+    """Convert an SDK object or a mapping into data that `json` can encode."""
     if hasattr(value, "model_dump"):
         excluded = getattr(value, "__api_exclude__", None)
         return value.model_dump(mode="json", exclude=excluded, **_DUMP_OPTIONS)
@@ -300,11 +317,15 @@ def _sdk_data(value: Any) -> Any:
 
 
 def _tools(request: Json) -> list[bytes]:
+    """Return the request's tools in a form that can be compared with another request's."""
     return [canonical(tool) for tool in request.get("tools") or ()]
 
 
 def _pause_key(request: Json) -> bytes:
-    """What identifies a paused response: its last server block, or else its text."""
+    """Return a key for the response that `request` ends with, to recognise a resumed pause.
+
+    The key is the response's last server block, or else its last text.
+    """
     last = request["messages"][-1]
     blocks = every_block([last] if last["role"] == "assistant" else [])
     marks = [b for b in blocks if b["type"].endswith(("_tool_use", "_tool_result", "compaction"))]

@@ -1,4 +1,4 @@
-"""A host that keeps its own history and sends it through the governor, held to the promises."""
+"""The referee for the governor. It plays a host: an application that keeps its own history."""
 
 import json
 from collections.abc import Hashable
@@ -16,7 +16,11 @@ from .server_view import Json, every_block
 
 @define
 class HostReferee(Judge):
-    """`setup.host` is "faithful", "drops" (the advisor's blocks) or "trims"."""
+    """Sends a host's history through a `Governor`, and checks the promises after each move.
+
+    `setup.host` says what the host does to its history: "faithful" keeps all of it, "drops" leaves
+    out the advisor's blocks, and "trims" keeps only the last few messages.
+    """
 
     governor: Governor = Factory(lambda self: Governor(self.setup.advisor, self.setup.budget), True)
     history: tuple[Json, ...] = ()
@@ -25,9 +29,11 @@ class HostReferee(Judge):
     """The id of a consultation in the last reply, if that has a call which proves it."""
 
     def fork(self) -> Self:
+        """Return a copy on which moves can be played without affecting this referee."""
         return evolve(self, governor=deepcopy(self.governor))
 
     def play(self, move: Move) -> bool:
+        """Make a move and check the promises. Returns True, since a host has no illegal moves."""
         self.moves, self.judged = (*self.moves, move), 0
         getattr(self, move[0])(*move[1:])
         counted = self.governor.usage.advisor_calls == self.advice_shown
@@ -35,12 +41,16 @@ class HostReferee(Judge):
         return True
 
     def add_user(self) -> None:
-        """Careless: it waits neither for results nor for a pause to end."""
+        """Append a user message, even if results are owed or a turn is paused, as hosts do."""
         self.history += ({"role": "user", "content": f"<user {len(self.moves)}>"},)
         self.stop_reason = "input"
 
     def answer(self, reply: Reply, events: int | None = None, after: Any = None) -> None:
-        """Send what is due. With `events`, the response is a stream that breaks after so many."""
+        """Send the host's next request through the governor, and answer it with `reply`.
+
+        With `events`, the response is a stream that breaks after so many events. `after` is the
+        failed attempt that this one retries.
+        """
         attempt = self.governor.start(self._next_request(), after)
         self.judge(attempt.request, self.setup.budget)
         sent = json.dumps(attempt.request["messages"])
@@ -68,6 +78,7 @@ class HostReferee(Judge):
             self._keep_response()
 
     def _keep_response(self) -> None:
+        """Add the response to the history, in the way that this kind of host does."""
         self.show(content := self.response["content"])
         kinds = [block["type"] for block in content]
         starts_with_advice = kinds[:2] == ["server_tool_use", "advisor_tool_result"]
@@ -79,6 +90,7 @@ class HostReferee(Judge):
         self.stop_reason = self.response["stop_reason"]
 
     def _next_request(self) -> Json:
+        """Add the tool results or the user message that is due, and return the host's request."""
         calls = [b["id"] for b in every_block(self.history[-1:]) if b["type"] == "tool_use"]
         if self.stop_reason == "tool_use" and calls:
             results = [{"type": "tool_result", "tool_use_id": id, "content": id} for id in calls]
@@ -95,7 +107,10 @@ class HostReferee(Judge):
         return request | {"messages": list(self.history)}
 
     def abstract(self, looks_back: bool) -> Hashable:
-        """What the host holds at its end, and what the governor last made of its history."""
+        """Return a summary by which the exhaustive check tells states apart.
+
+        It covers the end of the host's history, and what the governor last sent.
+        """
         usage, view = self.governor.usage, self.view()
         for block in self.response.get("content", ()):
             view.read(block)

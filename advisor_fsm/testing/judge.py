@@ -1,4 +1,8 @@
-"""What is required of either driver, judged by the requests that reach the simulator."""
+"""The checks that both referees share, made on the requests that reach the simulator.
+
+A referee plays moves on a driver, which is a `Conversation` or a `Governor`, and fails if it breaks
+a promise. docs/proof.md numbers the promises.
+"""
 
 import json
 from collections.abc import Iterable
@@ -20,6 +24,7 @@ _UNLIMITED = 1000
 
 
 def tool(name: str) -> Json:
+    """Return the definition of a client tool that takes any input."""
     return {"name": name, "description": "A tool.", "input_schema": {"type": "object"}}
 
 
@@ -29,6 +34,8 @@ class BrokenPromise(AssertionError):
 
 @frozen
 class Setup:
+    """The configuration of the driver and of the simulator for one series of moves."""
+
     model: str
     advisor: Advisor | None
     budget: Budget
@@ -40,7 +47,10 @@ class Setup:
 
 @define
 class Judge:
-    """Every field but `api` and `edges` is replaced, not changed, so a shallow copy is a fork."""
+    """The base of both referees. It sends requests to the simulator and counts consultations.
+
+    Every field but `api` and `edges` is replaced, never changed, so a shallow copy is a fork.
+    """
 
     setup: Setup
     api: FakeAPI = Factory(lambda self: FakeAPI(seed=0, reading=self.setup.reading), True)
@@ -51,30 +61,38 @@ class Judge:
     refusal: FakeAPIError | None = None
     response: Json = Factory(dict)
     returned: tuple[Json, ...] = ()
+    """Every block that the simulator has written for the executor."""
     advice_shown: int = 0
     advice_lost: int = 0
-    """In responses of which nothing arrived. It counts against the ceiling all the same."""
+    """The consultations in responses that never arrived. They count against the ceiling too."""
     ceiling: float = inf
+    """The most consultations that promise 4 allows at this point."""
     limit: float = inf
     """The budget that the ceiling was worked out from."""
     was_refused: bool = False
     judged: int = 0
-    """The requests that the last move built."""
+    """How many requests the last move built."""
 
     def require(self, held: object, fault: str) -> None:
+        """Raise `BrokenPromise` with `fault` and the moves so far, unless `held` is true."""
         if not held:
             story = "".join(f"\n  {name}{tuple(rest)!r}" for name, *rest in self.moves)
             raise BrokenPromise(f"{fault}\n{self.setup}{story}")
 
     @property
     def advice(self) -> int:
+        """The consultations so far, whether or not their advice arrived."""
         return self.advice_shown + self.advice_lost
 
     def view(self) -> ServerView:
+        """Return the server's view of the last request that was judged."""
         return ServerView(self.request, self.setup.reading)
 
     def judge(self, request: Json, budget: Budget) -> None:
-        """Promises 1 and 3 for a request, and the ceiling that its response must keep."""
+        """Check that a request earns no 400 and alters no block, which are promises 1 and 3.
+
+        Also work out `ceiling`, the most consultations that there may be after its response.
+        """
         self.request, self.refusal = request, None
         self.judged += 1
         try:
@@ -93,7 +111,11 @@ class Judge:
         self.limit = limit
 
     def _may_go_back(self, block: Json) -> bool:
-        """Verbatim, or else as advice in text, a call that lost its caller, or text cut short."""
+        """Return whether an assistant block in a request is a fair copy of one that was returned.
+
+        It must be verbatim, or else advice turned into text, a call without its `caller`, or text
+        that was cut short.
+        """
         if block in self.returned or (block["type"] == "tool_use" and "caller" not in block):
             return True
         return block["type"] == "text" and (
@@ -102,11 +124,12 @@ class Judge:
         )
 
     def _max_uses(self) -> int:
+        """Return the `max_uses` that the last request declares, or a large number if unlimited."""
         tools = filter(is_advisor, self.request.get("tools", ()))
         return sum(each.get("max_uses") or _UNLIMITED for each in tools)
 
     def ask(self, reply: Reply) -> FakeAPIError | None:
-        """Send the request that was judged. The result is its error, or else in `response`."""
+        """Send the request that was judged. Return its error, or set `response` and return None."""
         if self.refusal:
             self.was_refused = True
             return self.refusal
@@ -131,9 +154,11 @@ class Judge:
         return None
 
     def show(self, blocks: Iterable[Json]) -> None:
+        """Count the advice in blocks that reached the driver, and check the ceiling."""
         self.advice_shown += count_advice(blocks)
         self.require(self.advice <= self.ceiling, f"Promise 4: {self.advice} consultations.")
 
     def lose_response(self) -> None:
+        """Count the advice in a response that never reached the driver, and check the ceiling."""
         self.advice_lost += count_advice(self.response["content"])
         self.show([])

@@ -9,13 +9,15 @@ from .server_view import Json
 
 
 def picture(width: int = 8, height: int = 8, label: str = "image/png") -> Json:
-    """An image block with a black PNG, which says that it is `label`."""
+    """Return an image block that holds a black PNG, and gives `label` as its media type."""
     source = {"type": "base64", "media_type": label, "data": _png(width, height)}
     return {"type": "image", "source": source}
 
 
 @cache
 def _png(width: int, height: int) -> str:
+    """Return a black PNG of this size, in base64."""
+
     def chunk(kind: bytes, data: bytes) -> bytes:
         return struct.pack(f">I{len(data) + 4}sI", len(data), kind + data, zlib.crc32(kind + data))
 

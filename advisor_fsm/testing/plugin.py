@@ -21,7 +21,7 @@ def fake_api(request: pytest.FixtureRequest) -> FakeAPI:
 
 @pytest.fixture
 def fake_api_url(fake_api: FakeAPI, monkeypatch: pytest.MonkeyPatch) -> Iterator[str]:
-    """Serves `fake_api`, and points new SDK clients and child processes at it."""
+    """The URL at which `fake_api` is served. New SDK clients and child processes use it."""
     with fake_api.serve() as url:
         monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
         monkeypatch.setenv("ANTHROPIC_API_KEY", "simulated")

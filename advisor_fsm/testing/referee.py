@@ -39,6 +39,7 @@ _IMAGES = {"many": [picture(label="image/jpeg")] * 10, "large": [picture(2001, 1
 
 
 def start(setup: Setup) -> Conversation:
+    """Return a new `Conversation` for `setup`, without its warnings."""
     with warnings.catch_warnings(action="ignore"):
         params: Json = {"max_tokens": 1024, "advisor": setup.advisor, "budget": setup.budget}
         return Conversation(setup.model, **params | setup.params)
@@ -46,6 +47,12 @@ def start(setup: Setup) -> Conversation:
 
 @define
 class Referee(Judge):
+    """Makes moves on a `Conversation`, and checks the promises after each.
+
+    A move names a method of this class, or else one of the conversation. Each input is a unique
+    marker such as "<user 3>", so that it can be looked for in later requests.
+    """
+
     wrap: Callable[[Conversation], Conversation] = lambda chat: chat
     chat: Conversation = Factory(lambda self: self.wrap(start(self.setup)), True)
     saved: Json = Factory(lambda self: self.chat.to_dict(), True)
@@ -53,13 +60,16 @@ class Referee(Judge):
     events: tuple[Json, ...] | None = None
     """The rest of the stream, once the request in flight has been answered."""
     undelivered: frozenset[str] = frozenset()
+    """The markers of the inputs that have not reached the model yet."""
     must_stay: frozenset[str] = frozenset()
+    """The markers and the answers that later requests have to hold."""
 
     def _listen(self, event: Any) -> None:
         if isinstance(event, Transition):
             self.edges.add(event)
 
     def fork(self) -> Self:
+        """Return a copy on which moves can be played without affecting this referee."""
         return evolve(self, chat=copy(self.chat))
 
     def play(self, move: Move) -> bool:
@@ -93,6 +103,7 @@ class Referee(Judge):
         return True
 
     def _give_input(self, move: Callable[[Any], None], kind: str, cached: bool = False) -> None:
+        """Pass a new marker to `move`, and note that it has to reach the model."""
         mark = f"<{kind} {len(self.moves)}>"
         block = {"type": "text", "text": mark, "cache_control": {"type": "ephemeral"}}
         move([block] if cached else mark)
@@ -111,7 +122,10 @@ class Referee(Judge):
         )
 
     def add_tool_result(self, position: int = 0, is_error: bool = False) -> None:
-        """An error has an image too, unless the call is one that code has made."""
+        """Answer the pending tool call at `position`, or a made-up one if none is pending.
+
+        An error result has an image too, unless the call was made by code that the server runs.
+        """
         ids = [call.id for call in self.chat.pending_tool_calls] or ["none"]
         image = [picture()] * (is_error and not self._history_view().open_calls)
 
@@ -122,6 +136,11 @@ class Referee(Judge):
         self._give_input(answer, "result")
 
     def next_request(self, form: str = "dict") -> None:
+        """Build the next request, judge it, and check that it holds all that it must.
+
+        `form` is how to ask for it: as a "dict", as "bytes", "previewed" through `messages` first,
+        or as a request to "compact".
+        """
         chat = self.chat
         if form == "bytes":
             encoded = chat.next_request_bytes()
@@ -147,7 +166,7 @@ class Referee(Judge):
         self.require(not missing, f"Promise 3: {sorted(missing)} did not reach the model.")
 
     def _send(self, reply: Reply) -> bool:
-        """Send the request in flight, unless it has been sent. False if it failed."""
+        """Send the request in flight, unless it has been sent. Return False if it failed."""
         if self.events is not None or not self.chat.request_token:
             return True
         if error := self.ask(reply):
@@ -161,6 +180,7 @@ class Referee(Judge):
         return True
 
     def answer(self, reply: Reply) -> None:
+        """Give the conversation the whole response, or the rest of a stream that has begun."""
         if self.events is not None and self.chat.request_token:
             self.stream(reply, len(self.events))
         elif self._send(reply):
@@ -169,6 +189,7 @@ class Referee(Judge):
             self._check_response()
 
     def stream(self, reply: Reply, events: int) -> None:
+        """Feed the conversation the next `events` events of the response."""
         if not self._send(reply):
             return
         if not self.chat.request_token:
@@ -181,6 +202,7 @@ class Referee(Judge):
             self._check_response()
 
     def _check_response(self) -> None:
+        """Check that a complete response was kept, and note what later requests must hold."""
         content, transcript = self.response["content"], self.chat.transcript
         at = max(i for i, entry in enumerate(transcript) if entry.get("id") == self.response["id"])
         self.require(transcript[at]["content"] == content, "Promise 3: the transcript differs.")
@@ -197,11 +219,12 @@ class Referee(Judge):
             self.must_stay |= {block["text"] for block in content if block.get("text")}
 
     def fail(self, status: int | None = None) -> None:
+        """Fail the request in flight, with this HTTP status unless its stream has begun."""
         streaming = self.events is not None
         self.chat.fail(FakeAPIError(status, "Outage") if status and not streaming else None)
 
     def lose(self, reply: Reply) -> None:
-        """The server answers, and nothing of it arrives."""
+        """Let the server answer, and then time out so that none of the answer arrives."""
         if self.chat.request_token and self.events is None:
             if not self._send(reply):
                 return
@@ -209,7 +232,7 @@ class Referee(Judge):
         self.chat.fail(TimeoutError())
 
     def subagent(self) -> None:
-        """A subagent consults as often as it may."""
+        """Run a subagent that consults as often as it may, and check the shared budget."""
         child, api = self.chat.subagent("claude-haiku-4-5"), FakeAPI([Reply(*["consult"] * 4)])
         child.add_user("Go.")
         child.receive(api.create(**child.next_request()))
@@ -223,6 +246,7 @@ class Referee(Judge):
             self.ceiling += api.advisor_calls
 
     def forget(self) -> None:
+        """Call `forget`, and check that it keeps the history and returns all that it drops."""
         before = self.chat.transcript
         forgotten, saved = self.chat.forget(), self.chat.to_dict()
         self.require(_history(saved) == _history(self.saved), "forget changed the history.")
@@ -230,6 +254,7 @@ class Referee(Judge):
         self.require(is_whole, "Promise 3: forget did not hand over what it dropped.")
 
     def rewind(self, turns: int | None = None) -> None:
+        """Call `rewind`, check what it takes back, and stop expecting that in requests."""
         inputs = _inputs(self.saved)
         taken = json.dumps(self.chat.rewind(turns))
         now = self.chat.to_dict()
@@ -247,6 +272,7 @@ class Referee(Judge):
         self.must_stay -= answers_gone | {mark for mark in self.must_stay if mark in taken}
 
     def reload(self) -> None:
+        """Replace the conversation with one restored from its snapshot, which must be the same."""
         self.chat = self.wrap(Conversation.from_dict(json.loads(json.dumps(self.saved))))
         self.require(self.chat.to_dict() == self.saved, "A snapshot changed on its round trip.")
 
@@ -254,10 +280,14 @@ class Referee(Judge):
         self.chat.trim(max_messages=size)
 
     def _history_view(self) -> ServerView:
+        """Return the server's view of the history as it stood after the last move."""
         return ServerView({"messages": _history(self.saved)}, self.setup.reading)
 
     def abstract(self, looks_back: bool) -> Hashable:
-        """All that decides what the conversation does next. docs/proof.md lists it."""
+        """Return a summary by which the exhaustive check tells states apart.
+
+        It holds all that decides what the conversation does next. docs/proof.md lists it.
+        """
         saved, chat, view, messages = (
             self.saved,
             self.chat,
@@ -293,12 +323,15 @@ class Referee(Judge):
 
 
 def _history(saved: Json) -> list[Json]:
+    """Return a snapshot's messages, looking up those that it stores as transcript positions."""
     return [saved["transcript"][each] if type(each) is int else each for each in saved["messages"]]
 
 
 def _inputs(saved: Json) -> list[str]:
+    """Return the markers of the user's inputs in a snapshot, oldest first."""
     return re.findall(r"<user \d+>", json.dumps([_history(saved), saved["held"]]))
 
 
 def _calls_in(messages: list[Json]) -> tuple[str, ...]:
+    """Return the names of the client tools that these messages call."""
     return tuple(block["name"] for block in every_block(messages) if block["type"] == "tool_use")

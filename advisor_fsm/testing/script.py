@@ -89,6 +89,7 @@ ODD_STOPS = (
 
 
 def random_reply(random: Random) -> Reply:
+    """Draw a reply for a seeded simulator. It needs no Hypothesis, unlike `strategies.replies`."""
     if random.random() < 0.05:
         return Reply(status=random.choice((429, 529)))
     return Reply(

@@ -22,6 +22,8 @@ class _Server(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Answers one HTTP request from the simulator, and then closes the connection."""
+
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
     server: _Server
 
@@ -47,6 +49,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_POST
 
     def _answer(self) -> Answer:
+        """Return the simulator's answer, or a 400 if the body is unreadable or the script raises."""
         try:
             body = self._body()
         except (ValueError, EOFError, zlib.error, gzip.BadGzipFile):
@@ -60,6 +63,7 @@ class _Handler(BaseHTTPRequestHandler):
             return refusal(FakeAPIError(400, f"The simulator's script raised {error!r}."))
 
     def _body(self) -> bytes:
+        """Read the request's body, which may be chunked or compressed with gzip."""
         chunks = [self.rfile.read(max(0, int(self.headers.get("content-length", 0))))]
         if self.headers.get("transfer-encoding", "").lower() == "chunked":
             while size := int(self.rfile.readline().partition(b";")[0], 16):
@@ -69,11 +73,12 @@ class _Handler(BaseHTTPRequestHandler):
         return gzip.decompress(body) if self.headers.get("content-encoding") == "gzip" else body
 
     def log_message(self, *_: object) -> None:
-        """A path may hold a key."""
+        """Log nothing, because a request's path may hold a key."""
 
 
 @contextmanager
 def serving(api: "FakeAPI", port: int) -> Iterator[str]:
+    """Serve `api` on 127.0.0.1 from a background thread, and yield its URL."""
     with _Server(("127.0.0.1", port), _Handler) as server:
         server.api, url = api, f"http://127.0.0.1:{server.server_port}"
         Thread(target=server.serve_forever, args=[0.005], daemon=True).start()

@@ -16,6 +16,7 @@ SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 
 
 def blocks_in(content: Any) -> Sequence[Json]:
+    """Return content as a list of blocks, whether it is a list, a string or absent."""
     is_text = content and isinstance(content, str)
     return [{"type": "text", "text": content}] if is_text else content or []
 
@@ -25,43 +26,47 @@ def every_block(messages: Iterable[Json]) -> list[Json]:
 
 
 def dig(value: Any, *keys: str) -> Any:
+    """Return the value under these nested keys, or None if any is missing."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
 def count_advice(blocks: Iterable[Json]) -> int:
+    """Count the advisor results that hold advice, plain or encrypted, and not an error."""
     kinds = (dig(block, "content", "type") for block in blocks)
     return sum(kind in ("advisor_result", "advisor_redacted_result") for kind in kinds)
 
 
 def tokens_in(request: Json) -> int:
-    """An invented count."""
+    """Return an invented token count for a request: a quarter of its prompt's length as JSON."""
     parts = (request.get(name) for name in ("tools", "system", "messages"))
     return sum(len(json.dumps(part)) for part in parts if part) // 4
 
 
 def is_advisor(tool: Json | None) -> bool:
+    """Return whether `tool` is the advisor tool that the server runs."""
     return str(dig(tool, "type")).startswith("advisor_")
 
 
 def is_client_advisor(tool: Json | None) -> bool:
+    """Return whether `tool` is the client tool that the library offers in the advisor's place."""
     return bool(dig(tool, "description") == prompts.ADVISOR_TOOL)
 
 
 def asks_the_advisor(request: Json) -> bool:
-    """Whether this is the request of a client-side advisor."""
+    """Return whether `request` is one that the library sends to a client-side advisor."""
     return request.get("system") == prompts.ADVISOR
 
 
 def switched_tool(block: Json) -> str | None:
-    """The name of the tool that a `tool_addition` or a `tool_removal` is about."""
+    """Return the name of the tool that a `tool_addition` or `tool_removal` block is about."""
     name: str | None = dig(block, "tool", "name") or dig(block, "tool", "definition", "name")
     return name if block["type"] in ("tool_addition", "tool_removal") else None
 
 
 class ServerView:
-    """The tools on offer, the open server calls, and the advice so far in this turn."""
+    """Tracks the tools on offer, the open server calls, and the advice so far in this turn."""
 
     def __init__(self, request: Json, reading: Reading) -> None:
         self.reading = reading
@@ -78,6 +83,7 @@ class ServerView:
                 self.used = 0
 
     def read(self, block: Json) -> None:
+        """Update the view for the next block of the conversation."""
         kind = block["type"]
         if kind in SERVER_CALLS:
             self.open_calls[block["id"]] = block
@@ -93,5 +99,6 @@ class ServerView:
                 self.switched[name] = kind == "tool_addition"
 
     def offered(self) -> dict[Any, Json]:
+        """Return the tools that the executor can call now, by name."""
         tools = self.tools.items()
         return {n: t for n, t in tools if self.switched.get(n, not t.get("defer_loading"))}

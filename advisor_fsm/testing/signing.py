@@ -1,4 +1,7 @@
-"""Thinking signatures. They carry all that is needed to verify them, so any process can."""
+"""Signs thinking blocks and verifies them, so that the simulator notices an edited history.
+
+A signature carries all that is needed to verify it, so any process can.
+"""
 
 import json
 from hashlib import blake2b
@@ -17,7 +20,7 @@ MODIFIED = (
 
 
 def canonical(block: Json) -> bytes:
-    """A block or a tool, without what does not count as an edit."""
+    """Encode a block or a tool for comparison, without the fields that do not count as an edit."""
     kept = {k: v for k, v in block.items() if v is not None and k != "cache_control"}
     if block.get("type") == "tool_result":
         kept["content"] = [canonical(part).decode() for part in blocks_in(block.get("content"))]
@@ -30,7 +33,7 @@ def canonical(block: Json) -> bytes:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Frameworks spell out the optional fields of a server's result."""
+    """Remove the None fields at any depth, which frameworks add to a server tool's result."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
@@ -58,6 +61,7 @@ class Signer:
         self._since_thinking: list[bytes] | None = None
 
     def add(self, role: str, block: Json) -> None:
+        """Take the next block of the conversation into the hashes."""
         if block["type"] in _THINKING:
             self._predecessor = _short_hash(str(block.get("signature")).encode())
             self._since_thinking = []
@@ -75,10 +79,12 @@ class Signer:
             self._since_thinking.append(data)
 
     def _hashes(self) -> list[str]:
+        """Return the hashes of the prompt so far, the last signature, and the blocks since that."""
         gap = "" if self._since_thinking is None else _short_hash(b"".join(self._since_thinking))
         return [self._prefix.hexdigest(), self._predecessor, gap]
 
     def sign(self, serial: str, *, binds: bool) -> str:
+        """Return a signature for a thinking block here. With `binds` it is valid only here."""
         return ".".join([_MARK, serial, "bound" if binds else "free", *self._hashes()])
 
     def verify(self, *, enforced: bool) -> None:
@@ -98,6 +104,7 @@ class Signer:
                 self.add(message["role"], block)
 
     def _fault(self, block: Any, *, enforced: bool, latest: bool) -> str | None:
+        """Return the API's error message if `block` is thinking whose signature fails here."""
         signed = str(block.get("signature")).split(".") if block["type"] in _THINKING else []
         if len(signed) != 6 or signed[0] != _MARK:
             return None

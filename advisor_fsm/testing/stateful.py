@@ -16,6 +16,7 @@ from .script import Reply
 
 
 def named(name: str, *arguments: st.SearchStrategy[Any]) -> st.SearchStrategy[Move]:
+    """Return a strategy for the move `name`, with an argument from each of these strategies."""
     return st.tuples(st.just(name), *arguments)
 
 
@@ -66,6 +67,7 @@ _PROBES: list[list[Move]] = [
 
 @st.composite
 def setups(draw: st.DrawFn) -> Setup:
+    """Draw a setup that `Conversation` accepts, with any reading of the disputed rules."""
     model = draw(_EXECUTORS)
     advisor = draw(strategies.advisors(model))
     rest = draw(strategies.budgets()), draw(strategies.readings()), draw(_PARAMS)
@@ -98,6 +100,7 @@ class ConversationMachine(RuleBasedStateMachine):
 
     @initialize(data=st.data(), opening=_OPENINGS)
     def _start(self, data: st.DataObject, opening: list[Reply]) -> None:
+        """Draw a setup, and play the opening replies."""
         if self.configurations is None:
             setup = data.draw(setups())
             client_side = data.draw(st.sampled_from([False, False, True]))
@@ -116,6 +119,7 @@ class ConversationMachine(RuleBasedStateMachine):
             self._play(("answer", reply))
 
     def _wrapped(self, chat: Conversation) -> Any:
+        """Return the user's wrapper around `chat`, in a form that the referee can use as a chat."""
         wrapper = self.wrap(chat)
         if isinstance(wrapper, Conversation):
             return wrapper
@@ -128,7 +132,7 @@ class ConversationMachine(RuleBasedStateMachine):
 
     @rule(data=st.data(), steps=st.integers(1, 4))
     def _go_on(self, data: st.DataObject, steps: int) -> None:
-        """Random moves are mostly illegal, so this rule makes those that the state calls for."""
+        """Make a few of the moves that the state calls for, since random moves are mostly illegal."""
         for _ in range(steps):
             chat = self.referee.chat
             due = _ANSWER if chat.request_token else _RESULT if chat.pending_tool_calls else _INPUT
@@ -148,6 +152,7 @@ class ConversationMachine(RuleBasedStateMachine):
 
     @invariant()
     def _any_unexpected_move_is_safe(self) -> None:
+        """Try each series of moves in `_PROBES` on a copy, and judge the request that follows."""
         for moves in _PROBES:
             fork = self.referee.fork()
             if all(map(fork.play, moves)) and fork.chat.can_send:

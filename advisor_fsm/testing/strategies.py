@@ -17,24 +17,24 @@ from .server_view import Json, blocks_in
 
 
 def executors() -> st.SearchStrategy[str]:
-    """The ids in the model table."""
+    """Draw the id of a model in the library's table."""
     return st.sampled_from(["claude-haiku-4-5", *advisors_for("claude-haiku-4-5")])
 
 
 def advisors(executor: str) -> st.SearchStrategy[Advisor]:
-    """Advisors that this executor accepts, each with an explicit `max_uses`."""
+    """Draw an advisor that this executor accepts, with an explicit `max_uses`."""
     return st.builds(Advisor, st.sampled_from(advisors_for(executor)), max_uses=st.integers(1, 3))
 
 
 def budgets() -> st.SearchStrategy[Budget]:
-    """Small budgets, by count and by cost."""
+    """Draw a small budget, by count and by cost."""
     costs = st.sampled_from([None, None, None, "0.05", "0.2"])
     calls = st.sampled_from([1, 2, 3, 5, 0, None])
     return st.builds(Budget, max_calls=calls, max_cost=costs, keep_history=st.booleans())
 
 
 def readings() -> st.SearchStrategy[Reading]:
-    """Every way of reading the disputed rules."""
+    """Draw any way of reading the disputed rules."""
     switches = [name for name, kind in Reading.__annotations__.items() if kind is bool]
     return st.builds(
         Reading,
@@ -46,14 +46,14 @@ def readings() -> st.SearchStrategy[Reading]:
 
 @st.composite
 def configurations(draw: st.DrawFn) -> dict[str, Any]:
-    """Valid keyword arguments for `Conversation`."""
+    """Draw valid keyword arguments for `Conversation`."""
     model = draw(executors())
     limits = {"advisor": draw(advisors(model)), "budget": draw(budgets())}
     return {"model": model, "max_tokens": 1024, "tools": [tool("read")], **limits}
 
 
 def replies(*, awkward: bool = True, outages: bool = False) -> st.SearchStrategy[Reply]:
-    """Lines of a script. `awkward` adds odd blocks and stop reasons; `outages`, failures."""
+    """Draw a reply for a script. `awkward` adds odd blocks and stop reasons, `outages` failures."""
     parts = st.sampled_from(COMMON_PARTS * 3 + RARE_PARTS if awkward else COMMON_PARTS)
     stops = st.sampled_from((None,) * 18 + ODD_STOPS) if awkward else st.none()
     if awkward:
@@ -65,14 +65,14 @@ def replies(*, awkward: bool = True, outages: bool = False) -> st.SearchStrategy
 
 
 def _well_behaved(parts: list[str]) -> Reply:
-    """Calls and open consultations come last, and there is always some text."""
+    """Build a reply from `parts` that has some text, and its calls and open consultations last."""
     last = [part for part in parts if part in ("call", "consult:open")]
     return Reply(*(part for part in parts if part not in last), "say", *last)
 
 
 @st.composite
 def responses(draw: st.DrawFn, request: Json | None = None) -> Json:
-    """Responses to this request, by default to a first one that offers a tool and the advisor."""
+    """Draw a response to `request`, by default a first one that offers a tool and the advisor."""
     if request is None:
         chat = start(Setup("claude-sonnet-5", Advisor("claude-opus-4-8"), Budget()))
         chat.add_user("Hello.")
@@ -81,13 +81,13 @@ def responses(draw: st.DrawFn, request: Json | None = None) -> Json:
 
 
 def event_streams(request: Json | None = None) -> st.SearchStrategy[list[Json]]:
-    """The events of `responses` to this request."""
+    """Draw the stream events of a response to `request`."""
     return responses(request).map(lambda response: list(events_of(response)))
 
 
 @st.composite
 def histories(draw: st.DrawFn) -> Json:
-    """Requests that the API accepts under the strictest reading."""
+    """Draw a request that the API accepts under the strictest reading."""
     model = draw(executors())
     budget = Budget(draw(st.sampled_from([None, 1, 3])))
     referee = Referee(Setup(model, draw(advisors(model)), budget))
@@ -103,7 +103,7 @@ def histories(draw: st.DrawFn) -> Json:
 
 
 def spoilt_blocks() -> st.SearchStrategy[Json]:
-    """Blocks that the API refuses for what they hold."""
+    """Draw a block that the API refuses for what it holds."""
     call = {"type": "tool_use", "id": "toolu_spoilt", "name": "read", "input": {}}
     error = {"type": "tool_result", "tool_use_id": call["id"], "is_error": True}
     citation = {"type": "web_search_result_location", "url": "https://example.org/gone"}
@@ -123,9 +123,10 @@ def spoilt_blocks() -> st.SearchStrategy[Json]:
 
 @st.composite
 def broken_histories(draw: st.DrawFn) -> Json:
-    """Valid requests after one to four deletions, duplications, splices, reorderings or trims.
+    """Draw a valid request, and damage it in one to four places.
 
-    What is spliced in is text, or one of `spoilt_blocks`.
+    The damage is a deletion, duplication, reordering, trim or splice. What is spliced in is text,
+    or one of `spoilt_blocks`.
 
     Some damage happens to be harmless. Filter with `check` if you need only faults.
     """

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
+    """A response body for sync and async clients, which sleeps where the simulator says to wait."""
+
     def __init__(self, pieces: Iterator[Piece]) -> None:
         self._pieces = pieces
 
@@ -37,6 +39,7 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
 
 @contextmanager
 def _as_read_error() -> Iterator[None]:
+    """Turn a simulated `ConnectionError` into the error that a real broken connection gives."""
     try:
         yield
     except ConnectionError as error:
@@ -44,6 +47,8 @@ def _as_read_error() -> Iterator[None]:
 
 
 def transport_for(api: "FakeAPI") -> httpx2.MockTransport:
+    """Return a transport that answers each request from `api`."""
+
     def handle(request: httpx2.Request) -> httpx2.Response:
         with _as_read_error():
             status, headers, body = answer(api, request.url.path, request.headers, request.content)

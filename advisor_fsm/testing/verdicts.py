@@ -1,4 +1,4 @@
-"""Playing one story to someone else's agent, and telling what it did wrong."""
+"""Plays one story to someone else's agent, and reports what it did wrong."""
 
 import inspect
 import json
@@ -22,11 +22,13 @@ LOSSES = ("advice-dropped", "pause-abandoned")
 """The faults that waste money or an answer, and that nothing reports."""
 _MAX_REQUESTS = 60
 _RESUMES_EXPECTED = 2
-"""An agent may give up on a longer chain of pauses."""
+"""How many pauses in a row an agent has to resume. It may give up on a longer chain."""
 _ANSWERED = ("end_turn", "stop_sequence", "tool_use", "pause_turn")
 
 
 class Fault(NamedTuple):
+    """One thing that the agent did wrong, with the request in which it shows."""
+
     rule: str
     error: str
     request: Json
@@ -36,22 +38,28 @@ class Fault(NamedTuple):
 
     @property
     def kind(self) -> str:
+        """The key by which two faults count as the same."""
         return self.place or self.rule
 
 
 class _RoundTrip(NamedTuple):
+    """One request of the agent's, and the simulator's response."""
+
     request: Json
     response: Json | None
-    """None unless all of it was sent."""
+    """The response, or None if it failed or broke off."""
 
 
 class _Endless(BaseException):
-    """Not an `Exception`, so that an agent's own retries cannot swallow it."""
+    """Stops an agent that has sent too many requests.
+
+    It is not an `Exception`, so that an agent's own retries cannot swallow it.
+    """
 
 
 @frozen
 class Trial:
-    """What is the same in every story. `attack` documents it."""
+    """An agent, and the options that hold for every story played to it. `attack` explains them."""
 
     agent: Agent
     max_calls: int | None
@@ -62,7 +70,7 @@ class Trial:
     """The names of the tools that the agent has declared so far."""
 
     def faults(self, prompts: Sequence[str], script: Sequence[Reply]) -> list[Fault]:
-        """Gravest first."""
+        """Play one story to the agent, and return its faults, gravest first."""
         asked: list[tuple[Json, Reply]] = []
 
         def answer(request: Json) -> Reply:
@@ -98,7 +106,10 @@ class Trial:
         return faults
 
     def _overspent(self, trips: list[_RoundTrip]) -> Iterator[Fault]:
-        """It goes by the advice that the agent was shown, and that no compaction let through."""
+        """Yield a fault if the agent was shown more than `max_calls` consultations.
+
+        Responses with a compaction do not count, because a compaction may reset `max_uses`.
+        """
         calls = sum(
             count_advice(response["content"]) + asks_the_advisor(request)
             for request, response in trips
@@ -109,6 +120,7 @@ class Trial:
             yield Fault("overspent", error, *trips[-1])
 
     def _bad_ending(self, trips: list[_RoundTrip], raised: BaseException | None) -> Iterator[Fault]:
+        """Yield a fault if the agent crashed or sent nothing. It may give up after an outage."""
         last = trips[-1] if trips else _RoundTrip({}, None)
         if trips and (last.response is None or isinstance(raised, self.may_raise)):
             return
@@ -121,7 +133,10 @@ class Trial:
 
 
 def _wait_for(result: Any) -> None:
-    """An async agent gets a thread of its own, since the caller's may have a running event loop."""
+    """Run an async agent to its end. Do nothing if `result` is not awaitable.
+
+    It gets a thread of its own, since the caller's may have a running event loop.
+    """
     if inspect.isawaitable(result):
         import asyncio
         from concurrent.futures import ThreadPoolExecutor
@@ -138,7 +153,11 @@ def _kinds(response: Json) -> list[str]:
 
 
 def _dropped_advice(trips: list[_RoundTrip]) -> Iterator[Fault]:
-    """The next request that has the rest of a response, and still the advisor, lacks its advice."""
+    """Yield a fault if the agent sent a response back without the advice in it.
+
+    It looks at the first later request that has the rest of the response. That request is at fault
+    only if it still declares the advisor.
+    """
     sent = [json.dumps(each.request["messages"]) for each in trips]
     for at, (_, response) in enumerate(trips):
         if not response or response["stop_reason"] not in _ANSWERED:
@@ -165,7 +184,7 @@ def _dropped_advice(trips: list[_RoundTrip]) -> Iterator[Fault]:
 def _abandoned_pauses(
     trips: list[_RoundTrip], prompts: Sequence[str], *, has_returned: bool
 ) -> Iterator[Fault]:
-    """After a pause the agent returned, or went on to another prompt."""
+    """Yield a fault if the agent returned, or took the next prompt, when a turn was paused."""
 
     def prompts_in(request: Json) -> Counter[str]:
         said = every_block(each for each in request["messages"] if each["role"] == "user")
