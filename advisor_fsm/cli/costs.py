@@ -60,8 +60,9 @@ def models(args: Namespace) -> int:
             complain(f"{args.executor} cannot use the advisor tool.")
         if args.json:
             say_json(accepted)
-        for name in () if args.json else accepted:
-            say(name)
+        else:
+            for name in accepted:
+                say(name)
         return CLEAN if accepted else PROBLEMS
     if args.json:
         say_json([asdict(each) | {"advisors": advisors_for(each.id)} for each in MODELS.values()])

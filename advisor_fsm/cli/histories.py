@@ -7,7 +7,6 @@ import sys
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -19,7 +18,7 @@ from ..rules.check import check
 from ..rules.repair import Change, Repair, try_repair
 from ..rules.trim import trim
 from ..wire.blocks import field
-from .output import CLEAN, PROBLEMS, UNREADABLE, JsonList, Trouble, complain, say
+from .output import CLEAN, PROBLEMS, UNREADABLE, Trouble, complain, say, say_json_list
 
 
 def _requests(document: Document) -> Iterator[tuple[str, Any]]:
@@ -51,45 +50,43 @@ _NO_REQUEST = object()
 
 def check_files(args: Namespace) -> int:
     trouble, counts = Trouble(), Counter[str]()
-    with JsonList(enabled=args.json) as listing:
+    options = {"strict": args.strict, "platform": args.platform, "api_version": args.api_version}
+
+    def results() -> Iterator[tuple[str, list[Problem]]]:
         for document in (each for path in args.files for each in documents(path, trouble.report)):
-            with trouble.about(document.source):
+            try:
                 for source, request in _requests(document):
-                    problems: list[Problem] = []
-                    if request is not _NO_REQUEST:
-                        problems = check(
-                            request,
-                            args.strict,
-                            platform=args.platform,
-                            api_version=args.api_version,
-                        )
+                    problems = [] if request is _NO_REQUEST else check(request, **options)
                     counts.update(["checked", *(problem.severity for problem in problems)])
-                    listing.add({"source": source, "problems": list(map(_fields, problems))})
-                    for problem in () if args.json else problems:
-                        say(f"{source}: {problem.severity}: {problem}")
-    if counts and not args.json:
-        say("{checked} checked: {error} error(s), {warning} warning(s)".format_map(counts))
+                    yield source, problems
+            except AdvisorError as error:
+                trouble.report(f"{document.source}: {error}")
+
+    if args.json:
+        say_json_list({"source": name, "problems": _as_json(found)} for name, found in results())
+    else:
+        for source, problems in results():
+            for problem in problems:
+                say(f"{source}: {problem.severity}: {problem}")
+        if counts:
+            say("{checked} checked: {error} error(s), {warning} warning(s)".format_map(counts))
     return trouble.status or (PROBLEMS if counts["error"] else CLEAN)
 
 
-def _fields(record: Any) -> dict[str, str]:
+def _as_json(found: list[Problem] | list[Change]) -> list[dict[str, str]]:
     names = ("rule", "severity", "path", "message")
-    return {name: getattr(record, name) for name in names if hasattr(record, name)}
+    return [{name: getattr(each, name) for name in names if hasattr(each, name)} for each in found]
 
 
 Edit = Callable[[Any], Repair]
 
 
 def repair_file(args: Namespace) -> int:
-    uncured: list[str | None] = []
-
     def edit(request: Any) -> Repair:
-        mended = try_repair(request, args.error, args.platform, args.api_version)
-        uncured.append(mended.uncured)
-        return mended
+        return try_repair(request, args.error, args.platform, args.api_version)
 
     refusal = "A snapshot is cured by fail(error), not by this command."
-    return _rewrite(args, edit, refusal if args.error or args.platform else None, uncured)
+    return _rewrite(args, edit, refusal if args.error or args.platform else None)
 
 
 def trim_file(args: Namespace) -> int:
@@ -101,28 +98,29 @@ def trim_file(args: Namespace) -> int:
 
     if (args.max_messages, args.max_tokens) == (None, None):
         raise Unreadable("Give --max-messages or --max-tokens.")
-    return _rewrite(args, edit, "A snapshot is trimmed by chat.trim(), not by this command.", [])
+    return _rewrite(args, edit, "A snapshot is trimmed by chat.trim(), not by this command.")
 
 
-def _rewrite(
-    args: Namespace, edit: Edit, no_snapshots: str | None, uncured: list[str | None]
-) -> int:
-    """`edit` fills `uncured`. An error belongs to one request, so one cure in a file is enough."""
+def _rewrite(args: Namespace, edit: Edit, no_snapshots: str | None) -> int:
     refuse_overwrite(args.output, args.file)
+    has_changed = False
+    uncured: list[str | None] = []
     # Nothing is written until all is done, so that a failure leaves no half of a file.
     with TemporaryFile("w+", encoding="ascii") as spool:
-        has_changed = False
         for document in documents(args.file):
             try:
-                value, changes = _edited(document, edit, no_snapshots)
+                value, repairs = _edited(document, edit, no_snapshots)
             except AdvisorError as error:
                 complain(f"{document.source}: {error}")
                 return PROBLEMS if isinstance(error, RepairError) else UNREADABLE
+            uncured += [each.uncured for each in repairs]
+            changes = [change for each in repairs for change in each.changes]
             has_changed = has_changed or bool(changes)
             if args.json:
-                value = {"request": value, "changes": [_fields(change) for change in changes]}
-            for change in () if args.json else changes:
-                complain(f"{document.source}: {change}")
+                value = {"request": value, "changes": _as_json(changes)}
+            else:
+                for change in changes:
+                    complain(f"{document.source}: {change}")
             try:
                 spool.write(json.dumps(value, indent=None if document.is_line else 2) + "\n")
             except RecursionError:
@@ -131,12 +129,11 @@ def _rewrite(
             complain(f"{args.file}: {uncured[0]}")
         if has_changed or not is_uncured:
             spool.seek(0)
-            with (
-                open(args.output, "w", encoding="ascii")
-                if args.output
-                else nullcontext(sys.stdout) as output
-            ):
-                shutil.copyfileobj(spool, output)
+            if args.output:
+                with open(args.output, "w", encoding="ascii") as output:
+                    shutil.copyfileobj(spool, output)
+            else:
+                shutil.copyfileobj(spool, sys.stdout)
     return PROBLEMS if is_uncured else CLEAN
 
 
@@ -147,7 +144,7 @@ def refuse_overwrite(output: str | None, path: str | None) -> None:
             raise Unreadable("The output would overwrite the input. Choose another path.")
 
 
-def _edited(document: Document, edit: Edit, no_snapshots: str | None) -> tuple[Any, list[Any]]:
+def _edited(document: Document, edit: Edit, no_snapshots: str | None) -> tuple[Any, list[Repair]]:
     kind, value = document.kind, document.value
     if kind == "snapshot":
         chat = document.conversation()
@@ -156,14 +153,13 @@ def _edited(document: Document, edit: Edit, no_snapshots: str | None) -> tuple[A
         return chat.to_dict(), []
     if kind == "list of requests":
         items = [_edited(item, edit, no_snapshots) for item in document.items()]
-        return [item for item, _ in items], [change for _, own in items for change in own]
+        return [item for item, _ in items], [each for _, done in items for each in done]
     done = [edit(each) for _, each in _requests(document)]
-    changes = [change for each in done for change in each.changes]
     if kind == "batch entry":
-        return {**value, "params": done[0].request}, changes
+        return {**value, "params": done[0].request}, done
     if kind != "batch":
-        return done[0].request, changes
+        return done[0].request, done
     betas = [beta for each in done for beta in each.request.pop("betas", ())]
     entries = zip(value["requests"], done, strict=True)
     batch = value | {"requests": [entry | {"params": each.request} for entry, each in entries]}
-    return batch | ({"betas": list(dict.fromkeys(betas))} if "betas" in value else {}), changes
+    return batch | ({"betas": list(dict.fromkeys(betas))} if "betas" in value else {}), done

@@ -10,6 +10,7 @@ from ..errors import ConfigError
 from ..integrations.store import Store
 from ..spend.budget import Budget
 from ..wire.advisor import Advisor
+from ..wire.blocks import without
 from ..wire.models import PLATFORMS
 from .output import CLEAN
 
@@ -40,7 +41,7 @@ def proxy(args: Namespace) -> int:
     if not 0 <= args.port < 2**16:
         raise ConfigError("--port must be from 0 to 65535.")
     # Each worker is a new process, which makes the app from its environment.
-    os.environ[_SETTINGS] = json.dumps({k: v for k, v in vars(args).items() if k != "run"})
+    os.environ[_SETTINGS] = json.dumps(without(vars(args), "run"))
     try:
         import uvicorn
 

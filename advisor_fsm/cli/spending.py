@@ -1,5 +1,6 @@
 """Gathering spend from files, in which one response may stand many times, and in pieces."""
 
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -7,7 +8,7 @@ from attrs import evolve
 
 from ..conversation import snapshot
 from ..errors import ProtocolError
-from ..integrations.files import Document, Report, Unreadable, read
+from ..integrations.files import Document, Unreadable, read
 from ..integrations.files.formats import TRANSCRIPT
 from ..spend.ledger import Ledger
 from ..wire.blocks import ADVISOR_RESULT, Block, field, is_advice
@@ -16,10 +17,11 @@ from ..wire.responses import Response, Tokens, read_response
 from ..wire.stream import Stream, is_ignored
 
 _TOTALS = ("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
+_MOST_FAULTS = 20
 
 
 class Spending:
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Callable[[object], None]) -> None:
         self.is_understood, self._report = False, report
         self._responses: dict[object, Response] = {}
         self._ledgers: list[Ledger] = []
@@ -33,15 +35,13 @@ class Spending:
             try:
                 self._add(document)
             except (Unreadable, ProtocolError, ValueError) as error:
-                self._report(Unreadable(f"{document.source}: {error}"))
+                self._report(f"{document.source}: {error}")
                 if (faults := faults + 1) > _MOST_FAULTS:
-                    self._report(Unreadable(f"{path}: the rest of the file is not read"))
+                    self._report(f"{path}: the rest of the file is not read")
                     break
         self._end_stream(path)
         if self._unsettled:
-            self._report(
-                Unreadable(f"{path}: it ends before its result, so most output is missing")
-            )
+            self._report(f"{path}: it ends before its result, so most output is missing")
 
     def _add(self, document: Document) -> None:
         kind, value = document.kind, document.value
@@ -92,9 +92,7 @@ class Spending:
         if field(stream.message, "usage"):
             self._add_response(stream.response())
         if stream.has_begun and not field(stream.message, "stop_reason"):
-            self._report(
-                Unreadable(f"{source}: a stream breaks off, so most of its cost is missing")
-            )
+            self._report(f"{source}: a stream breaks off, so most of its cost is missing")
 
     def _add_line(self, line: Block) -> None:
         self._is_transcript, message = True, line.get("message")
@@ -104,9 +102,6 @@ class Spending:
             if "session_id" in line or "parent_tool_use_id" in line:
                 self._unsettled.append(key)
         elif line["type"] == "result":
-            if not isinstance(totals := line.get("modelUsage"), dict):
-                raise Unreadable("the result has no modelUsage")
-            _rows_of(totals)
             # A run that takes several prompts has a result for each, with the totals so far.
             run = str(line.get("session_id") or id(self._stream))
             earlier, ids = self._runs.get(run, (line, []))
@@ -118,11 +113,10 @@ class Spending:
     def total(self) -> Ledger:
         """Responses do not name an advisor that was not consulted, so the first found is taken."""
         ledger, responses = Ledger(), dict(self._responses)
-        advisor = next(iter(_advisors_in(list(responses.values()))), None)
+        advisor = next(iter(_models_in(responses.values(), "advisor_message")), None)
         for result, ids in self._runs.values():
-            ledger.add(
-                _spent_by(result, [responses.pop(each) for each in ids if each in responses])
-            )
+            own = [responses.pop(each) for each in ids if each in responses]
+            ledger.add(_spent_by(result, own))
         for each in self._ledgers:
             ledger.add(each)
         for response in responses.values():
@@ -130,15 +124,13 @@ class Spending:
         return ledger
 
 
-_MOST_FAULTS = 20
+def _models_in(responses: Iterable[Response], entry_type: str) -> list[str]:
+    return [model for each in responses for kind, model, _ in each.entries if kind == entry_type]
 
 
-def _advisors_in(responses: list[Response]) -> list[str]:
-    entries = (entry for response in responses for entry in response.entries)
-    return [model for kind, model, _ in entries if kind == "advisor_message"]
-
-
-def _rows_of(totals: Block) -> list[tuple[str, Tokens, Decimal]]:
+def _rows_of(result: Block) -> list[tuple[str, Tokens, Decimal]]:
+    if not isinstance(totals := result.get("modelUsage"), dict):
+        raise Unreadable("the result has no modelUsage")
     rows = [
         (model, [field(row, name) or 0 for name in _TOTALS], row) for model, row in totals.items()
     ]
@@ -148,24 +140,22 @@ def _rows_of(totals: Block) -> list[tuple[str, Tokens, Decimal]]:
 
 
 def _cost_of(result: Block) -> Decimal:
-    return sum((cost for *_, cost in _rows_of(result["modelUsage"])), Decimal(0))
+    return sum((cost for *_, cost in _rows_of(result)), Decimal(0))
 
 
 def _spent_by(result: Block, responses: list[Response]) -> Ledger:
     """Claude Code's own totals, since its lines have placeholders for the tokens written."""
     last = read_response({"content": [], "usage": result.get("usage")}, "unknown", streamed=True)
-    executors = {
-        model for each in responses for kind, model, _ in each.entries if kind == "message"
-    }
-    advisors = set(_advisors_in([*responses, last])) - executors
+    executors = set(_models_in(responses, "message"))
+    advisors = set(_models_in([*responses, last], "advisor_message")) - executors
     shown = sum(is_advice(block) for each in responses for block in each.content)
-    ledger = Ledger(advisor_calls=max(shown, len(_advisors_in([last]))), advisor_only_cost=None)
-    rows = _rows_of(result["modelUsage"])
+    billed = len(_models_in([last], "advisor_message"))
+    ledger = Ledger(advisor_calls=max(shown, billed), advisor_only_cost=None)
+    rows = _rows_of(result)
     if shown and not advisors:
         advisors = {model for model, *_ in rows} - executors
     for model, tokens, cost in rows:
-        ledger.charge(
-            model, tokens, cost.quantize(Decimal("1e-10")), None, advising=model in advisors
-        )
+        rounded = cost.quantize(Decimal("1e-10"))
+        ledger.charge(model, tokens, rounded, None, advising=model in advisors)
     ledger.context_tokens = last.entries[-1][2].prompt if last.entries else 0
     return ledger
