@@ -77,34 +77,31 @@ def _values(name: str, text: io.TextIOWrapper, report: Report) -> Iterator[Docum
     start = list(islice(lines, 2))
     if not start:
         raise Unreadable(f"{name}: the file is empty")
+    lines = chain(start, lines)
     number, first = start[0]
-    if first.startswith(("event:", "data:", ":", "HTTP/")):
-        yield from _events(name, chain(start, lines), report)
-        return
     second = start[-1][1]
     first_is_cut = not first.rstrip().endswith(("[", ":", ",")) and second.startswith("{")
-    if len(start) == 1 or not (_is_json(first) or (first_is_cut and _is_json(second))):
+    if first.startswith(("event:", "data:", ":", "HTTP/")):
+        lines = _event_data(name, lines)
+    elif len(start) == 1 or not (_is_json(first) or (first_is_cut and _is_json(second))):
         head = first + "".join("\n" * (at - number - 1) + line for at, line in start[1:])
         rest = text.read(max(0, MAX_VALUE_CHARS + 1 - len(head)))
         yield Document(name, _parse(name, head + rest, number))
         return
-    for number, line in chain(start, lines):
+    for number, line in lines:
         try:
             yield Document(f"{name}:{number}", _parse(name, line, number), is_line=True)
         except Unreadable as error:
             report(error)
 
 
-def _events(name: str, lines: Iterator[tuple[int, str]], report: Report) -> Iterator[Document]:
+def _event_data(name: str, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
     """The data of a stream of server-sent events."""
     has_data = False
     for number, line in lines:
         if line.startswith("data:") and line[5:].strip() != "[DONE]":
             has_data = True
-            try:
-                yield Document(f"{name}:{number}", _parse(name, line[5:], number), is_line=True)
-            except Unreadable as error:
-                report(error)
+            yield number, line[5:]
     if not has_data:
         raise Unreadable(f"{name}: not JSON, and no event of a stream")
 
@@ -154,16 +151,15 @@ def documents(path: str, report: Report = _raise) -> Iterator[Document]:
     """`read`, with a file of one message a line gathered into one list of messages."""
     name, spoken = "<stdin>" if path == "-" else path, list[Document]()
     for document in read(path, report):
-        first = document.value[0] if document.kind == "messages" and document.value else None
-        if TRANSCRIPT in (document.kind, kind_of(first)):
+        kind, value = document.kind, document.value
+        first = value[0] if kind == "messages" and value else None
+        if TRANSCRIPT in (kind, kind_of(first)):
             report(Unreadable(f"{name}: {_NOT_A_REQUEST}"))
             return
-        if document.kind == "stream event":
+        if kind == "stream event":
             report(Unreadable(f"{name}: this is a response's stream, not a request. Try `usage`."))
             return
-        if document.kind != "message" and not (
-            document.kind == "response" and "role" in document.value
-        ):
+        if kind not in ("message", "response") or "role" not in value:
             yield document
         elif len(spoken) <= MAX_MESSAGES:
             spoken.append(document)

@@ -58,15 +58,10 @@ def _maker_of(value: dict[str, Any]) -> str | None:
         return "Gemini"
     if "tool-call" in types or "tool-result" in types or value.keys() >= {"role", "parts"}:
         return "the Vercel AI SDK"
-    is_untyped = any(
-        isinstance(b, dict) and b.keys() & {"text", "toolUse", "toolResult"} and "type" not in b
-        for b in content
-    )
-    if (
-        (is_untyped and not any(types[1:]))
-        or "inferenceConfig" in value
-        or field(value, "usage", "inputTokens")
-    ):
+    untyped = (block for block in content if isinstance(block, dict) and "type" not in block)
+    has_converse_block = any(block.keys() & {"text", "toolUse", "toolResult"} for block in untyped)
+    has_converse_key = "inferenceConfig" in value or field(value, "usage", "inputTokens")
+    if has_converse_key or (has_converse_block and not any(types[1:])):
         return "Bedrock Converse"
     signs = (
         str(value.get("object")).startswith(("chat.completion", "response")),
