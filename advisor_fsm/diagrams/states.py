@@ -1,7 +1,6 @@
 """What a diagram of a machine shows, worked out from the tables."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 
 from attrs import frozen
 
@@ -20,6 +19,8 @@ FILLS: dict[str, str] = {
 }
 _OF_A_TURN = ("add_user", "next_request", "feed", "receive", "add_tool_result")
 _MAX_STEPS_SHOWN = 6
+_TableRows = list[tuple[Transition, Outcome]]
+_StepNumbers = dict[Transition, list[int]]
 
 
 @frozen
@@ -69,39 +70,27 @@ def of_a_turn(path: list[Transition]) -> Drawing:
     return Drawing(list(State), _arrows(rows, steps, tables.IN_FLIGHT), tables.IN_FLIGHT)
 
 
-def _arrows(
-    rows: list[tuple[Transition, Outcome]],
-    steps: dict[Transition, list[int]],
-    boxed: tuple[State, ...] = (),
-) -> list[Arrow]:
-    outcomes = defaultdict[tuple[str, str], dict[str, dict[Outcome, None]]](
-        lambda: defaultdict(dict)
-    )
-    numbers = defaultdict[tuple[str, str, str], set[int]](set)
+def _arrows(rows: _TableRows, steps: _StepNumbers, boxed: tuple[State, ...] = ()) -> list[Arrow]:
+    by_ends: dict[tuple[str, str], _TableRows] = defaultdict(list)
     for edge, outcome in rows:
         source = BOX if edge.source in boxed and edge.dest not in boxed else edge.source
         dest = BOX if edge.dest in boxed and edge.source not in boxed else edge.dest
-        outcomes[source, dest][edge.move][outcome] = None
-        numbers[source, dest, edge.move].update(steps.get(edge, ()))
+        by_ends[source, dest].append((edge, outcome))
     return [
-        Arrow(
-            *ends,
-            [
-                line
-                for move, own in moves.items()
-                for line in _lines(move, own, numbers[*ends, move])
-            ],
-            any(numbers[*ends, move] for move in moves),
-        )
-        for ends, moves in outcomes.items()
+        Arrow(source, dest, _lines(own, steps), is_taken=any(edge in steps for edge, _ in own))
+        for (source, dest), own in by_ends.items()
     ]
 
 
-def _lines(move: str, outcomes: Iterable[Outcome], steps: set[int]) -> list[str]:
-    shown = list(map(str, sorted(steps)))
-    if len(shown) > _MAX_STEPS_SHOWN:
-        shown = [f"{len(shown)} times"]
-    return [f"{', '.join(shown)}: {move}" if shown else move, *(f"({each})" for each in outcomes)]
+def _lines(rows: _TableRows, steps: _StepNumbers) -> list[str]:
+    lines = []
+    for move in dict.fromkeys(edge.move for edge, _ in rows):
+        numbers = sorted({n for edge, _ in rows if edge.move == move for n in steps.get(edge, ())})
+        many = len(numbers) > _MAX_STEPS_SHOWN
+        shown = f"{len(numbers)} times" if many else ", ".join(map(str, numbers))
+        lines.append(f"{shown}: {move}" if shown else move)
+        lines += dict.fromkeys(f"({outcome})" for edge, outcome in rows if edge.move == move)
+    return lines
 
 
 def grid() -> str:
