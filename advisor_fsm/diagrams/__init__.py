@@ -7,7 +7,7 @@ from ..conversation import Conversation
 from ..errors import ConfigError
 from ..rules.catalog import printable
 from . import folding, graphs, sequences, sources, states, telling
-from .picture import Picture, fenced
+from .picture import Picture
 
 SUBJECTS = ("conversation", "full", "advisor", "moves")
 SUFFIXES = {"mermaid": "mmd", "dot": "dot", "svg": "svg"}
@@ -82,5 +82,5 @@ def _picture(subject: Any, format: str, title: str | None, formats: dict[str, An
         raise ConfigError(f"Unknown format {format!r}. Use one of: {', '.join(formats)}.")
     arguments = subject, title and printable(title)
     picture = Picture(formats[format](*arguments))
-    markdown = fenced(picture) if format == "mermaid" else None
+    markdown = f"```mermaid\n{picture}```\n" if format == "mermaid" else None
     return picture.shown_as(markdown, partial(formats["svg"], *arguments))

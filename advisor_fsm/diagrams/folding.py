@@ -1,13 +1,14 @@
 """Keeping a long timeline readable, by putting one step in place of many."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from decimal import Decimal
-from itertools import groupby
+from itertools import chain, groupby
 
 from .telling import Step, counted
 
 _MOST_ROUNDS, _MOST_TURNS, _MOST_STEPS = 2, 4, 300
 _AROUND_A_FAULT = 6
+_Fold = Callable[[list[Step]], list[Step]]
 
 
 def folded(steps: list[Step]) -> list[Step]:
@@ -17,51 +18,43 @@ def folded(steps: list[Step]) -> list[Step]:
         return steps
     # The start, the end and the first faults stay. Mermaid takes 50,000 characters at most.
     share = _MOST_STEPS // 3
-    faults = [at for at, step in enumerate(steps) if step.kind == "fault"][
-        : share // _AROUND_A_FAULT
-    ]
-    near = {at for fault in faults for at in range(fault - _AROUND_A_FAULT, fault + 1)}
+    faults = [at for at, step in enumerate(steps) if step.kind == "fault"]
+    kept = faults[: share // _AROUND_A_FAULT]
+    near = {at for fault in kept for at in range(fault - _AROUND_A_FAULT, fault + 1)}
     middle = {id(step) for at, step in enumerate(steps[:-share]) if at >= share and at not in near}
     return _fold(steps, lambda step: id(step) in middle, _anything)
 
 
-def _fold(
-    steps: list[Step], is_dull: Callable[[Step], bool], fold: Callable[[list[Step]], Iterator[Step]]
-) -> list[Step]:
-    return [
-        each for dull, run in groupby(steps, is_dull) for each in (fold(list(run)) if dull else run)
-    ]
+def _fold(steps: list[Step], is_dull: Callable[[Step], bool], fold: _Fold) -> list[Step]:
+    runs = (fold(list(run)) if dull else run for dull, run in groupby(steps, is_dull))
+    return list(chain.from_iterable(runs))
 
 
-def _rounds(run: list[Step]) -> Iterator[Step]:
+def _rounds(run: list[Step]) -> list[Step]:
     asks = [at for at, step in enumerate(run) if step.shape == "asks" and at + 1 < len(run)]
     if len(asks) <= _MOST_ROUNDS:
-        yield from run
-        return
+        return run
     # A result whose call came earlier stays, and so does a call whose result comes later.
     end = len(run) - (run[-1].shape == "asks")
-    names = tuple(name for at in asks for name in run[at].tools)
-    yield from run[: asks[0]]
+    names = [name for at in asks for name in run[at].tools]
     failures = sum(step.failures for step in run[asks[0] : end])
     label = f"{len(asks)} tool rounds: {counted(names)}" + f", {failures} failed" * bool(failures)
-    yield Step("note", ("executor", "tools"), label, "tools", names)
-    yield from run[end:]
+    note = Step("note", ("executor", "tools"), label, "tools", names)
+    return [*run[: asks[0]], note, *run[end:]]
 
 
-def _turns(run: list[Step]) -> Iterator[Step]:
+def _turns(run: list[Step]) -> list[Step]:
     prompts = [at for at, step in enumerate(run) if step.lanes[0] == "user"]
     if len(prompts) <= _MOST_TURNS:
-        yield from run
-        return
-    yield from run[: prompts[1]]
-    yield Step("note", ("user", "tools"), f"{len(prompts) - 2} turns with no consultation", "fold")
-    yield from run[prompts[-1] :]
+        return run
+    note = Step("note", ("user", "tools"), f"{len(prompts) - 2} turns with no consultation", "fold")
+    return [*run[: prompts[1]], note, *run[prompts[-1] :]]
 
 
-def _anything(run: list[Step]) -> Iterator[Step]:
+def _anything(run: list[Step]) -> list[Step]:
     advice = [step for step in run if step.kind == "advice" and step.shape == "answers"]
     cost = sum((step.cost or 0 for step in advice), Decimal(0))
     faults = sum(step.kind == "fault" for step in run)
     label = f"{len(run):,} more steps, with {len(advice):,} consultations"
     label += f" for ${cost:.4f}" * bool(cost) + f" and {faults:,} faults" * bool(faults)
-    yield Step("note", ("user", "tools"), label, "fold")
+    return [Step("note", ("user", "tools"), label, "fold")]

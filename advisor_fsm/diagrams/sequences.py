@@ -19,6 +19,7 @@ _FILLS = {"pause": picture.YELLOW, "off": picture.RED, "fault": picture.RED, "to
 _ALARM = "#dc2626"
 _LANE, _LINE, _LETTER = 220, 16, 7
 """In pixels: the width of a lane, the height of a line of text, and the width of a letter."""
+_MIDDLES = {lane: _LANE * at + _LANE // 2 for at, lane in enumerate(_LANES)}
 
 
 class Sequence(NamedTuple):
@@ -32,13 +33,9 @@ def _heading(sequence: Sequence, lane: Lane) -> list[str]:
 
 
 def _lines(step: Step) -> list[str]:
-    first, last = _span(step)
-    room = (last - first + (step.shape == "note") * 0.9) * _LANE - 20
+    start, end = (_MIDDLES[lane] for lane in step.lanes)
+    room = abs(end - start) + (0.9 * _LANE if step.shape == "note" else 0) - 20
     return wrap(printable(step.label), int(room // _LETTER), max_lines=4, placeholder="…")
-
-
-def _span(step: Step) -> list[int]:
-    return sorted(map(list(_LANES).index, step.lanes))
 
 
 def mermaid(sequence: Sequence, title: str | None) -> str:
@@ -51,56 +48,52 @@ def mermaid(sequence: Sequence, title: str | None) -> str:
         lines.append(f"  Note over user,tools: {text([title])}")
     for step in sequence.steps:
         if step.shape == "note":
-            line = f"  Note over {','.join(dict.fromkeys(step.lanes))}: {text(_lines(step))}"
+            place = f"Note over {','.join(dict.fromkeys(step.lanes))}"
         else:
-            arrow = "->>" if step.shape == "asks" else "-->>"
-            line = f"  {arrow.join(step.lanes)}: {text(_lines(step))}"
-        lines += (
-            ["  rect rgba(220, 38, 38, 0.5)", line, "  end"] if step.kind == "fault" else [line]
-        )
+            place = ("->>" if step.shape == "asks" else "-->>").join(step.lanes)
+        line = f"  {place}: {text(_lines(step))}"
+        if step.kind == "fault":
+            line = f"  rect rgba(220, 38, 38, 0.5)\n{line}\n  end"
+        lines.append(line)
     return "\n".join(lines) + "\n"
 
 
 def svg(sequence: Sequence, title: str | None) -> str:
-    width, parts = _LANE * len(_LANES), list[str]()
+    width = _LANE * len(_LANES)
     heading = wrap(title or "", width // _LETTER - 10)
-    parts += _text(heading, width / 2, 10, bold=True)
+    parts = _text(heading, width / 2, 10, bold=True)
     top = 14 + _LINE * len(heading)
     tallest = max(len(_heading(sequence, lane)) for lane in _LANES)
-    for at, (lane, fill) in enumerate(_LANES.items()):
+    for lane, x in _MIDDLES.items():
         lines = _heading(sequence, lane)
-        parts.append(_box(_x(at), _LANE - 16, top, tallest, fill, LINE))
+        parts.append(_box(x, _LANE - 16, top, tallest, _LANES[lane], LINE))
         top_of_text = top + 4 + _LINE * (tallest - len(lines)) / 2
-        parts += _text(lines[:1], _x(at), top_of_text, bold=True)
-        parts += _text(lines[1:], _x(at), top_of_text + _LINE)
+        parts += _text(lines[:1], x, top_of_text, bold=True)
+        parts += _text(lines[1:], x, top_of_text + _LINE)
     top += _LINE * tallest + 10
     y = top + 10
     for step in sequence.steps:
-        lines, (first, last) = _lines(step), _span(step)
-        middle = (_x(first) + _x(last)) / 2
+        lines = _lines(step)
+        start, end = (_MIDDLES[lane] for lane in step.lanes)
+        middle = (start + end) / 2
         if step.shape == "note":
-            size = max(_x(last) - _x(first) + 40, _LETTER * max(map(len, lines), default=0) + 20)
+            size = max(abs(end - start) + 40, _LETTER * max(map(len, lines), default=0) + 20)
+            fill = _FILLS.get(step.kind, PLAIN)
             stroke = _ALARM if step.kind == "fault" else LINE
-            parts.append(
-                _box(middle, size, y + 2, len(lines), _FILLS.get(step.kind, PLAIN), stroke)
-            )
+            parts.append(_box(middle, size, y + 2, len(lines), fill, stroke))
             parts += _text(lines, middle, y + 6)
             y += _LINE * len(lines) + 20
         else:
             parts += _text(lines, middle, y)
             y += _LINE * len(lines) + 4
-            parts.append(_arrow(step, y))
+            parts.append(_arrow(step, start, end, y))
             y += 10
-    lifelines = [f'<path d="M{_x(at)} {top}V{y}" stroke="#cbd5e1"/>' for at in range(len(_LANES))]
+    lifelines = [f'<path d="M{x} {top}V{y}" stroke="#cbd5e1"/>' for x in _MIDDLES.values()]
     extent = f'width="{width}" height="{y + 10}"'
     root = f'xmlns="http://www.w3.org/2000/svg" {extent} viewBox="0 0 {width} {y + 10}"'
     font = f'font-family="Arial, sans-serif" font-size="13" text-anchor="middle" fill="{INK}"'
     paper = f'<rect {extent} rx="6" fill="{PAPER}"/>'
     return "\n".join([f"<svg {root} {font}>", paper, *lifelines, *parts, "</svg>\n"])
-
-
-def _x(lane: int) -> int:
-    return _LANE * lane + _LANE // 2
 
 
 def _text(lines: list[str], x: float, top: float, *, bold: bool = False) -> list[str]:
@@ -112,14 +105,12 @@ def _text(lines: list[str], x: float, top: float, *, bold: bool = False) -> list
 
 
 def _box(middle: float, width: float, top: float, lines: int, fill: str, stroke: str) -> str:
-    place = (
-        f'x="{middle - width / 2:g}" y="{top:g}" width="{width:g}" height="{_LINE * lines + 10}"'
-    )
+    height = _LINE * lines + 10
+    place = f'x="{middle - width / 2:g}" y="{top:g}" width="{width:g}" height="{height}"'
     return f'<rect {place} rx="5" fill="{fill}" stroke="{stroke}"/>'
 
 
-def _arrow(step: Step, y: float) -> str:
-    start, end = (_x(list(_LANES).index(lane)) for lane in step.lanes)
+def _arrow(step: Step, start: int, end: int, y: float) -> str:
     back, colour = -9 if end > start else 9, "#7c3aed" if step.kind == "advice" else LINE
     dashes = ' stroke-dasharray="5 3"' * (step.shape == "answers")
     return (

@@ -35,8 +35,8 @@ class Record:
     models: dict[str, str] = Factory(dict)
     """For the executor and the advisor, where they are known."""
     consultations: dict[str, Consultation] = Factory(dict)
-    faults: list[tuple[int, int | None, str]] = Factory(list)
-    """Each with the index of its entry, and of its block if it has one."""
+    faults: dict[int, dict[int | None, list[str]]] = Factory(dict)
+    """The faults' descriptions, by the index of their entry, and of their block or else None."""
     typed_in: dict[int, tables.State] = Factory(dict)
     """For the index of a user's input, the state in which it came."""
     is_advisor_off: bool = False
@@ -47,22 +47,18 @@ class Record:
 def read(source: Any) -> Record:
     if isinstance(source, str | os.PathLike):
         documents = list(files.read(os.fspath(source)))
-        if documents[0].kind == "snapshot":
-            return _of_conversation(documents[0].conversation())
-        is_whole = len(documents) == 1 and documents[0].kind not in (
-            "message",
-            "response",
-            TRANSCRIPT,
-        )
-        source = documents[0].value if is_whole else [each.value for each in documents]
+        first = documents[0]
+        if first.kind == "snapshot":
+            return _of_conversation(first.conversation())
+        is_whole = len(documents) == 1 and first.kind not in ("message", "response", TRANSCRIPT)
+        source = first.value if is_whole else [each.value for each in documents]
     if isinstance(source, Conversation):
         return _of_conversation(source)
     if hasattr(source, "script") and hasattr(source, "request"):
         return _of_counterexample(source)
     if isinstance(source, list | tuple):
-        source = [
-            _parsed(each) for each in source if not (isinstance(each, str) and each.isspace())
-        ]
+        not_blank = (each for each in source if not (isinstance(each, str) and each.isspace()))
+        source = [_parsed(each) for each in not_blank]
     elif kind_of(as_data(source)) == "response":
         source = [as_data(source)]
     if kind_of(source) == "snapshot":
@@ -90,11 +86,9 @@ def _of_conversation(chat: Conversation) -> Record:
     record.is_advisor_off = bool(chat.advisor) and chat.advisor_state is tables.OFF
     record.has_stop_reasons = True
     # The path may have been forgotten, or the history adopted, so they are matched from the end.
-    states = (
-        edge.source for edge in reversed(chat.path) if edge.move in ("add_user", "queue_user")
-    )
-    inputs = (i for i in reversed(range(len(record.entries))) if is_input(record.entries[i]))
-    record.typed_in = dict(zip(inputs, map(tables.State, states), strict=False))
+    states = [edge.source for edge in chat.path if edge.move in ("add_user", "queue_user")]
+    inputs = [index for index, entry in enumerate(record.entries) if is_input(entry)]
+    record.typed_in = dict(zip(reversed(inputs), map(tables.State, reversed(states)), strict=False))
     return record
 
 
@@ -110,22 +104,18 @@ def _of_request(request: Mapping[str, Any], rules: Iterable[str] | None = None) 
     record = Record(well_formed(request["messages"], Findings(strict=True)))
     tools = request.get("tools")
     advisor = field(advisor_in(tools if isinstance(tools, list) else ()), "model")
-    models = {"executor": request.get("model"), "advisor": advisor}
+    executor = request.get("model")
     for entry in record.entries:
         found = consultations_in(blocks_of(entry), advisor)
-        with suppress(ProtocolError):
-            found = (
-                priced(found, read_response(entry, "unknown", streamed=True))
-                if entry.get("usage")
-                else found
-            )
+        if entry.get("usage"):
+            with suppress(ProtocolError):
+                found = priced(found, read_response(entry, "unknown", streamed=True))
         record.consultations |= {each.id: each for each in ended(found)}
-        models["executor"] = entry.get("model") or models["executor"]
-    models["advisor"] = advisor or next(
-        (c.model for c in record.consultations.values() if c.model), None
-    )
+        executor = entry.get("model") or executor
+    consulted = (each.model for each in record.consultations.values() if each.model)
+    models = {"executor": executor, "advisor": advisor or next(consulted, None)}
     record.models = {role: model for role, model in models.items() if isinstance(model, str)}
-    params = {name: value for name, value in request.items() if name != "messages"}
+    params = without(request, "messages")
     # A history that ends with its answer is no prefill, since nobody has sent it.
     # A bare list says nothing of tools, and may hold whole responses.
     waived = ("prefill", "prefill-whitespace", *["unknown-reference"] * (not params))
@@ -143,9 +133,8 @@ def _as_sent(message: Any) -> Any:
 
 def _mark(record: Record, path: str, words: str) -> None:
     entry, block = place.groups() if (place := _PLACE.match(path)) else (len(record.entries), None)
-    record.faults.append(
-        (min(int(entry), len(record.entries)), None if block is None else int(block), words)
-    )
+    by_block = record.faults.setdefault(min(int(entry), len(record.entries)), {})
+    by_block.setdefault(None if block is None else int(block), []).append(words)
 
 
 def _of_counterexample(found: Any) -> Record:
@@ -162,7 +151,7 @@ def _of_counterexample(found: Any) -> Record:
 def _of_claude_code(lines: list[Any]) -> Record:
     spoken = [line for line in lines if field(line, "type") in ("user", "assistant")]
     main = [
-        line for line in spoken if not (line.get("isSidechain") or line.get("parent_tool_use_id"))
+        each for each in spoken if not (each.get("isSidechain") or each.get("parent_tool_use_id"))
     ]
     said = (line.get("message") for line in main or spoken)
     messages = _joined([each for each in said if field(each, "model") != "<synthetic>"])

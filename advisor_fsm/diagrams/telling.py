@@ -1,6 +1,7 @@
 """From a record of a conversation to the steps of its timeline."""
 
 from collections import Counter
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Literal
 
@@ -17,6 +18,8 @@ from .sources import Record, is_input
 Lane = Literal["user", "executor", "advisor", "tools"]
 Kind = Literal["turn", "tools", "advice", "pause", "edit", "off", "fault", "fold"]
 _LONGEST_TEXT = 60
+_BUSY = (*tables.IN_FLIGHT, tables.PAUSED, tables.TOOL_USE_PENDING)
+_BLOCK_NOTES = {"compaction": "compacted", "fallback": "falls back to another model"}
 _ODD_STOPS = {**dict.fromkeys(CUT_OFF, "cut off"), **dict.fromkeys(DISCARDED, "discarded")}
 
 
@@ -28,15 +31,13 @@ class Step:
     lanes: tuple[Lane, Lane]
     label: str
     kind: Kind
-    tools: tuple[str, ...] = ()
+    tools: Sequence[str] = ()
     cost: Decimal | None = None
     failures: int = 0
 
 
 def tell(record: Record, *, text: bool) -> list[Step]:
     teller = _Teller(record, text)
-    for index, block, words in record.faults:
-        teller.faults.setdefault(index, {}).setdefault(block, []).append(words)
     for index, entry in enumerate(record.entries):
         teller.see(index, entry)
         teller.mark_faults(index)
@@ -46,7 +47,7 @@ def tell(record: Record, *, text: bool) -> list[Step]:
     return teller.steps
 
 
-def counted(names: list[str] | tuple[str, ...]) -> str:
+def counted(names: list[str]) -> str:
     counts = Counter(names).most_common()
     shown = [name[:30] if count == 1 else f"{name[:30]} x{count}" for name, count in counts[:3]]
     return ", ".join(shown + [f"{len(counts) - 3} more"] * (len(counts) > 3))
@@ -57,13 +58,11 @@ class _Teller:
     record: Record
     shows_text: bool
     steps: list[Step] = Factory(list)
-    faults: dict[int, dict[int | None, list[str]]] = Factory(dict)
-    """Those that have not been marked, by entry and block."""
     open_calls: dict[str, str] = Factory(dict)
     """The names of the server calls, and a client-side advisor's, that have no result."""
     is_paused: bool = False
     is_off: bool = False
-    held: int = 0
+    has_held_input: bool = False
     is_answering: bool = False
     """Whether the next response is to a request that was built before input was held."""
 
@@ -81,27 +80,24 @@ class _Teller:
 
     def mark_faults(self, index: int, block: int | None = None) -> None:
         """Those of one block, or else all that are left of this entry."""
-        faults = self.faults.get(index, {})
+        faults = self.record.faults.get(index, {})
         for at in list(faults) if block is None else [block]:
             for words in faults.pop(at, ()):
                 self._note(f"Fault: {words}", "fault", "user", "tools")
 
     def switch(self, *, is_off: bool) -> None:
         self.is_off = is_off
-        self._note(
-            f"the advisor is switched {'off' if is_off else 'on'}", "off", "executor", "advisor"
-        )
+        label = "the advisor is switched off" if is_off else "the advisor is switched on"
+        self._note(label, "off", "executor", "advisor")
 
-    def _note(
-        self, label: str, kind: Kind, first: Lane = "executor", last: Lane | None = None
-    ) -> None:
-        self.steps.append(Step("note", (first, last or first), label, kind))
+    def _note(self, label: str, kind: Kind, *lanes: Lane) -> None:
+        lanes = lanes or ("executor",)
+        self.steps.append(Step("note", (lanes[0], lanes[-1]), label, kind))
 
     def _saying(self, label: str, texts: list[str]) -> str:
         said = " ".join(" ".join(texts)[: 10 * _LONGEST_TEXT].split()) if self.shows_text else ""
-        return (
-            f"{label}: {said[:_LONGEST_TEXT]}{'…' * (len(said) > _LONGEST_TEXT)}" if said else label
-        )
+        ellipsis = "…" if len(said) > _LONGEST_TEXT else ""
+        return f"{label}: {said[:_LONGEST_TEXT]}{ellipsis}" if said else label
 
     def _input(self, entry: Message, state: tables.State | None) -> None:
         texts = [block["text"] for block in blocks_of(entry) if block["type"] == "text"]
@@ -109,27 +105,22 @@ class _Teller:
             is_summary = texts[0].startswith(prompts.SUMMARY_LABEL)
             asked = "to continue" if texts == [prompts.CONTINUE] else "to consult"
             self._note("a summary is added" if is_summary else f"asked {asked}", "edit")
-        elif state in (*tables.IN_FLIGHT, tables.PAUSED, tables.TOOL_USE_PENDING) or (
-            state and self.open_calls
-        ):
-            self.held, self.is_answering = (
-                self.held + 1,
-                self.is_answering or state in tables.IN_FLIGHT,
-            )
+        elif state in _BUSY or (state and self.open_calls):
+            self.has_held_input = True
+            self.is_answering |= state in tables.IN_FLIGHT
             self._note(self._saying("input is held", texts), "pause", "user")
             return
         else:
             self._release()
-            self.steps.append(
-                Step("asks", ("user", "executor"), self._saying("prompt", texts), "turn")
-            )
+            label = self._saying("prompt", texts)
+            self.steps.append(Step("asks", ("user", "executor"), label, "turn"))
         self.is_paused = False
         self._abandon()
 
     def _release(self) -> None:
-        if self.held:
+        if self.has_held_input:
             self.steps.append(Step("asks", ("user", "executor"), "the held input", "pause"))
-        self.held = 0
+        self.has_held_input = False
 
     def _abandon(self) -> None:
         for name in self.open_calls.values():
@@ -153,19 +144,16 @@ class _Teller:
                 self._call([name])
             elif blocks.is_server_result(block):
                 self._results([block])
-            elif kind in ("compaction", "fallback"):
-                self._note(
-                    "compacted" if kind == "compaction" else "falls back to another model", "edit"
-                )
+            elif kind in _BLOCK_NOTES:
+                self._note(_BLOCK_NOTES[kind], "edit")
             self.mark_faults(index, at)
         self._call(calls)
         has_calls = any(block["type"] == "tool_use" for block in blocks_of(entry))
         stop = str(entry.get("stop_reason"))
-        self.is_paused = stop in PAUSES or (
-            stop == "None" and bool(self.open_calls) and not has_calls
-        )
-        if self.record.has_stop_reasons and entry.get("stop_reason", "") is None:
-            self.is_paused = False
+        broke_off = self.record.has_stop_reasons and entry.get("stop_reason", "") is None
+        seems_paused = stop == "None" and bool(self.open_calls) and not has_calls
+        self.is_paused = not broke_off and (stop in PAUSES or seems_paused)
+        if broke_off:
             self._note("broke off", "pause")
         elif stop in _ODD_STOPS:
             self._note(f"{_ODD_STOPS[stop]} ({stop})", "pause")
@@ -180,24 +168,20 @@ class _Teller:
             self.is_off = False
             self.steps.append(Step("asks", ("executor", "advisor"), "consults", "advice"))
         elif names:
-            self.steps.append(
-                Step("asks", ("executor", "tools"), counted(names), "tools", tuple(names))
-            )
+            self.steps.append(Step("asks", ("executor", "tools"), counted(names), "tools", names))
 
     def _results(self, results: list[Block]) -> None:
         own, advice = list[Block](), list[Block]()
         for result in results:
             name = self.open_calls.pop(result["tool_use_id"], None)
-            (advice if name == ADVISOR or result["type"] == blocks.ADVISOR_RESULT else own).append(
-                result
-            )
+            is_advice = name == ADVISOR or result["type"] == blocks.ADVISOR_RESULT
+            (advice if is_advice else own).append(result)
         if own:
             errors = sum(bool(each.get("is_error")) for each in own)
             label = "result" if len(own) == 1 else f"{len(own)} results"
             label += f", {errors} failed" * bool(errors)
-            self.steps.append(
-                Step("answers", ("tools", "executor"), label, "tools", failures=errors)
-            )
+            step = Step("answers", ("tools", "executor"), label, "tools", failures=errors)
+            self.steps.append(step)
         for result in advice:
             self._advice(result)
 
