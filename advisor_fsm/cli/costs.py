@@ -8,22 +8,22 @@ from pathlib import Path
 from attrs import asdict, astuple
 
 from ..wire.models import MODELS, advisors_for, lookup
-from .output import CLEAN, PROBLEMS, Trouble, complain, say, say_json, say_table
+from .output import CLEAN, PROBLEMS, InputErrors, complain, say, say_json, say_table
 from .spending import Spending
 
 
 def usage(args: Namespace) -> int:
-    trouble = Trouble()
-    spending = Spending(trouble.report)
+    errors = InputErrors()
+    spending = Spending(errors.report)
     for path in args.files:
         inside = sorted(Path(path).rglob("*.jsonl")) if os.path.isdir(path) else [path]
         if not inside:
-            trouble.report(f"{path}: the folder has no .jsonl file")
+            errors.report(f"{path}: the folder has no .jsonl file")
         for each in inside:
             spending.add_file(str(each))
-    if not (spending.is_understood or trouble.status):
-        trouble.report("Nothing here is a response, so there is no cost to report.")
-    status, total = trouble.status, spending.total().summary()
+    if not (spending.is_understood or errors.status):
+        errors.report("Nothing here is a response, so there is no cost to report.")
+    status, total = errors.status, spending.total().summary()
     if status and not total.by_model:
         return status
     if args.json:

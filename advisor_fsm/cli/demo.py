@@ -70,7 +70,7 @@ def run_demo(say: Callable[[str], object] = print) -> Conversation:
     say(f"{chat.model} is advised by claude-opus-5-6, with a budget of 2 consultations.\n")
     previous: Request = {"messages": []}
     for number, request in enumerate(story(chat), 1):
-        for change in _changes(previous, request):
+        for change in _request_changes(previous, request):
             say(f"    request {number}: {change}")
         previous = request
         for event in api.stream(**request):
@@ -84,7 +84,7 @@ def run_demo(say: Callable[[str], object] = print) -> Conversation:
     return chat
 
 
-def _changes(before: Request, after: Request) -> Iterator[str]:
+def _request_changes(before: Request, after: Request) -> Iterator[str]:
     for name in ("tools", "betas"):
         if before.get(name) != after.get(name):
             values = (each["name"] if name == "tools" else each for each in after.get(name, ()))

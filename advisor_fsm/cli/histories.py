@@ -18,17 +18,17 @@ from ..rules.check import check
 from ..rules.repair import Change, Repair, try_repair
 from ..rules.trim import trim
 from ..wire.blocks import field
-from .output import CLEAN, PROBLEMS, UNREADABLE, Trouble, complain, say, say_json_list
+from .output import CLEAN, PROBLEMS, UNREADABLE, InputErrors, complain, say, say_json_list
 
 
-def _requests(document: Document) -> Iterator[tuple[str, Any]]:
+def _requests_in(document: Document) -> Iterator[tuple[str, Any]]:
     """The requests in a value, each with a name."""
     kind, value, source = document.kind, document.value, document.source
     if kind in ("request", "messages"):
         yield source, value
     elif kind == "list of requests":
         for item in document.items():
-            yield from _requests(item)
+            yield from _requests_in(item)
     elif kind == "batch entry":
         yield f"{source} ({value['custom_id']})", value.get("params")
     elif kind == "batch":
@@ -49,18 +49,18 @@ _NO_REQUEST = object()
 
 
 def check_files(args: Namespace) -> int:
-    trouble, counts = Trouble(), Counter[str]()
+    errors, counts = InputErrors(), Counter[str]()
     options = {"strict": args.strict, "platform": args.platform, "api_version": args.api_version}
 
     def results() -> Iterator[tuple[str, list[Problem]]]:
-        for document in (each for path in args.files for each in documents(path, trouble.report)):
+        for document in (each for path in args.files for each in documents(path, errors.report)):
             try:
-                for source, request in _requests(document):
+                for source, request in _requests_in(document):
                     problems = [] if request is _NO_REQUEST else check(request, **options)
                     counts.update(["checked", *(problem.severity for problem in problems)])
                     yield source, problems
             except AdvisorError as error:
-                trouble.report(f"{document.source}: {error}")
+                errors.report(f"{document.source}: {error}")
 
     if args.json:
         say_json_list({"source": name, "problems": _as_json(found)} for name, found in results())
@@ -70,7 +70,7 @@ def check_files(args: Namespace) -> int:
                 say(f"{source}: {problem.severity}: {problem}")
         if counts:
             say("{checked} checked: {error} error(s), {warning} warning(s)".format_map(counts))
-    return trouble.status or (PROBLEMS if counts["error"] else CLEAN)
+    return errors.status or (PROBLEMS if counts["error"] else CLEAN)
 
 
 def _as_json(found: list[Problem] | list[Change]) -> list[dict[str, str]]:
@@ -78,15 +78,15 @@ def _as_json(found: list[Problem] | list[Change]) -> list[dict[str, str]]:
     return [{name: getattr(each, name) for name in names if hasattr(each, name)} for each in found]
 
 
-Edit = Callable[[Any], Repair]
+_Editor = Callable[[Any], Repair]
 
 
 def repair_file(args: Namespace) -> int:
     def edit(request: Any) -> Repair:
         return try_repair(request, args.error, args.platform, args.api_version)
 
-    refusal = "A snapshot is cured by fail(error), not by this command."
-    return _rewrite(args, edit, refusal if args.error or args.platform else None)
+    no_snapshots = "A snapshot is cured by fail(error), not by this command."
+    return _rewrite(args, edit, no_snapshots if args.error or args.platform else None)
 
 
 def trim_file(args: Namespace) -> int:
@@ -101,19 +101,19 @@ def trim_file(args: Namespace) -> int:
     return _rewrite(args, edit, "A snapshot is trimmed by chat.trim(), not by this command.")
 
 
-def _rewrite(args: Namespace, edit: Edit, no_snapshots: str | None) -> int:
+def _rewrite(args: Namespace, edit: _Editor, no_snapshots: str | None) -> int:
     refuse_overwrite(args.output, args.file)
     has_changed = False
-    uncured: list[str | None] = []
+    unrepaired: list[str | None] = []
     # Nothing is written until all is done, so that a failure leaves no half of a file.
-    with TemporaryFile("w+", encoding="ascii") as spool:
+    with TemporaryFile("w+", encoding="ascii") as buffer:
         for document in documents(args.file):
             try:
                 value, repairs = _edited(document, edit, no_snapshots)
             except AdvisorError as error:
                 complain(f"{document.source}: {error}")
                 return PROBLEMS if isinstance(error, RepairError) else UNREADABLE
-            uncured += [each.uncured for each in repairs]
+            unrepaired += [each.uncured for each in repairs]
             changes = [change for each in repairs for change in each.changes]
             has_changed = has_changed or bool(changes)
             if args.json:
@@ -122,19 +122,19 @@ def _rewrite(args: Namespace, edit: Edit, no_snapshots: str | None) -> int:
                 for change in changes:
                     complain(f"{document.source}: {change}")
             try:
-                spool.write(json.dumps(value, indent=None if document.is_line else 2) + "\n")
+                buffer.write(json.dumps(value, indent=None if document.is_line else 2) + "\n")
             except RecursionError:
                 raise Unreadable(f"{document.source}: the JSON is nested too deeply") from None
-        if is_uncured := bool(uncured) and all(uncured):
-            complain(f"{args.file}: {uncured[0]}")
-        if has_changed or not is_uncured:
-            spool.seek(0)
+        if is_unrepaired := bool(unrepaired) and all(unrepaired):
+            complain(f"{args.file}: {unrepaired[0]}")
+        if has_changed or not is_unrepaired:
+            buffer.seek(0)
             if args.output:
                 with open(args.output, "w", encoding="ascii") as output:
-                    shutil.copyfileobj(spool, output)
+                    shutil.copyfileobj(buffer, output)
             else:
-                shutil.copyfileobj(spool, sys.stdout)
-    return PROBLEMS if is_uncured else CLEAN
+                shutil.copyfileobj(buffer, sys.stdout)
+    return PROBLEMS if is_unrepaired else CLEAN
 
 
 def refuse_overwrite(output: str | None, path: str | None) -> None:
@@ -144,7 +144,9 @@ def refuse_overwrite(output: str | None, path: str | None) -> None:
             raise Unreadable("The output would overwrite the input. Choose another path.")
 
 
-def _edited(document: Document, edit: Edit, no_snapshots: str | None) -> tuple[Any, list[Repair]]:
+def _edited(
+    document: Document, edit: _Editor, no_snapshots: str | None
+) -> tuple[Any, list[Repair]]:
     kind, value = document.kind, document.value
     if kind == "snapshot":
         chat = document.conversation()
@@ -154,7 +156,7 @@ def _edited(document: Document, edit: Edit, no_snapshots: str | None) -> tuple[A
     if kind == "list of requests":
         items = [_edited(item, edit, no_snapshots) for item in document.items()]
         return [item for item, _ in items], [each for _, done in items for each in done]
-    done = [edit(each) for _, each in _requests(document)]
+    done = [edit(each) for _, each in _requests_in(document)]
     if kind == "batch entry":
         return {**value, "params": done[0].request}, done
     if kind != "batch":

@@ -39,7 +39,7 @@ def say_table(rows: list[list[str]]) -> None:
         print(name.ljust(first), *map(str.rjust, rest, widths), sep="  ")
 
 
-class Trouble:
+class InputErrors:
     """Reports unreadable input, so that the rest can still be read."""
 
     status = CLEAN

@@ -17,7 +17,7 @@ from .output import CLEAN
 _STORE, _SETTINGS = "ADVISOR_FSM_STORE", "ADVISOR_FSM_PROXY_SETTINGS"
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_proxy_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--upstream", required=True, metavar="URL", help="the API's base URL")
     add("--advisor", metavar="MODEL", help="default: govern only the advisor that a request has")

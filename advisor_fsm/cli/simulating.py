@@ -12,7 +12,7 @@ from ..wire.blocks import starts_turn
 from .output import CLEAN, complain
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_simulate_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--port", type=int, default=8788, help="default: %(default)s; 0 is any free one")
     add("--script", metavar="FILE", help='a JSON list of replies, such as [["consult", "say"]]')
@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--ping-every", type=float, default=30, metavar="S", help="default: %(default)s")
 
 
-class _Reporting(FakeAPI):
+class _ReportingAPI(FakeAPI):
     """Reports each refusal, and keeps no record, since it may run for days."""
 
     def respond(self, request: Json, reply: Reply | None = None) -> tuple[Reply, Json]:
@@ -38,9 +38,9 @@ class _Reporting(FakeAPI):
 def simulate(args: Namespace) -> int:
     if not 0 <= args.port < 2**16:
         raise Unreadable("--port must be from 0 to 65535.")
-    api = _Reporting(_consults_once, seed=args.seed, wait=args.wait, ping_every=args.ping_every)
+    api = _ReportingAPI(_consults_once, seed=args.seed, wait=args.wait, ping_every=args.ping_every)
     if args.script or args.seed is not None:
-        api.play(list(_replies(args.script)) if args.script else [])
+        api.play(list(_read_script(args.script)) if args.script else [])
     with api.serve(args.port) as url, suppress(KeyboardInterrupt):
         print(url, flush=True)
         threading.Event().wait()
@@ -48,12 +48,12 @@ def simulate(args: Namespace) -> int:
 
 
 def _consults_once(request: Json) -> Reply:
-    spoken = [each for each in request["messages"] if each["role"] != "system"]
-    is_prompt = any(map(starts_turn, spoken[-1:])) and not asks_the_advisor(request)
+    messages = [each for each in request["messages"] if each["role"] != "system"]
+    is_prompt = any(map(starts_turn, messages[-1:])) and not asks_the_advisor(request)
     return Reply("consult", "say") if is_prompt else Reply("say")
 
 
-def _replies(path: str) -> Iterator[Reply]:
+def _read_script(path: str) -> Iterator[Reply]:
     """Each is a list of parts, or an object with `parts` and the options of `Reply`."""
     for document in read(path):
         is_one = document.is_line or not isinstance(document.value, list)

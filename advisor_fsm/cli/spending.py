@@ -16,8 +16,8 @@ from ..wire.models import dollars
 from ..wire.responses import Response, Tokens, read_response
 from ..wire.stream import Stream, is_ignored
 
-_TOTALS = ("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
-_MOST_FAULTS = 20
+_TOKEN_KEYS = ("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
+_MAX_FAULTS = 20
 
 
 class Spending:
@@ -29,18 +29,18 @@ class Spending:
         """For each run in Claude Code's `stream-json`, its last result and its responses' ids."""
 
     def add_file(self, path: str) -> None:
-        self._stream, self._unsettled = Stream(), list[object]()
+        self._stream, self._awaiting_result = Stream(), list[object]()
         self._is_transcript, faults = False, 0
         for document in read(path, self._report):
             try:
                 self._add(document)
             except (Unreadable, ProtocolError, ValueError) as error:
                 self._report(f"{document.source}: {error}")
-                if (faults := faults + 1) > _MOST_FAULTS:
+                if (faults := faults + 1) > _MAX_FAULTS:
                     self._report(f"{path}: the rest of the file is not read")
                     break
         self._end_stream(path)
-        if self._unsettled:
+        if self._awaiting_result:
             self._report(f"{path}: it ends before its result, so most output is missing")
 
     def _add(self, document: Document) -> None:
@@ -100,14 +100,14 @@ class Spending:
         if line["type"] == "assistant" and field(message, "model") != "<synthetic>":
             key = self._add_response(message)
             if "session_id" in line or "parent_tool_use_id" in line:
-                self._unsettled.append(key)
+                self._awaiting_result.append(key)
         elif line["type"] == "result":
             # A run that takes several prompts has a result for each, with the totals so far.
             run = str(line.get("session_id") or id(self._stream))
             earlier, ids = self._runs.get(run, (line, []))
             if _cost_of(earlier) > _cost_of(line):
                 self._runs[object()], ids = self._runs[run], []  # It was resumed by a new process.
-            self._runs[run], self._unsettled = (line, [*ids, *self._unsettled]), []
+            self._runs[run], self._awaiting_result = (line, [*ids, *self._awaiting_result]), []
             self.is_understood = True
 
     def total(self) -> Ledger:
@@ -116,7 +116,7 @@ class Spending:
         advisor = next(iter(_models_in(responses.values(), "advisor_message")), None)
         for result, ids in self._runs.values():
             own = [responses.pop(each) for each in ids if each in responses]
-            ledger.add(_spent_by(result, own))
+            ledger.add(_ledger_of_run(result, own))
         for each in self._ledgers:
             ledger.add(each)
         for response in responses.values():
@@ -128,22 +128,21 @@ def _models_in(responses: Iterable[Response], entry_type: str) -> list[str]:
     return [model for each in responses for kind, model, _ in each.entries if kind == entry_type]
 
 
-def _rows_of(result: Block) -> list[tuple[str, Tokens, Decimal]]:
+def _model_totals(result: Block) -> list[tuple[str, Tokens, Decimal]]:
     if not isinstance(totals := result.get("modelUsage"), dict):
         raise Unreadable("the result has no modelUsage")
-    rows = [
-        (model, [field(row, name) or 0 for name in _TOTALS], row) for model, row in totals.items()
-    ]
-    if any(type(count) is not int for _, counts, _ in rows for count in counts):
+    counts = [[field(row, name) or 0 for name in _TOKEN_KEYS] for row in totals.values()]
+    if any(type(count) is not int for row in counts for count in row):
         raise Unreadable("the result's modelUsage holds a count that is not one")
-    return [(model, Tokens(*counts), dollars(field(row, "costUSD"))) for model, counts, row in rows]
+    costs = [dollars(field(row, "costUSD")) for row in totals.values()]
+    return list(zip(totals, (Tokens(*row) for row in counts), costs, strict=True))
 
 
 def _cost_of(result: Block) -> Decimal:
-    return sum((cost for *_, cost in _rows_of(result)), Decimal(0))
+    return sum((cost for *_, cost in _model_totals(result)), Decimal(0))
 
 
-def _spent_by(result: Block, responses: list[Response]) -> Ledger:
+def _ledger_of_run(result: Block, responses: list[Response]) -> Ledger:
     """Claude Code's own totals, since its lines have placeholders for the tokens written."""
     last = read_response({"content": [], "usage": result.get("usage")}, "unknown", streamed=True)
     executors = set(_models_in(responses, "message"))
@@ -151,7 +150,7 @@ def _spent_by(result: Block, responses: list[Response]) -> Ledger:
     shown = sum(is_advice(block) for each in responses for block in each.content)
     billed = len(_models_in([last], "advisor_message"))
     ledger = Ledger(advisor_calls=max(shown, billed), advisor_only_cost=None)
-    rows = _rows_of(result)
+    rows = _model_totals(result)
     if shown and not advisors:
         advisors = {model for model, *_ in rows} - executors
     for model, tokens, cost in rows:

@@ -45,7 +45,7 @@ def diagram(
         drawing = states.in_full() if subject == "full" else states.of_the_advisor()
     else:
         raise ConfigError(f"Draw a Conversation, or one of: {', '.join(SUBJECTS)}.")
-    formats = {"mermaid": graphs.mermaid, "dot": graphs.dot, "svg": graphs.svg}
+    formats = {"mermaid": graphs.graph_mermaid, "dot": graphs.graph_dot, "svg": graphs.graph_svg}
     return _picture(drawing, format or "mermaid", title, formats)
 
 
@@ -72,9 +72,10 @@ def timeline(
         ConfigError: The format is unknown.
         AdvisorError: The source is none of these, or cannot be read.
     """
-    record = sources.read(source)
-    sequence = sequences.Sequence(record.models, folding.folded(telling.tell(record, text=text)))
-    return _picture(sequence, format, title, {"mermaid": sequences.mermaid, "svg": sequences.svg})
+    data = sources.read_source(source)
+    drawing = sequences.Timeline(data.models, folding.folded(telling.steps_of(data, text=text)))
+    formats = {"mermaid": sequences.timeline_mermaid, "svg": sequences.timeline_svg}
+    return _picture(drawing, format, title, formats)
 
 
 def _picture(subject: Any, format: str, title: str | None, formats: dict[str, Any]) -> Picture:

@@ -2,20 +2,20 @@
 
 from ..errors import AdvisorError
 from ..machine.tables import USERS_MOVE, AdvisorState, State
-from .picture import INK, LINE, PAPER, PLAIN, coded
+from .picture import INK, LINE, PAPER, PLAIN, mermaid_escape
 from .states import BOX, FILLS, Arrow, Drawing
 
 _TAKEN, _BOX_LABEL = "#ea580c", "in flight"
 
 
-def mermaid(drawing: Drawing, title: str | None) -> str:
+def graph_mermaid(drawing: Drawing, title: str | None) -> str:
     def node(state: State | AdvisorState) -> str:
         said = "<br>".join(drawing.inside(state))
         return f'{state}("<b>{state}</b><br>{said}")'
 
     lines = ["---", "config: {flowchart: {wrappingWidth: 800}}", "---", "flowchart TB"]
     if title:
-        lines.append(f'  heading["{coded(title)}"]')
+        lines.append(f'  heading["{mermaid_escape(title)}"]')
     lines.append("  start((start))")
     lines += [f"  {node(state)}" for state in drawing.states if state not in drawing.boxed]
     if drawing.boxed:
@@ -31,7 +31,7 @@ def mermaid(drawing: Drawing, title: str | None) -> str:
     return "\n".join(lines) + "\n"
 
 
-def dot(drawing: Drawing, title: str | None) -> str:
+def graph_dot(drawing: Drawing, title: str | None) -> str:
     def text(label: str) -> str:
         escaped = label.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
         return '"' + escaped.replace("\n", "\\n") + '"'
@@ -81,10 +81,10 @@ def dot(drawing: Drawing, title: str | None) -> str:
     return "digraph {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
 
 
-def svg(drawing: Drawing, title: str | None) -> str:
+def graph_svg(drawing: Drawing, title: str | None) -> str:
     import subprocess
 
-    source = dot(drawing, title).encode()
+    source = graph_dot(drawing, title).encode()
     try:
         done = subprocess.run(["dot", "-Tsvg"], input=source, capture_output=True, check=True)
     except FileNotFoundError:

@@ -31,6 +31,6 @@ class Picture(str):
         return str, (str(self),)
 
 
-def coded(text: str, safe: str = " ") -> str:
+def mermaid_escape(text: str, safe: str = " ") -> str:
     """Mermaid reads even quoted text as Markdown, HTML and icons, so only letters stay as is."""
     return "".join(char if char.isalnum() or char in safe else f"#{ord(char)};" for char in text)

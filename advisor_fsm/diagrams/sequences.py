@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ..rules.catalog import printable
 from . import picture
-from .picture import INK, LINE, PAPER, PLAIN, coded
-from .telling import Lane, Step
+from .picture import INK, LINE, PAPER, PLAIN, mermaid_escape
+from .telling import Lane, TimelineStep
 
 _LANES: dict[Lane, str] = {
     "user": picture.GREEN,
@@ -15,78 +15,83 @@ _LANES: dict[Lane, str] = {
     "advisor": picture.PURPLE,
     "tools": picture.BLUE,
 }
-_FILLS = {"pause": picture.YELLOW, "off": picture.RED, "fault": picture.RED, "tools": picture.BLUE}
+_NOTE_FILLS = {
+    "pause": picture.YELLOW,
+    "off": picture.RED,
+    "fault": picture.RED,
+    "tools": picture.BLUE,
+}
 _ALARM = "#dc2626"
 _LANE, _LINE, _LETTER = 220, 16, 7
 """In pixels: the width of a lane, the height of a line of text, and the width of a letter."""
 _MIDDLES = {lane: _LANE * at + _LANE // 2 for at, lane in enumerate(_LANES)}
 
 
-class Sequence(NamedTuple):
+class Timeline(NamedTuple):
     models: dict[str, str]
-    steps: list[Step]
+    steps: list[TimelineStep]
 
 
-def _heading(sequence: Sequence, lane: Lane) -> list[str]:
-    model = sequence.models.get(lane)
+def _heading(timeline: Timeline, lane: Lane) -> list[str]:
+    model = timeline.models.get(lane)
     return [lane.capitalize(), *wrap(printable(model or ""), 28, max_lines=2)]
 
 
-def _lines(step: Step) -> list[str]:
+def _step_label(step: TimelineStep) -> list[str]:
     start, end = (_MIDDLES[lane] for lane in step.lanes)
     room = abs(end - start) + (0.9 * _LANE if step.shape == "note" else 0) - 20
     return wrap(printable(step.label), int(room // _LETTER), max_lines=4, placeholder="…")
 
 
-def mermaid(sequence: Sequence, title: str | None) -> str:
+def timeline_mermaid(timeline: Timeline, title: str | None) -> str:
     def text(lines: list[str]) -> str:
-        return "<br>".join(coded(line, " .,()_-") for line in lines)
+        return "<br>".join(mermaid_escape(line, " .,()_-") for line in lines)
 
     lines = ["---", "config: {sequence: {mirrorActors: false}}", "---", "sequenceDiagram"]
-    lines += [f"  participant {lane} as {text(_heading(sequence, lane))}" for lane in _LANES]
+    lines += [f"  participant {lane} as {text(_heading(timeline, lane))}" for lane in _LANES]
     if title:
         lines.append(f"  Note over user,tools: {text([title])}")
-    for step in sequence.steps:
+    for step in timeline.steps:
         if step.shape == "note":
             place = f"Note over {','.join(dict.fromkeys(step.lanes))}"
         else:
             place = ("->>" if step.shape == "asks" else "-->>").join(step.lanes)
-        line = f"  {place}: {text(_lines(step))}"
+        line = f"  {place}: {text(_step_label(step))}"
         if step.kind == "fault":
             line = f"  rect rgba(220, 38, 38, 0.5)\n{line}\n  end"
         lines.append(line)
     return "\n".join(lines) + "\n"
 
 
-def svg(sequence: Sequence, title: str | None) -> str:
+def timeline_svg(timeline: Timeline, title: str | None) -> str:
     width = _LANE * len(_LANES)
     heading = wrap(title or "", width // _LETTER - 10)
-    parts = _text(heading, width / 2, 10, bold=True)
+    parts = _svg_text(heading, width / 2, 10, bold=True)
     top = 14 + _LINE * len(heading)
-    tallest = max(len(_heading(sequence, lane)) for lane in _LANES)
+    tallest = max(len(_heading(timeline, lane)) for lane in _LANES)
     for lane, x in _MIDDLES.items():
-        lines = _heading(sequence, lane)
-        parts.append(_box(x, _LANE - 16, top, tallest, _LANES[lane], LINE))
+        lines = _heading(timeline, lane)
+        parts.append(_svg_box(x, _LANE - 16, top, tallest, _LANES[lane], LINE))
         top_of_text = top + 4 + _LINE * (tallest - len(lines)) / 2
-        parts += _text(lines[:1], x, top_of_text, bold=True)
-        parts += _text(lines[1:], x, top_of_text + _LINE)
+        parts += _svg_text(lines[:1], x, top_of_text, bold=True)
+        parts += _svg_text(lines[1:], x, top_of_text + _LINE)
     top += _LINE * tallest + 10
     y = top + 10
-    for step in sequence.steps:
-        lines = _lines(step)
+    for step in timeline.steps:
+        lines = _step_label(step)
         start, end = (_MIDDLES[lane] for lane in step.lanes)
         middle = (start + end) / 2
         if step.shape == "note":
             size = max(abs(end - start) + 40, _LETTER * max(map(len, lines), default=0) + 20)
-            fill = _FILLS.get(step.kind, PLAIN)
+            fill = _NOTE_FILLS.get(step.kind, PLAIN)
             stroke = _ALARM if step.kind == "fault" else LINE
-            parts.append(_box(middle, size, y + 2, len(lines), fill, stroke))
-            parts += _text(lines, middle, y + 6)
+            parts.append(_svg_box(middle, size, y + 2, len(lines), fill, stroke))
+            parts += _svg_text(lines, middle, y + 6)
             y += _LINE * len(lines) + 20
         else:
-            parts += _text(lines, middle, y)
+            parts += _svg_text(lines, middle, y)
             y += _LINE * len(lines) + 4
-            parts.append(_arrow(step, start, end, y))
+            parts.append(_svg_arrow(step, start, end, y))
             y += 10
     lifelines = [f'<path d="M{x} {top}V{y}" stroke="#cbd5e1"/>' for x in _MIDDLES.values()]
     extent = f'width="{width}" height="{y + 10}"'
@@ -96,7 +101,7 @@ def svg(sequence: Sequence, title: str | None) -> str:
     return "\n".join([f"<svg {root} {font}>", paper, *lifelines, *parts, "</svg>\n"])
 
 
-def _text(lines: list[str], x: float, top: float, *, bold: bool = False) -> list[str]:
+def _svg_text(lines: list[str], x: float, top: float, *, bold: bool = False) -> list[str]:
     weight = ' font-weight="bold"' * bold
     return [
         f'<text x="{x:g}" y="{top + _LINE * at + 13:g}"{weight}>{escape(line)}</text>'
@@ -104,13 +109,13 @@ def _text(lines: list[str], x: float, top: float, *, bold: bool = False) -> list
     ]
 
 
-def _box(middle: float, width: float, top: float, lines: int, fill: str, stroke: str) -> str:
+def _svg_box(middle: float, width: float, top: float, lines: int, fill: str, stroke: str) -> str:
     height = _LINE * lines + 10
     place = f'x="{middle - width / 2:g}" y="{top:g}" width="{width:g}" height="{height}"'
     return f'<rect {place} rx="5" fill="{fill}" stroke="{stroke}"/>'
 
 
-def _arrow(step: Step, start: int, end: int, y: float) -> str:
+def _svg_arrow(step: TimelineStep, start: int, end: int, y: float) -> str:
     back, colour = -9 if end > start else 9, "#7c3aed" if step.kind == "advice" else LINE
     dashes = ' stroke-dasharray="5 3"' * (step.shape == "answers")
     return (

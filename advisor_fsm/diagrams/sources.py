@@ -24,12 +24,12 @@ from ..wire.encoding import decode
 from ..wire.frozen import as_data
 from ..wire.responses import read_response
 
-_PLACE = re.compile(r"messages\.(\d+)(?:\.content\.(\d+))?")
+_MESSAGE_PATH = re.compile(r"messages\.(\d+)(?:\.content\.(\d+))?")
 _NOTES = (prompts.CONTINUE, prompts.CONSULT_NOW)
 
 
 @define
-class Record:
+class TimelineData:
     entries: list[Message]
     """Messages, responses and log entries, as in a conversation's transcript."""
     models: dict[str, str] = Factory(dict)
@@ -44,7 +44,7 @@ class Record:
     """Whether a response without one broke off."""
 
 
-def read(source: Any) -> Record:
+def read_source(source: Any) -> TimelineData:
     if isinstance(source, str | os.PathLike):
         documents = list(files.read(os.fspath(source)))
         first = documents[0]
@@ -72,7 +72,7 @@ def read(source: Any) -> Record:
         messages and not any(field(as_data(m), "role") for m in messages)
     ):
         raise InvalidInput("Expected a conversation, a snapshot, a request or a list of messages.")
-    return _of_request({"messages": _joined(messages)} if messages is source else source)
+    return _of_request({"messages": _join_responses(messages)} if messages is source else source)
 
 
 def _parsed(line: Any) -> Any:
@@ -80,16 +80,16 @@ def _parsed(line: Any) -> Any:
         return decode(line) if isinstance(line, str | bytes) else line
 
 
-def _of_conversation(chat: Conversation) -> Record:
+def _of_conversation(chat: Conversation) -> TimelineData:
     models = {"executor": chat.model} | ({"advisor": chat.advisor.model} if chat.advisor else {})
-    record = Record(chat.transcript, models, {each.id: each for each in chat.consultations})
-    record.is_advisor_off = bool(chat.advisor) and chat.advisor_state is tables.OFF
-    record.has_stop_reasons = True
+    data = TimelineData(chat.transcript, models, {each.id: each for each in chat.consultations})
+    data.is_advisor_off = bool(chat.advisor) and chat.advisor_state is tables.OFF
+    data.has_stop_reasons = True
     # The path may have been forgotten, or the history adopted, so they are matched from the end.
     states = [edge.source for edge in chat.path if edge.move in ("add_user", "queue_user")]
-    inputs = [index for index, entry in enumerate(record.entries) if is_input(entry)]
-    record.typed_in = dict(zip(reversed(inputs), map(tables.State, reversed(states)), strict=False))
-    return record
+    inputs = [index for index, entry in enumerate(data.entries) if is_input(entry)]
+    data.typed_in = dict(zip(reversed(inputs), map(tables.State, reversed(states)), strict=False))
+    return data
 
 
 def is_input(message: Message) -> bool:
@@ -99,31 +99,31 @@ def is_input(message: Message) -> bool:
     return starts_turn(message) and not is_note
 
 
-def _of_request(request: Mapping[str, Any], rules: Iterable[str] | None = None) -> Record:
+def _of_request(request: Mapping[str, Any], rules: Iterable[str] | None = None) -> TimelineData:
     """Only faults against these `rules` are marked, if they are given."""
-    record = Record(well_formed(request["messages"], Findings(strict=True)))
+    data = TimelineData(well_formed(request["messages"], Findings(strict=True)))
     tools = request.get("tools")
     advisor = field(advisor_in(tools if isinstance(tools, list) else ()), "model")
     executor = request.get("model")
-    for entry in record.entries:
+    for entry in data.entries:
         found = consultations_in(blocks_of(entry), advisor)
         if entry.get("usage"):
             with suppress(ProtocolError):
                 found = priced(found, read_response(entry, "unknown", streamed=True))
-        record.consultations |= {each.id: each for each in ended(found)}
+        data.consultations |= {each.id: each for each in ended(found)}
         executor = entry.get("model") or executor
-    consulted = (each.model for each in record.consultations.values() if each.model)
+    consulted = (each.model for each in data.consultations.values() if each.model)
     models = {"executor": executor, "advisor": advisor or next(consulted, None)}
-    record.models = {role: model for role, model in models.items() if isinstance(model, str)}
+    data.models = {role: model for role, model in models.items() if isinstance(model, str)}
     params = without(request, "messages")
     # A history that ends with its answer is no prefill, since nobody has sent it.
     # A bare list says nothing of tools, and may hold whole responses.
-    waived = ("prefill", "prefill-whitespace", *["unknown-reference"] * (not params))
+    ignored = ("prefill", "prefill-whitespace", *["unknown-reference"] * (not params))
     messages = [_as_sent(each) if not params else each for each in request["messages"]]
     for problem in history_faults(params, messages):
-        if problem.rule in rules if rules else problem.rule not in waived:
-            _mark(record, problem.path, f"{problem.message} [{problem.rule}]")
-    return record
+        if (problem.rule in rules) if rules else (problem.rule not in ignored):
+            _add_fault(data, problem.path, f"{problem.message} [{problem.rule}]")
+    return data
 
 
 def _as_sent(message: Any) -> Any:
@@ -131,35 +131,34 @@ def _as_sent(message: Any) -> Any:
     return {name: message.get(name) for name in ("role", "content")} if is_response else message
 
 
-def _mark(record: Record, path: str, words: str) -> None:
-    entry, block = place.groups() if (place := _PLACE.match(path)) else (len(record.entries), None)
-    by_block = record.faults.setdefault(min(int(entry), len(record.entries)), {})
+def _add_fault(data: TimelineData, path: str, words: str) -> None:
+    place = _MESSAGE_PATH.match(path)
+    entry, block = place.groups() if place else (len(data.entries), None)
+    by_block = data.faults.setdefault(min(int(entry), len(data.entries)), {})
     by_block.setdefault(None if block is None else int(block), []).append(words)
 
 
-def _of_counterexample(found: Any) -> Record:
+def _of_counterexample(found: Any) -> TimelineData:
     messages = found.request.get("messages")
     messages = [*(messages if isinstance(messages, list) else ()), *filter(None, [found.response])]
-    record = _of_request({**found.request, "messages": messages}, [found.rule])
-    if not record.faults:
+    data = _of_request({**found.request, "messages": messages}, [found.rule])
+    if not data.faults:
         # The words of a crash are the agent's, and may quote a message.
         words = found.error.partition(":")[0] if found.rule == "crash" else found.error
-        _mark(record, found.error, f"{words} [{found.rule}]")
-    return record
+        _add_fault(data, found.error, f"{words} [{found.rule}]")
+    return data
 
 
-def _of_claude_code(lines: list[Any]) -> Record:
-    spoken = [line for line in lines if field(line, "type") in ("user", "assistant")]
-    main = [
-        each for each in spoken if not (each.get("isSidechain") or each.get("parent_tool_use_id"))
-    ]
-    said = (line.get("message") for line in main or spoken)
-    messages = _joined([each for each in said if field(each, "model") != "<synthetic>"])
+def _of_claude_code(lines: list[Any]) -> TimelineData:
+    lines = [line for line in lines if field(line, "type") in ("user", "assistant")]
+    main = [m for m in lines if not (m.get("isSidechain") or m.get("parent_tool_use_id"))]
+    said = (line.get("message") for line in main or lines)
+    messages = _join_responses([each for each in said if field(each, "model") != "<synthetic>"])
     # Claude Code builds each request anew, and leaves out by itself a call that was never answered.
     return _of_request({"messages": messages}, ["orphan-server-result"])
 
 
-def _joined(parts: list[Any]) -> list[Any]:
+def _join_responses(parts: list[Any]) -> list[Any]:
     """A response may be spread over lines, with tool results among them. User text does part it."""
     messages, responses = list[Any](), dict[str, Message]()
     for part, message in zip(parts, well_formed(parts, Findings(True)), strict=True):

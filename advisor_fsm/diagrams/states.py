@@ -76,13 +76,14 @@ def _arrows(rows: _TableRows, steps: _StepNumbers, boxed: tuple[State, ...] = ()
         source = BOX if edge.source in boxed and edge.dest not in boxed else edge.source
         dest = BOX if edge.dest in boxed and edge.source not in boxed else edge.dest
         by_ends[source, dest].append((edge, outcome))
-    return [
-        Arrow(source, dest, _lines(own, steps), is_taken=any(edge in steps for edge, _ in own))
-        for (source, dest), own in by_ends.items()
-    ]
+    arrows = []
+    for (source, dest), own in by_ends.items():
+        is_taken = any(edge in steps for edge, _ in own)
+        arrows.append(Arrow(source, dest, _arrow_label(own, steps), is_taken))
+    return arrows
 
 
-def _lines(rows: _TableRows, steps: _StepNumbers) -> list[str]:
+def _arrow_label(rows: _TableRows, steps: _StepNumbers) -> list[str]:
     lines = []
     for move in dict.fromkeys(edge.move for edge, _ in rows):
         numbers = sorted({n for edge, _ in rows if edge.move == move for n in steps.get(edge, ())})

@@ -1,4 +1,4 @@
-"""From a record of a conversation to the steps of its timeline."""
+"""From the data of a conversation to the steps of its timeline."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,41 +13,41 @@ from ..machine.events import OPEN_CALLS, SWITCHES, TAKEN_BACK
 from ..wire import blocks
 from ..wire.blocks import ADVISOR, Block, Message, blocks_of, field
 from ..wire.responses import CUT_OFF, DISCARDED, PAUSES
-from .sources import Record, is_input
+from .sources import TimelineData, is_input
 
 Lane = Literal["user", "executor", "advisor", "tools"]
-Kind = Literal["turn", "tools", "advice", "pause", "edit", "off", "fault", "fold"]
-_LONGEST_TEXT = 60
+StepKind = Literal["turn", "tools", "advice", "pause", "edit", "off", "fault", "fold"]
+_MAX_TEXT = 60
 _BUSY = (*tables.IN_FLIGHT, tables.PAUSED, tables.TOOL_USE_PENDING)
 _BLOCK_NOTES = {"compaction": "compacted", "fallback": "falls back to another model"}
-_ODD_STOPS = {**dict.fromkeys(CUT_OFF, "cut off"), **dict.fromkeys(DISCARDED, "discarded")}
+_STOP_LABELS = {**dict.fromkeys(CUT_OFF, "cut off"), **dict.fromkeys(DISCARDED, "discarded")}
 
 
 @frozen
-class Step:
+class TimelineStep:
     """An arrow from one lane to another, or a note over them and those between."""
 
     shape: Literal["asks", "answers", "note"]
     lanes: tuple[Lane, Lane]
     label: str
-    kind: Kind
+    kind: StepKind
     tools: Sequence[str] = ()
     cost: Decimal | None = None
     failures: int = 0
 
 
-def tell(record: Record, *, text: bool) -> list[Step]:
-    teller = _Teller(record, text)
-    for index, entry in enumerate(record.entries):
+def steps_of(data: TimelineData, *, text: bool) -> list[TimelineStep]:
+    teller = _Teller(data, text)
+    for index, entry in enumerate(data.entries):
         teller.see(index, entry)
         teller.mark_faults(index)
-    teller.mark_faults(len(record.entries))
-    if record.is_advisor_off and not teller.is_off:
+    teller.mark_faults(len(data.entries))
+    if data.is_advisor_off and not teller.is_off:
         teller.switch(is_off=True)
     return teller.steps
 
 
-def counted(names: list[str]) -> str:
+def count_names(names: list[str]) -> str:
     counts = Counter(names).most_common()
     shown = [name[:30] if count == 1 else f"{name[:30]} x{count}" for name, count in counts[:3]]
     return ", ".join(shown + [f"{len(counts) - 3} more"] * (len(counts) > 3))
@@ -55,9 +55,9 @@ def counted(names: list[str]) -> str:
 
 @define
 class _Teller:
-    record: Record
+    data: TimelineData
     shows_text: bool
-    steps: list[Step] = Factory(list)
+    steps: list[TimelineStep] = Factory(list)
     open_calls: dict[str, str] = Factory(dict)
     """The names of the server calls, and a client-side advisor's, that have no result."""
     is_paused: bool = False
@@ -72,7 +72,7 @@ class _Teller:
         elif entry["role"] == "user":
             self._results([b for b in blocks_of(entry) if b["type"] == "tool_result"])
             if blocks.starts_turn(entry):
-                self._input(entry, self.record.typed_in.get(index))
+                self._input(entry, self.data.typed_in.get(index))
         elif entry["role"] == "system":
             self._system(entry)
         elif entry["role"] == "log":
@@ -80,7 +80,7 @@ class _Teller:
 
     def mark_faults(self, index: int, block: int | None = None) -> None:
         """Those of one block, or else all that are left of this entry."""
-        faults = self.record.faults.get(index, {})
+        faults = self.data.faults.get(index, {})
         for at in list(faults) if block is None else [block]:
             for words in faults.pop(at, ()):
                 self._note(f"Fault: {words}", "fault", "user", "tools")
@@ -90,14 +90,14 @@ class _Teller:
         label = "the advisor is switched off" if is_off else "the advisor is switched on"
         self._note(label, "off", "executor", "advisor")
 
-    def _note(self, label: str, kind: Kind, *lanes: Lane) -> None:
+    def _note(self, label: str, kind: StepKind, *lanes: Lane) -> None:
         lanes = lanes or ("executor",)
-        self.steps.append(Step("note", (lanes[0], lanes[-1]), label, kind))
+        self.steps.append(TimelineStep("note", (lanes[0], lanes[-1]), label, kind))
 
-    def _saying(self, label: str, texts: list[str]) -> str:
-        said = " ".join(" ".join(texts)[: 10 * _LONGEST_TEXT].split()) if self.shows_text else ""
-        ellipsis = "…" if len(said) > _LONGEST_TEXT else ""
-        return f"{label}: {said[:_LONGEST_TEXT]}{ellipsis}" if said else label
+    def _with_text(self, label: str, texts: list[str]) -> str:
+        said = " ".join(" ".join(texts)[: 10 * _MAX_TEXT].split()) if self.shows_text else ""
+        ellipsis = "…" if len(said) > _MAX_TEXT else ""
+        return f"{label}: {said[:_MAX_TEXT]}{ellipsis}" if said else label
 
     def _input(self, entry: Message, state: tables.State | None) -> None:
         texts = [block["text"] for block in blocks_of(entry) if block["type"] == "text"]
@@ -108,18 +108,18 @@ class _Teller:
         elif state in _BUSY or (state and self.open_calls):
             self.has_held_input = True
             self.is_answering |= state in tables.IN_FLIGHT
-            self._note(self._saying("input is held", texts), "pause", "user")
+            self._note(self._with_text("input is held", texts), "pause", "user")
             return
         else:
-            self._release()
-            label = self._saying("prompt", texts)
-            self.steps.append(Step("asks", ("user", "executor"), label, "turn"))
+            self._release_input()
+            label = self._with_text("prompt", texts)
+            self.steps.append(TimelineStep("asks", ("user", "executor"), label, "turn"))
         self.is_paused = False
         self._abandon()
 
-    def _release(self) -> None:
+    def _release_input(self) -> None:
         if self.has_held_input:
-            self.steps.append(Step("asks", ("user", "executor"), "the held input", "pause"))
+            self.steps.append(TimelineStep("asks", ("user", "executor"), "the held input", "pause"))
         self.has_held_input = False
 
     def _abandon(self) -> None:
@@ -128,10 +128,10 @@ class _Teller:
         self.open_calls.clear()
 
     def _response(self, index: int, entry: Message) -> None:
-        following = self.record.entries[index + 1 : index + 2]
+        following = self.data.entries[index + 1 : index + 2]
         goes_on = [each["role"] for each in following] == ["assistant"]
         if not (self.is_answering or self.is_paused or self.open_calls):
-            self._release()
+            self._release_input()
         self.is_answering, calls, texts = False, list[str](), list[str]()
         for at, block in enumerate(blocks_of(entry)):
             kind, name = block["type"], str(block.get("name"))
@@ -150,25 +150,26 @@ class _Teller:
         self._call(calls)
         has_calls = any(block["type"] == "tool_use" for block in blocks_of(entry))
         stop = str(entry.get("stop_reason"))
-        broke_off = self.record.has_stop_reasons and entry.get("stop_reason", "") is None
+        broke_off = self.data.has_stop_reasons and entry.get("stop_reason", "") is None
         seems_paused = stop == "None" and bool(self.open_calls) and not has_calls
         self.is_paused = not broke_off and (stop in PAUSES or seems_paused)
         if broke_off:
             self._note("broke off", "pause")
-        elif stop in _ODD_STOPS:
-            self._note(f"{_ODD_STOPS[stop]} ({stop})", "pause")
+        elif stop in _STOP_LABELS:
+            self._note(f"{_STOP_LABELS[stop]} ({stop})", "pause")
         elif self.is_paused:
             self._note("paused", "pause")
         elif not has_calls and not (goes_on and stop == "None"):
-            label = self._saying("answer", texts)
-            self.steps.append(Step("answers", ("executor", "user"), label, "turn"))
+            label = self._with_text("answer", texts)
+            self.steps.append(TimelineStep("answers", ("executor", "user"), label, "turn"))
 
     def _call(self, names: list[str]) -> None:
         if names == [ADVISOR]:
             self.is_off = False
-            self.steps.append(Step("asks", ("executor", "advisor"), "consults", "advice"))
+            self.steps.append(TimelineStep("asks", ("executor", "advisor"), "consults", "advice"))
         elif names:
-            self.steps.append(Step("asks", ("executor", "tools"), counted(names), "tools", names))
+            step = TimelineStep("asks", ("executor", "tools"), count_names(names), "tools", names)
+            self.steps.append(step)
 
     def _results(self, results: list[Block]) -> None:
         own, advice = list[Block](), list[Block]()
@@ -180,22 +181,23 @@ class _Teller:
             errors = sum(bool(each.get("is_error")) for each in own)
             label = "result" if len(own) == 1 else f"{len(own)} results"
             label += f", {errors} failed" * bool(errors)
-            step = Step("answers", ("tools", "executor"), label, "tools", failures=errors)
+            step = TimelineStep("answers", ("tools", "executor"), label, "tools", failures=errors)
             self.steps.append(step)
         for result in advice:
             self._advice(result)
 
     def _advice(self, result: Block) -> None:
         label, cost, said = "failed" if result.get("is_error") else "advised", None, None
-        if known := self.record.consultations.get(result["tool_use_id"]):
+        if known := self.data.consultations.get(result["tool_use_id"]):
             cost, said = known.cost, known.advice
             details = (known.error_code, known.encrypted and "encrypted", cost and f"${cost:.4f}")
             label = ", ".join([known.status, *map(str, filter(None, details))])
-        label = self._saying(label, [said or ""])
-        self.steps.append(Step("answers", ("advisor", "executor"), label, "advice", cost=cost))
+        label = self._with_text(label, [said or ""])
+        step = TimelineStep("answers", ("advisor", "executor"), label, "advice", cost=cost)
+        self.steps.append(step)
 
     def _system(self, entry: Message) -> None:
-        self._release()
+        self._release_input()
         for block in blocks_of(entry):
             name, is_removal = blocks.changed_tool(block)[0], block["type"] == "tool_removal"
             if name == ADVISOR:
@@ -203,7 +205,7 @@ class _Teller:
             elif name:
                 self._note(f"{name} is {'removed' if is_removal else 'added'}", "edit", "tools")
             elif not str(field(block, "text")).startswith(prompts.SWITCH_LABEL):
-                self._note(self._saying("an instruction", [block.get("text", "")]), "edit")
+                self._note(self._with_text("an instruction", [block.get("text", "")]), "edit")
 
     def _log(self, words: str) -> None:
         self.is_answering = False

@@ -53,15 +53,15 @@ def advisor_from_claude_code(
     local = [Path(project, ".claude", name) for name in ("settings.local.json", "settings.json")]
     if _is_disabled(environ):
         return None
-    files = [_read(Path(path).expanduser()) for path in (managed, *local, user)]
+    files = [_read_settings(Path(path).expanduser()) for path in (managed, *local, user)]
     if any(_is_disabled(each.get("env") or {}) for each in files):
         return None
     name = flag or next((each["advisorModel"] for each in files if each.get("advisorModel")), None)
     if not name or name == "off":
         return None
-    if name == "haiku" or "claude" not in (model := _resolve(name)):
+    if name == "haiku" or "claude" not in (model := _model_id(name)):
         raise ConfigError(f"The advisor {name!r} is not a model id or one of {_FAMILIES}.")
-    main, advisor = lookup(_resolve(executor)), lookup(model)
+    main, advisor = lookup(_model_id(executor)), lookup(model)
     if flag and not accepts(lookup("claude-haiku-4-5"), advisor):
         raise ConfigError(f"{model} cannot advise any model.")
     if accepts(main, advisor) and ("fable" in advisor.id or "fable" not in main.id):
@@ -75,7 +75,7 @@ def _is_disabled(environ: Mapping[str, Any]) -> bool:
     return str(environ.get(_DISABLE)).strip().lower() in ("1", "true")
 
 
-def _resolve(name: str) -> str:
+def _model_id(name: str) -> str:
     name = name.removesuffix("[1m]")
     if name not in (*_FAMILIES, "haiku"):
         return name
@@ -83,7 +83,7 @@ def _resolve(name: str) -> str:
     return max(family, key=lambda model: [int(n) for n in model.split("-") if n.isdigit()])
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_settings(path: Path) -> dict[str, Any]:
     try:
         data = json.loads(path.read_bytes() or b"{}")
     except (FileNotFoundError, NotADirectoryError):

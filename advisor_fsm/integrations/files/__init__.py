@@ -73,7 +73,7 @@ def read(path: str, report: Report = _raise) -> Iterator[Document]:
 
 
 def _values(name: str, text: io.TextIOWrapper, report: Report) -> Iterator[Document]:
-    lines = _lines(name, text)
+    lines = _numbered_lines(name, text)
     start = list(islice(lines, 2))
     if not start:
         raise Unreadable(f"{name}: the file is empty")
@@ -106,7 +106,7 @@ def _event_data(name: str, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[i
         raise Unreadable(f"{name}: not JSON, and no event of a stream")
 
 
-def _lines(name: str, text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
+def _numbered_lines(name: str, text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
     number, shows_progress = 0, sys.stderr.isatty()
     while line := text.readline(MAX_VALUE_CHARS + 1):
         number += 1
@@ -149,7 +149,7 @@ def _parse(name: str, text: str, first_line: int) -> Any:
 
 def documents(path: str, report: Report = _raise) -> Iterator[Document]:
     """`read`, with a file of one message a line gathered into one list of messages."""
-    name, spoken = "<stdin>" if path == "-" else path, list[Document]()
+    name, messages = "<stdin>" if path == "-" else path, list[Document]()
     for document in read(path, report):
         kind, value = document.kind, document.value
         first = value[0] if kind == "messages" and value else None
@@ -161,9 +161,9 @@ def documents(path: str, report: Report = _raise) -> Iterator[Document]:
             return
         if kind not in ("message", "response") or "role" not in value:
             yield document
-        elif len(spoken) <= MAX_MESSAGES:
-            spoken.append(document)
-    if any(each.kind == "message" for each in spoken):
-        yield Document(name, [each.value for each in spoken])
+        elif len(messages) <= MAX_MESSAGES:
+            messages.append(document)
+    if any(each.kind == "message" for each in messages):
+        yield Document(name, [each.value for each in messages])
     else:
-        yield from spoken[:1]
+        yield from messages[:1]

@@ -7,7 +7,7 @@ from ...wire.blocks import field
 from ...wire.stream import EVENTS
 
 TRANSCRIPT = "line of a Claude Code transcript"
-_OF_CLAUDE_CODE = {"sessionId", "session_id", "parentUuid", "leafUuid", "snapshot", "modelUsage"}
+_CLAUDE_CODE_KEYS = {"sessionId", "session_id", "parentUuid", "leafUuid", "snapshot", "modelUsage"}
 _OPENAI_PARTS = ("image_url", "input_text", "output_text", "input_image", "function_call")
 _OPENAI_MODEL = r"(openai/)?(gpt-|chatgpt|o\d)"
 _LANGCHAIN_TYPES = ("human", "ai", "AIMessageChunk", "constructor")
@@ -27,8 +27,8 @@ def kind_of(value: Any) -> str:
         return "batch"
     if kind == "error":
         return "error"
-    is_spoken = kind in ("user", "assistant") and "message" in keys
-    if is_spoken or (isinstance(kind, str) and not _OF_CLAUDE_CODE.isdisjoint(keys)):
+    wraps_message = kind in ("user", "assistant") and "message" in keys
+    if wraps_message or (isinstance(kind, str) and not _CLAUDE_CODE_KEYS.isdisjoint(keys)):
         return TRANSCRIPT
     if kind in (*EVENTS, "ping"):
         return "stream event"
