@@ -16,6 +16,7 @@ from .output import CLEAN, PROBLEMS, UNREADABLE, complain, say, say_json
 
 
 def _demo(args: Namespace) -> int:
+    """Run `demo`: narrate one conversation with the simulated API."""
     from .demo import run_demo
 
     run_demo()
@@ -23,6 +24,7 @@ def _demo(args: Namespace) -> int:
 
 
 def _verify(args: Namespace) -> int:
+    """Run `verify`: explore every abstract state, then print the counts or the broken promise."""
     from ..testing.exhaustive import verify
     from ..testing.judge import BrokenPromise
 
@@ -43,10 +45,12 @@ def _verify(args: Namespace) -> int:
 
 
 def _parser() -> ArgumentParser:
+    """Build the argument parser. Each command sets `run` to the function that carries it out."""
     parser = ArgumentParser(prog="advisor-fsm", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Callable[[Namespace], int], text: str) -> ArgumentParser:
+        """Add a command, with the arguments that it shares with other commands."""
         sub = commands.add_parser(name, help=text, description=text)
         sub.set_defaults(run=run)
         if name not in ("demo", "diagram", "timeline", "proxy", "simulate"):
@@ -84,6 +88,10 @@ def _parser() -> ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit code.
+
+    The library's errors and the operating system's are printed as one line, with no traceback.
+    """
     args = _parser().parse_args(argv)
     if getattr(args, "output", None) == "-":
         args.output = None

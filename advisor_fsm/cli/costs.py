@@ -13,6 +13,7 @@ from .spending import Spending
 
 
 def usage(args: Namespace) -> int:
+    """Run `usage`: add up the cost of the responses in files and folders, and print it."""
     errors = InputErrors()
     spending = Spending(errors.report)
     for path in args.files:
@@ -48,10 +49,12 @@ def usage(args: Namespace) -> int:
 
 
 def _money(amount: Decimal | None) -> str:
+    """Format an amount of dollars, without rounding it."""
     return "unknown" if amount is None else f"${amount.normalize():f}"
 
 
 def models(args: Namespace) -> int:
+    """Run `models`: list the advisors that an executor accepts, or else print the model table."""
     if args.executor:
         accepted = advisors_for(args.executor)
         if not lookup(args.executor).known:
@@ -72,6 +75,8 @@ def models(args: Namespace) -> int:
 
 
 def model_table() -> list[list[str]]:
+    """Return the model table as rows of text, with the headings first."""
+
     def word(fact: bool) -> str:
         return "yes" if fact else "no"
 

@@ -1,4 +1,8 @@
-"""One conversation that meets everything awkward, on the simulator."""
+"""The command `demo`: one conversation with the simulated API.
+
+It shows the awkward cases: a pause, input typed during a consultation, a tool call beside an open
+consultation, and a budget that runs out.
+"""
 
 from collections.abc import Callable, Iterator
 from decimal import Decimal
@@ -30,6 +34,7 @@ _READ_FILE = {
 
 
 def conversation(listener: Listener | None = None) -> Conversation:
+    """Create the demo's conversation, with one tool and a budget of two consultations."""
     return Conversation(
         model="claude-sonnet-5-6",
         max_tokens=4096,
@@ -41,7 +46,10 @@ def conversation(listener: Listener | None = None) -> Conversation:
 
 
 def story(chat: Conversation) -> Iterator[Request]:
-    """Each request of the story. The caller sends it and gives the answer to `chat`."""
+    """Play the user and the tools, and yield each request.
+
+    The caller sends the request and gives the response to `chat` before it asks for the next.
+    """
     typed = False
     for prompt in PROMPTS:
         chat.add_user(prompt)
@@ -56,6 +64,8 @@ def story(chat: Conversation) -> Iterator[Request]:
 
 
 def run_demo(say: Callable[[str], object] = print) -> Conversation:
+    """Run the demo, pass each line of its narration to `say`, and return the conversation."""
+
     def narrate(event: Event) -> None:
         if isinstance(event, Consultation):
             say(f"  {'advisor':<16} consultation {event.status}")
@@ -85,6 +95,7 @@ def run_demo(say: Callable[[str], object] = print) -> Conversation:
 
 
 def _request_changes(before: Request, after: Request) -> Iterator[str]:
+    """Describe how a request differs from the one before: its tools, betas and new messages."""
     for name in ("tools", "betas"):
         if before.get(name) != after.get(name):
             values = (each["name"] if name == "tools" else each for each in after.get(name, ()))
@@ -96,6 +107,7 @@ def _request_changes(before: Request, after: Request) -> Iterator[str]:
 
 
 def _naive_cost(response: Block) -> Decimal:
+    """Price a response by its top-level usage alone, which leaves out the advisor's tokens."""
     usage = response["usage"]
     tokens = Tokens(usage["input_tokens"], usage["output_tokens"])
     return price(response["model"], tokens) or Decimal(0)

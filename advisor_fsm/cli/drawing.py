@@ -27,18 +27,21 @@ def add_timeline_arguments(parser: ArgumentParser) -> None:
 
 
 def diagram(args: Namespace) -> int:
+    """Run `diagram`: draw a state machine, or the path that a saved conversation took."""
     refuse_overwrite(args.output, args.snapshot)
     subject = next(read(args.snapshot)).conversation() if args.snapshot else args.machine
     return _write(args, diagrams.diagram(subject, _format(args), title=args.title))
 
 
 def timeline(args: Namespace) -> int:
+    """Run `timeline`: draw what happened in the conversation that a file holds."""
     refuse_overwrite(args.output, args.file)
     format: Any = _format(args) or "mermaid"
     return _write(args, diagrams.timeline(args.file, format, text=args.text, title=args.title))
 
 
 def _format(args: Namespace) -> Any:
+    """Return the format that `--format` or else the output's suffix names, or None."""
     by_suffix = {f".{suffix}": name for name, suffix in diagrams.SUFFIXES.items()}
     suffix = Path(args.output or "").suffix.lower()
     if suffix in (".png", ".jpg", ".jpeg", ".pdf"):
@@ -47,6 +50,7 @@ def _format(args: Namespace) -> Any:
 
 
 def _write(args: Namespace, picture: str) -> int:
+    """Write a picture to the output file or to standard output, and return the exit code."""
     if args.output:
         Path(args.output).write_text(picture, encoding="utf-8")
     else:

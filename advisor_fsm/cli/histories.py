@@ -22,7 +22,7 @@ from .output import CLEAN, PROBLEMS, UNREADABLE, InputErrors, complain, say, say
 
 
 def _requests_in(document: Document) -> Iterator[tuple[str, Any]]:
-    """The requests in a value, each with a name."""
+    """Yield each request in a document, after a name by which to report it."""
     kind, value, source = document.kind, document.value, document.source
     if kind in ("request", "messages"):
         yield source, value
@@ -46,13 +46,16 @@ def _requests_in(document: Document) -> Iterator[tuple[str, Any]]:
 
 
 _NO_REQUEST = object()
+"""Stands for the request of a snapshot that has none to send, and so has no problems."""
 
 
 def check_files(args: Namespace) -> int:
+    """Run `check`: print the problems of every request in the files."""
     errors, counts = InputErrors(), Counter[str]()
     options = {"strict": args.strict, "platform": args.platform, "api_version": args.api_version}
 
     def results() -> Iterator[tuple[str, list[Problem]]]:
+        """Check and count one request at a time, so that a file of any length can be read."""
         for document in (each for path in args.files for each in documents(path, errors.report)):
             try:
                 for source, request in _requests_in(document):
@@ -74,6 +77,7 @@ def check_files(args: Namespace) -> int:
 
 
 def _as_json(found: list[Problem] | list[Change]) -> list[dict[str, str]]:
+    """Turn problems or changes into JSON objects. A change has no severity."""
     names = ("rule", "severity", "path", "message")
     return [{name: getattr(each, name) for name in names if hasattr(each, name)} for each in found]
 
@@ -82,6 +86,8 @@ _Editor = Callable[[Any], Repair]
 
 
 def repair_file(args: Namespace) -> int:
+    """Run `repair`: write the file with each of its requests repaired."""
+
     def edit(request: Any) -> Repair:
         return try_repair(request, args.error, args.platform, args.api_version)
 
@@ -90,6 +96,8 @@ def repair_file(args: Namespace) -> int:
 
 
 def trim_file(args: Namespace) -> int:
+    """Run `trim`: write the file without the oldest messages of each request."""
+
     def edit(request: Any) -> Repair:
         shorter = trim(request, max_messages=args.max_messages, max_tokens=args.max_tokens)
         before, after = (field(each, "messages") or each for each in (request, shorter))
@@ -102,6 +110,11 @@ def trim_file(args: Namespace) -> int:
 
 
 def _rewrite(args: Namespace, edit: _Editor, no_snapshots: str | None) -> int:
+    """Apply `edit` to each request in the input file, write the result, and return the exit code.
+
+    `no_snapshots` is the message with which to refuse a snapshot, or None to accept one. The error
+    given with `--error` came from one request, so it counts as repaired if it is repaired in any.
+    """
     refuse_overwrite(args.output, args.file)
     has_changed = False
     unrepaired: list[str | None] = []
@@ -138,6 +151,7 @@ def _rewrite(args: Namespace, edit: _Editor, no_snapshots: str | None) -> int:
 
 
 def refuse_overwrite(output: str | None, path: str | None) -> None:
+    """Raise `Unreadable` if the output is the input file, even by a link or as standard input."""
     if output and path and Path(output).exists():
         source = os.fstat(0) if path == "-" else os.stat(path)
         if os.path.samestat(os.stat(output), source):
@@ -147,6 +161,11 @@ def refuse_overwrite(output: str | None, path: str | None) -> None:
 def _edited(
     document: Document, edit: _Editor, no_snapshots: str | None
 ) -> tuple[Any, list[Repair]]:
+    """Apply `edit` to each request in a document. Return the new value and each edit's result.
+
+    The value keeps its shape: a batch stays a batch, with its betas at the top level. A snapshot is
+    only loaded and saved again, because loading repairs it.
+    """
     kind, value = document.kind, document.value
     if kind == "snapshot":
         chat = document.conversation()

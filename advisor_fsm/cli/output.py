@@ -11,10 +11,12 @@ CLEAN, PROBLEMS, UNREADABLE = 0, 1, 2
 
 
 def say(line: object) -> None:
+    """Print a line to standard output, with control characters escaped."""
     print(printable(str(line)))
 
 
 def complain(line: object) -> None:
+    """Print a line to standard error, with control characters escaped."""
     print(printable(str(line)), file=sys.stderr)
 
 
@@ -23,6 +25,7 @@ def say_json(value: Any) -> None:
 
 
 def say_json_list(items: Iterable[Any]) -> None:
+    """Print a JSON array item by item, as the items come. It is closed even after an error."""
     separator = "["
     try:
         for item in items:
@@ -33,6 +36,7 @@ def say_json_list(items: Iterable[Any]) -> None:
 
 
 def say_table(rows: list[list[str]]) -> None:
+    """Print rows in columns, the first aligned to the left and the others to the right."""
     cells = [[printable(cell) for cell in row] for row in rows]
     first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
     for name, *rest in cells:
@@ -40,7 +44,7 @@ def say_table(rows: list[list[str]]) -> None:
 
 
 class InputErrors:
-    """Reports unreadable input, so that the rest can still be read."""
+    """Prints errors about unreadable input and keeps the exit code, so a command can read on."""
 
     status = CLEAN
 

@@ -34,6 +34,7 @@ def add_proxy_arguments(parser: ArgumentParser) -> None:
 
 
 def proxy(args: Namespace) -> int:
+    """Run `proxy`: check the settings, then serve the proxy until it is stopped."""
     args.store = args.store or os.environ.get(_STORE)
     is_shared = args.store and not Store(args.store)._database.is_in_memory
     if args.workers < 1 or (args.workers > 1 and not is_shared):
@@ -55,6 +56,10 @@ def proxy(args: Namespace) -> int:
 
 
 def app() -> Any:
+    """Build the proxy's app from the settings that `proxy` left in the environment.
+
+    Uvicorn calls this by name in each worker process.
+    """
     from ..integrations.proxy import proxy_app
 
     args = Namespace(**json.loads(os.environ[_SETTINGS]))

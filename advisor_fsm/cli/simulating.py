@@ -22,7 +22,7 @@ def add_simulate_arguments(parser: ArgumentParser) -> None:
 
 
 class _ReportingAPI(FakeAPI):
-    """Reports each refusal, and keeps no record, since it may run for days."""
+    """A simulated API that prints each refusal. It keeps no records, since it may run for days."""
 
     def respond(self, request: Json, reply: Reply | None = None) -> tuple[Reply, Json]:
         try:
@@ -36,6 +36,7 @@ class _ReportingAPI(FakeAPI):
 
 
 def simulate(args: Namespace) -> int:
+    """Run `simulate`: print the URL of a simulated API, and serve it until it is interrupted."""
     if not 0 <= args.port < 2**16:
         raise Unreadable("--port must be from 0 to 65535.")
     api = _ReportingAPI(_consults_once, seed=args.seed, wait=args.wait, ping_every=args.ping_every)
@@ -48,13 +49,17 @@ def simulate(args: Namespace) -> int:
 
 
 def _consults_once(request: Json) -> Reply:
+    """Choose the default reply: consult the advisor after a user's prompt, else only answer."""
     messages = [each for each in request["messages"] if each["role"] != "system"]
     is_prompt = any(map(starts_turn, messages[-1:])) and not asks_the_advisor(request)
     return Reply("consult", "say") if is_prompt else Reply("say")
 
 
 def _read_script(path: str) -> Iterator[Reply]:
-    """Each is a list of parts, or an object with `parts` and the options of `Reply`."""
+    """Yield the replies in a script file.
+
+    Each is written as a list of parts, or as an object with `parts` and the options of `Reply`.
+    """
     for document in read(path):
         is_one = document.is_line or not isinstance(document.value, list)
         for each in [document] if is_one else document.items():

@@ -1,4 +1,4 @@
-"""Gathering spend from files, in which one response may stand many times, and in pieces."""
+"""Adds up the spend in files, where one response may appear many times, or in pieces."""
 
 from collections.abc import Callable, Iterable
 from decimal import Decimal
@@ -21,14 +21,21 @@ _MAX_FAULTS = 20
 
 
 class Spending:
+    """Collects responses, snapshots and Claude Code runs from files, and counts each only once.
+
+    `is_understood` says whether anything was found that can have a cost. If not, a total of zero
+    would mislead.
+    """
+
     def __init__(self, report: Callable[[object], None]) -> None:
         self.is_understood, self._report = False, report
         self._responses: dict[object, Response] = {}
         self._ledgers: list[Ledger] = []
         self._runs: dict[object, tuple[Block, list[object]]] = {}
-        """For each run in Claude Code's `stream-json`, its last result and its responses' ids."""
+        """The last result and the response ids of each run in Claude Code's `stream-json`."""
 
     def add_file(self, path: str) -> None:
+        """Collect all that a file holds, and report each value that cannot be used."""
         self._stream, self._awaiting_result = Stream(), list[object]()
         self._is_transcript, faults = False, 0
         for document in read(path, self._report):
@@ -44,6 +51,7 @@ class Spending:
             self._report(f"{path}: it ends before its result, so most output is missing")
 
     def _add(self, document: Document) -> None:
+        """Collect one JSON value, according to its kind."""
         kind, value = document.kind, document.value
         if kind == "messages" and not any(isinstance(each, list) for each in value):
             for item in document.items():
@@ -67,7 +75,11 @@ class Spending:
             raise Unreadable(f"expected responses, a transcript or a snapshot; found: {kind}")
 
     def _add_response(self, value: Any) -> object:
-        """A later copy of a response has the right usage, and may have other blocks."""
+        """Store a response in place of any earlier copy, and return its key.
+
+        The last copy has the right usage. Each copy may hold other blocks, so the advisor's results
+        are kept from all of them.
+        """
         usage = field(value, "usage")
         if not isinstance(usage, dict) or not usage.keys() & {"input_tokens", "iterations"}:
             raise Unreadable("the response has no usage in tokens")
@@ -80,6 +92,7 @@ class Spending:
         return key
 
     def _add_event(self, event: Block, source: str) -> None:
+        """Add an event to the current stream. One file may hold several streams in a row."""
         if event["type"] == "message_start":
             self._end_stream(source)
         if not (self._stream.add_piece(event) or is_ignored(event)):
@@ -88,6 +101,7 @@ class Spending:
             self._end_stream(source)
 
     def _end_stream(self, source: str) -> None:
+        """Store the current stream's response, report it if it broke off, and start a new one."""
         stream, self._stream = self._stream, Stream()
         if field(stream.message, "usage"):
             self._add_response(stream.response())
@@ -95,6 +109,10 @@ class Spending:
             self._report(f"{source}: a stream breaks off, so most of its cost is missing")
 
     def _add_line(self, line: Block) -> None:
+        """Collect a line of a Claude Code transcript, or of its `stream-json` output.
+
+        In `stream-json`, a run's responses are followed by a `result` line with their totals.
+        """
         self._is_transcript, message = True, line.get("message")
         # Claude Code writes its own notices as responses of this model.
         if line["type"] == "assistant" and field(message, "model") != "<synthetic>":
@@ -111,7 +129,11 @@ class Spending:
             self.is_understood = True
 
     def total(self) -> Ledger:
-        """Responses do not name an advisor that was not consulted, so the first found is taken."""
+        """Add up all that was collected into one ledger.
+
+        A response that did not consult does not name its advisor, so the first advisor found is
+        assumed for all.
+        """
         ledger, responses = Ledger(), dict(self._responses)
         advisor = next(iter(_models_in(responses.values(), "advisor_message")), None)
         for result, ids in self._runs.values():
@@ -125,10 +147,12 @@ class Spending:
 
 
 def _models_in(responses: Iterable[Response], entry_type: str) -> list[str]:
+    """List the model of each entry of this type in the responses' usage."""
     return [model for each in responses for kind, model, _ in each.entries if kind == entry_type]
 
 
 def _model_totals(result: Block) -> list[tuple[str, Tokens, Decimal]]:
+    """Read each model's name, tokens and cost from a `result` line of Claude Code."""
     if not isinstance(totals := result.get("modelUsage"), dict):
         raise Unreadable("the result has no modelUsage")
     counts = [[field(row, name) or 0 for name in _TOKEN_KEYS] for row in totals.values()]
@@ -139,11 +163,16 @@ def _model_totals(result: Block) -> list[tuple[str, Tokens, Decimal]]:
 
 
 def _cost_of(result: Block) -> Decimal:
+    """Return the total cost that a `result` line reports."""
     return sum((cost for *_, cost in _model_totals(result)), Decimal(0))
 
 
 def _ledger_of_run(result: Block, responses: list[Response]) -> Ledger:
-    """Claude Code's own totals, since its lines have placeholders for the tokens written."""
+    """Build the ledger of one Claude Code run from the totals in its `result` line.
+
+    The run's responses have only placeholders for their output tokens. They serve to count the
+    consultations, and to tell the advisor's model from the executor's.
+    """
     last = read_response({"content": [], "usage": result.get("usage")}, "unknown", streamed=True)
     executors = set(_models_in(responses, "message"))
     advisors = set(_models_in([*responses, last], "advisor_message")) - executors

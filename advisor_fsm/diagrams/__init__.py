@@ -79,6 +79,10 @@ def timeline(
 
 
 def _picture(subject: Any, format: str, title: str | None, formats: dict[str, Any]) -> Picture:
+    """Render `subject` with the function that `formats` has for `format`.
+
+    The SVG for a notebook is made only when one asks for it, since that may run Graphviz.
+    """
     if format not in formats:
         raise ConfigError(f"Unknown format {format!r}. Use one of: {', '.join(formats)}.")
     arguments = subject, title and printable(title)

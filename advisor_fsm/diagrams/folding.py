@@ -12,6 +12,7 @@ _Steps = list[TimelineStep]
 
 
 def folded(steps: _Steps) -> _Steps:
+    """Shorten a timeline: fold tool rounds, then plain turns, then the middle if still too long."""
     steps = _fold(steps, lambda step: step.kind == "tools", _fold_rounds)
     steps = _fold(steps, lambda step: step.kind in ("tools", "turn"), _fold_turns)
     if len(steps) <= _MAX_STEPS:
@@ -28,11 +29,13 @@ def folded(steps: _Steps) -> _Steps:
 def _fold(
     steps: _Steps, may_fold: Callable[[TimelineStep], bool], fold: Callable[[_Steps], _Steps]
 ) -> _Steps:
+    """Replace each run of steps that `may_fold` accepts with what `fold` makes of it."""
     runs = (fold(list(run)) if folds else run for folds, run in groupby(steps, may_fold))
     return list(chain.from_iterable(runs))
 
 
 def _fold_rounds(run: _Steps) -> _Steps:
+    """Replace a run of tool calls and results with one note, if it has too many rounds."""
     asks = [at for at, step in enumerate(run) if step.shape == "asks" and at + 1 < len(run)]
     if len(asks) <= _MAX_ROUNDS:
         return run
@@ -47,6 +50,7 @@ def _fold_rounds(run: _Steps) -> _Steps:
 
 
 def _fold_turns(run: _Steps) -> _Steps:
+    """Replace all but the first and the last of a run of turns with one note, if it is too long."""
     prompts = [at for at, step in enumerate(run) if step.lanes[0] == "user"]
     if len(prompts) <= _MAX_TURNS:
         return run
@@ -56,6 +60,7 @@ def _fold_turns(run: _Steps) -> _Steps:
 
 
 def _fold_all(run: _Steps) -> _Steps:
+    """Replace any steps with one note that counts their consultations, cost and faults."""
     advice = [step for step in run if step.kind == "advice" and step.shape == "answers"]
     cost = sum((step.cost or 0 for step in advice), Decimal(0))
     faults = sum(step.kind == "fault" for step in run)

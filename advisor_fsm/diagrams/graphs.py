@@ -9,6 +9,8 @@ _TAKEN, _BOX_LABEL = "#ea580c", "in flight"
 
 
 def graph_mermaid(drawing: Drawing, title: str | None) -> str:
+    """Render a state diagram as a Mermaid flowchart."""
+
     def node(state: State | AdvisorState) -> str:
         said = "<br>".join(drawing.inside(state))
         return f'{state}("<b>{state}</b><br>{said}")'
@@ -32,7 +34,10 @@ def graph_mermaid(drawing: Drawing, title: str | None) -> str:
 
 
 def graph_dot(drawing: Drawing, title: str | None) -> str:
+    """Render a state diagram in DOT, the language of Graphviz."""
+
     def text(label: str) -> str:
+        """Quote a label, so that Graphviz shows it as it is."""
         escaped = label.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
         return '"' + escaped.replace("\n", "\\n") + '"'
 
@@ -42,12 +47,17 @@ def graph_dot(drawing: Drawing, title: str | None) -> str:
         return f'{state} [label=<{label}>, fillcolor="{FILLS.get(state, PLAIN)}"]'
 
     def rank(end: str) -> int:
-        """A turn goes down the page, and then back to the top."""
+        """Return the row of an arrow's end. A turn goes down the page, then back to the top."""
         if end == BOX or end in drawing.boxed:
             return 2
         return 0 if end in USERS_MOVE else 1 if end == State.READY else 3
 
     def arrow(each: Arrow) -> str:
+        """Write one edge.
+
+        An upward edge is written in reverse, so that it does not reorder the rows. An edge cannot
+        end at a box, so it ends at a state inside and is clipped at the border.
+        """
         options = [f"label={text(chr(10).join(f' {line} ' for line in each.lines))}"]
         ends = [each.source, each.dest]
         if drawing.boxed and rank(each.dest) < rank(each.source):
@@ -82,6 +92,7 @@ def graph_dot(drawing: Drawing, title: str | None) -> str:
 
 
 def graph_svg(drawing: Drawing, title: str | None) -> str:
+    """Render a state diagram as SVG, by running Graphviz."""
     import subprocess
 
     source = graph_dot(drawing, title).encode()

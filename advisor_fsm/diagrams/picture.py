@@ -1,4 +1,4 @@
-"""What the pictures share: their colours, text that stays text, and showing in a notebook."""
+"""What all pictures share: their colours, the escaping of text, and display in a notebook."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,7 +8,7 @@ from ..errors import AdvisorError
 
 INK, LINE, PAPER, PLAIN = "#0f172a", "#64748b", "#ffffff", "#f1f5f9"
 GREEN, PURPLE, YELLOW, BLUE, RED = "#bbf7d0", "#ddd6fe", "#fde68a", "#bae6fd", "#fecaca"
-"""Each is light, and has `INK` on it whatever the colour of the page."""
+"""Fill colours. All are light, so that `INK` is legible on them on a dark page too."""
 
 
 class Picture(str):
@@ -18,6 +18,7 @@ class Picture(str):
     _svg: Callable[[], str] | None = None
 
     def shown_as(self, markdown: str | None, svg: Callable[[], str] | None = None) -> Self:
+        """Set what a notebook shows: the result of `svg` if that works, else `markdown`."""
         self._markdown, self._svg = markdown, svg
         return self
 
@@ -28,9 +29,13 @@ class Picture(str):
         return {"text/markdown": self._markdown} if self._markdown else {}
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as a plain string, without the function that draws the SVG."""
         return str, (str(self),)
 
 
 def mermaid_escape(text: str, safe: str = " ") -> str:
-    """Mermaid reads even quoted text as Markdown, HTML and icons, so only letters stay as is."""
+    """Write each character as a Mermaid entity code, except letters, digits and those in `safe`.
+
+    Mermaid reads even quoted text as Markdown, HTML and icons.
+    """
     return "".join(char if char.isalnum() or char in safe else f"#{ord(char)};" for char in text)

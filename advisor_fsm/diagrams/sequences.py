@@ -28,22 +28,28 @@ _MIDDLES = {lane: _LANE * at + _LANE // 2 for at, lane in enumerate(_LANES)}
 
 
 class Timeline(NamedTuple):
+    """What a timeline shows: the model of each lane that has one, and the steps in order."""
+
     models: dict[str, str]
     steps: list[TimelineStep]
 
 
 def _heading(timeline: Timeline, lane: Lane) -> list[str]:
+    """Return the lines at the top of a lane: its name, then its model."""
     model = timeline.models.get(lane)
     return [lane.capitalize(), *wrap(printable(model or ""), 28, max_lines=2)]
 
 
 def _step_label(step: TimelineStep) -> list[str]:
+    """Wrap a step's label to the width of its arrow or note, in four lines at most."""
     start, end = (_MIDDLES[lane] for lane in step.lanes)
     room = abs(end - start) + (0.9 * _LANE if step.shape == "note" else 0) - 20
     return wrap(printable(step.label), int(room // _LETTER), max_lines=4, placeholder="…")
 
 
 def timeline_mermaid(timeline: Timeline, title: str | None) -> str:
+    """Render a timeline as a Mermaid sequence diagram."""
+
     def text(lines: list[str]) -> str:
         return "<br>".join(mermaid_escape(line, " .,()_-") for line in lines)
 
@@ -64,6 +70,7 @@ def timeline_mermaid(timeline: Timeline, title: str | None) -> str:
 
 
 def timeline_svg(timeline: Timeline, title: str | None) -> str:
+    """Render a timeline as SVG. The layout is done here, so it needs no Graphviz."""
     width = _LANE * len(_LANES)
     heading = wrap(title or "", width // _LETTER - 10)
     parts = _svg_text(heading, width / 2, 10, bold=True)
@@ -102,6 +109,7 @@ def timeline_svg(timeline: Timeline, title: str | None) -> str:
 
 
 def _svg_text(lines: list[str], x: float, top: float, *, bold: bool = False) -> list[str]:
+    """Draw lines of text, centred on `x`."""
     weight = ' font-weight="bold"' * bold
     return [
         f'<text x="{x:g}" y="{top + _LINE * at + 13:g}"{weight}>{escape(line)}</text>'
@@ -110,12 +118,14 @@ def _svg_text(lines: list[str], x: float, top: float, *, bold: bool = False) -> 
 
 
 def _svg_box(middle: float, width: float, top: float, lines: int, fill: str, stroke: str) -> str:
+    """Draw a rounded box that is high enough for this many lines of text."""
     height = _LINE * lines + 10
     place = f'x="{middle - width / 2:g}" y="{top:g}" width="{width:g}" height="{height}"'
     return f'<rect {place} rx="5" fill="{fill}" stroke="{stroke}"/>'
 
 
 def _svg_arrow(step: TimelineStep, start: int, end: int, y: float) -> str:
+    """Draw a step's arrow from `start` to `end`. An answer is dashed."""
     back, colour = -9 if end > start else 9, "#7c3aed" if step.kind == "advice" else LINE
     dashes = ' stroke-dasharray="5 3"' * (step.shape == "answers")
     return (

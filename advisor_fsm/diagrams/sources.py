@@ -30,21 +30,24 @@ _NOTES = (prompts.CONTINUE, prompts.CONSULT_NOW)
 
 @define
 class TimelineData:
+    """A conversation in the one form from which a timeline is drawn, whatever its source."""
+
     entries: list[Message]
     """Messages, responses and log entries, as in a conversation's transcript."""
     models: dict[str, str] = Factory(dict)
-    """For the executor and the advisor, where they are known."""
+    """The model ids of the executor and the advisor, where they are known."""
     consultations: dict[str, Consultation] = Factory(dict)
     faults: dict[int, dict[int | None, list[str]]] = Factory(dict)
     """The faults' descriptions, by the index of their entry, and of their block or else None."""
     typed_in: dict[int, tables.State] = Factory(dict)
-    """For the index of a user's input, the state in which it came."""
+    """The state in which each input of the user came, by the index of its entry."""
     is_advisor_off: bool = False
     has_stop_reasons: bool = False
-    """Whether a response without one broke off."""
+    """Whether the source records stop reasons, so that a response without one broke off."""
 
 
 def read_source(source: Any) -> TimelineData:
+    """Read any source that `timeline` accepts, or raise an `AdvisorError`."""
     if isinstance(source, str | os.PathLike):
         documents = list(files.read(os.fspath(source)))
         first = documents[0]
@@ -76,11 +79,13 @@ def read_source(source: Any) -> TimelineData:
 
 
 def _parsed(line: Any) -> Any:
+    """Parse a line if it is text, giving None if it is not JSON. Other values stay as they are."""
     with suppress(ValueError, RecursionError):
         return decode(line) if isinstance(line, str | bytes) else line
 
 
 def _of_conversation(chat: Conversation) -> TimelineData:
+    """Read a `Conversation`, whose path also tells in which state each input came."""
     models = {"executor": chat.model} | ({"advisor": chat.advisor.model} if chat.advisor else {})
     data = TimelineData(chat.transcript, models, {each.id: each for each in chat.consultations})
     data.is_advisor_off = bool(chat.advisor) and chat.advisor_state is tables.OFF
@@ -93,14 +98,14 @@ def _of_conversation(chat: Conversation) -> TimelineData:
 
 
 def is_input(message: Message) -> bool:
-    """Whether it is the user's, and not a note that the library wrote."""
+    """Return whether a message is the user's input, and not a tool result or the library's note."""
     said = message.get("content")
     is_note = isinstance(said, str) and (said in _NOTES or said.startswith(prompts.SUMMARY_LABEL))
     return starts_turn(message) and not is_note
 
 
 def _of_request(request: Mapping[str, Any], rules: Iterable[str] | None = None) -> TimelineData:
-    """Only faults against these `rules` are marked, if they are given."""
+    """Read a request, and find its faults. If `rules` are given, only faults against them count."""
     data = TimelineData(well_formed(request["messages"], Findings(strict=True)))
     tools = request.get("tools")
     advisor = field(advisor_in(tools if isinstance(tools, list) else ()), "model")
@@ -127,11 +132,13 @@ def _of_request(request: Mapping[str, Any], rules: Iterable[str] | None = None) 
 
 
 def _as_sent(message: Any) -> Any:
+    """Cut a whole response down to the message that a host would send back. Keep any other."""
     is_response = kind_of(message) == "response"
     return {name: message.get(name) for name in ("role", "content")} if is_response else message
 
 
 def _add_fault(data: TimelineData, path: str, words: str) -> None:
+    """Record a fault at a path such as "messages.3.content.1", or at the end if it names none."""
     place = _MESSAGE_PATH.match(path)
     entry, block = place.groups() if place else (len(data.entries), None)
     by_block = data.faults.setdefault(min(int(entry), len(data.entries)), {})
@@ -139,6 +146,7 @@ def _add_fault(data: TimelineData, path: str, words: str) -> None:
 
 
 def _of_counterexample(found: Any) -> TimelineData:
+    """Read a `CounterExample`: its request, then its response, with only its own fault marked."""
     messages = found.request.get("messages")
     messages = [*(messages if isinstance(messages, list) else ()), *filter(None, [found.response])]
     data = _of_request({**found.request, "messages": messages}, [found.rule])
@@ -150,6 +158,7 @@ def _of_counterexample(found: Any) -> TimelineData:
 
 
 def _of_claude_code(lines: list[Any]) -> TimelineData:
+    """Read the lines of a Claude Code transcript. Subagents' lines count only if all are theirs."""
     lines = [line for line in lines if field(line, "type") in ("user", "assistant")]
     main = [m for m in lines if not (m.get("isSidechain") or m.get("parent_tool_use_id"))]
     said = (line.get("message") for line in main or lines)
@@ -159,7 +168,11 @@ def _of_claude_code(lines: list[Any]) -> TimelineData:
 
 
 def _join_responses(parts: list[Any]) -> list[Any]:
-    """A response may be spread over lines, with tool results among them. User text does part it."""
+    """Merge the parts that share a response id into one message.
+
+    Claude Code spreads a response over several lines, with tool results among them. Parts with a
+    user's input between them stay apart.
+    """
     messages, responses = list[Any](), dict[str, Message]()
     for part, message in zip(parts, well_formed(parts, Findings(True)), strict=True):
         if starts_turn(message):

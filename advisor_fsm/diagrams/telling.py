@@ -1,4 +1,4 @@
-"""From the data of a conversation to the steps of its timeline."""
+"""Turns the entries of a conversation into the steps of its timeline."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -25,7 +25,10 @@ _STOP_LABELS = {**dict.fromkeys(CUT_OFF, "cut off"), **dict.fromkeys(DISCARDED, 
 
 @frozen
 class TimelineStep:
-    """An arrow from one lane to another, or a note over them and those between."""
+    """An arrow from one lane to another, or a note over them and those between.
+
+    `tools`, `cost` and `failures` are for the note that sums up folded steps.
+    """
 
     shape: Literal["asks", "answers", "note"]
     lanes: tuple[Lane, Lane]
@@ -37,6 +40,7 @@ class TimelineStep:
 
 
 def steps_of(data: TimelineData, *, text: bool) -> list[TimelineStep]:
+    """List a conversation's steps in order. With `text`, labels quote the start of each message."""
     teller = _Teller(data, text)
     for index, entry in enumerate(data.entries):
         teller.see(index, entry)
@@ -48,6 +52,7 @@ def steps_of(data: TimelineData, *, text: bool) -> list[TimelineStep]:
 
 
 def count_names(names: list[str]) -> str:
+    """Sum up names as in "read x3, grep, edit, 2 more", with the most frequent first."""
     counts = Counter(names).most_common()
     shown = [name[:30] if count == 1 else f"{name[:30]} x{count}" for name, count in counts[:3]]
     return ", ".join(shown + [f"{len(counts) - 3} more"] * (len(counts) > 3))
@@ -55,11 +60,13 @@ def count_names(names: list[str]) -> str:
 
 @define
 class _Teller:
+    """Reads a conversation's entries in order, and adds the steps for each."""
+
     data: TimelineData
     shows_text: bool
     steps: list[TimelineStep] = Factory(list)
     open_calls: dict[str, str] = Factory(dict)
-    """The names of the server calls, and a client-side advisor's, that have no result."""
+    """The tool's name, by call id, for each server call or advisor call that has no result yet."""
     is_paused: bool = False
     is_off: bool = False
     has_held_input: bool = False
@@ -67,6 +74,7 @@ class _Teller:
     """Whether the next response is to a request that was built before input was held."""
 
     def see(self, index: int, entry: Message) -> None:
+        """Add the steps for one entry, according to its role."""
         if entry["role"] == "assistant":
             self._response(index, entry)
         elif entry["role"] == "user":
@@ -79,27 +87,37 @@ class _Teller:
             self._log(str(entry["content"]))
 
     def mark_faults(self, index: int, block: int | None = None) -> None:
-        """Those of one block, or else all that are left of this entry."""
+        """Add a note for each fault of one block, or else for all that are left in the entry.
+
+        They are taken out of `data`, so that none is shown twice.
+        """
         faults = self.data.faults.get(index, {})
         for at in list(faults) if block is None else [block]:
             for words in faults.pop(at, ()):
                 self._note(f"Fault: {words}", "fault", "user", "tools")
 
     def switch(self, *, is_off: bool) -> None:
+        """Add a note that the advisor is switched on or off."""
         self.is_off = is_off
         label = "the advisor is switched off" if is_off else "the advisor is switched on"
         self._note(label, "off", "executor", "advisor")
 
     def _note(self, label: str, kind: StepKind, *lanes: Lane) -> None:
+        """Add a note over one lane or across two. By default it is over the executor."""
         lanes = lanes or ("executor",)
         self.steps.append(TimelineStep("note", (lanes[0], lanes[-1]), label, kind))
 
     def _with_text(self, label: str, texts: list[str]) -> str:
+        """Return the label, followed by the start of the texts if text is to be shown."""
         said = " ".join(" ".join(texts)[: 10 * _MAX_TEXT].split()) if self.shows_text else ""
         ellipsis = "…" if len(said) > _MAX_TEXT else ""
         return f"{label}: {said[:_MAX_TEXT]}{ellipsis}" if said else label
 
     def _input(self, entry: Message, state: tables.State | None) -> None:
+        """Add a prompt, a note that input is held, or a note for a message by the library.
+
+        Input is held if it came in the middle of a turn, which `state` tells where it is known.
+        """
         texts = [block["text"] for block in blocks_of(entry) if block["type"] == "text"]
         if not is_input(entry):
             is_summary = texts[0].startswith(prompts.SUMMARY_LABEL)
@@ -118,16 +136,19 @@ class _Teller:
         self._abandon()
 
     def _release_input(self) -> None:
+        """Add the arrow by which held input reaches the executor, if any is held."""
         if self.has_held_input:
             self.steps.append(TimelineStep("asks", ("user", "executor"), "the held input", "pause"))
         self.has_held_input = False
 
     def _abandon(self) -> None:
+        """Add a note for each open call that it has no result, and forget those calls."""
         for name in self.open_calls.values():
             self._note("no result", "pause", "advisor" if name == ADVISOR else "tools")
         self.open_calls.clear()
 
     def _response(self, index: int, entry: Message) -> None:
+        """Add the steps of an assistant message: its calls and results, then how it ended."""
         following = self.data.entries[index + 1 : index + 2]
         goes_on = [each["role"] for each in following] == ["assistant"]
         if not (self.is_answering or self.is_paused or self.open_calls):
@@ -164,6 +185,7 @@ class _Teller:
             self.steps.append(TimelineStep("answers", ("executor", "user"), label, "turn"))
 
     def _call(self, names: list[str]) -> None:
+        """Add one arrow for a consultation, or for a round of calls to these tools."""
         if names == [ADVISOR]:
             self.is_off = False
             self.steps.append(TimelineStep("asks", ("executor", "advisor"), "consults", "advice"))
@@ -172,6 +194,7 @@ class _Teller:
             self.steps.append(step)
 
     def _results(self, results: list[Block]) -> None:
+        """Close the calls. Add one arrow for all tool results, and one for each consultation."""
         own, advice = list[Block](), list[Block]()
         for result in results:
             name = self.open_calls.pop(result["tool_use_id"], None)
@@ -187,6 +210,7 @@ class _Teller:
             self._advice(result)
 
     def _advice(self, result: Block) -> None:
+        """Add the arrow back from the advisor, with the outcome and the cost if they are known."""
         label, cost, said = "failed" if result.get("is_error") else "advised", None, None
         if known := self.data.consultations.get(result["tool_use_id"]):
             cost, said = known.cost, known.advice
@@ -197,6 +221,7 @@ class _Teller:
         self.steps.append(step)
 
     def _system(self, entry: Message) -> None:
+        """Add a note for each tool change and instruction in a system message."""
         self._release_input()
         for block in blocks_of(entry):
             name, is_removal = blocks.changed_tool(block)[0], block["type"] == "tool_removal"

@@ -72,10 +72,12 @@ def advisor_from_claude_code(
 
 
 def _is_disabled(environ: Mapping[str, Any]) -> bool:
+    """Return whether these environment variables switch Claude Code's advisor off."""
     return str(environ.get(_DISABLE)).strip().lower() in ("1", "true")
 
 
 def _model_id(name: str) -> str:
+    """Turn a family such as "opus" into the id of its newest model, and drop a "[1m]" suffix."""
     name = name.removesuffix("[1m]")
     if name not in (*_FAMILIES, "haiku"):
         return name
@@ -84,6 +86,7 @@ def _model_id(name: str) -> str:
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
+    """Read and check one settings file. A missing or empty file has no settings."""
     try:
         data = json.loads(path.read_bytes() or b"{}")
     except (FileNotFoundError, NotADirectoryError):

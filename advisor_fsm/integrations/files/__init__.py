@@ -21,24 +21,34 @@ _NOT_A_REQUEST = (
 )
 _WHAT_IS_NEEDED = "Give what was sent to Anthropic's Messages API, or what came back from it."
 MAX_VALUE_CHARS = 256 * 1024 * 1024
-"""Twice the API's limit on a request. A JSON Lines file may be of any length."""
+"""The longest JSON value: twice the API's limit on a request. JSON Lines may have any number."""
 
 
 class Unreadable(AdvisorError):
-    """A file is not what the command takes."""
+    """A file or an argument is not what the command takes."""
 
 
 @frozen
 class Document:
+    """One JSON value from a file.
+
+    `source` says where it is, for messages. `is_line` says whether it is one line among many.
+    """
+
     source: str
     value: Any
     is_line: bool = False
 
     def items(self) -> list["Document"]:
+        """Return a document for each item of this one, which must hold a list."""
         return [Document(f"{self.source} ({i})", each) for i, each in enumerate(self.value)]
 
     def conversation(self) -> Conversation:
-        """Open a snapshot. No command sends anything, so none needs the URLs that it left out."""
+        """Load the snapshot that this document holds.
+
+        A snapshot leaves out the URLs of its MCP servers. Empty ones do instead, since no command
+        sends a request.
+        """
         servers = field(self.value, "settings", "params", "mcp_servers")
         if not isinstance(servers, list) or not all(isinstance(each, dict) for each in servers):
             return Conversation.from_dict(self.value)
@@ -46,6 +56,7 @@ class Document:
 
     @property
     def kind(self) -> str:
+        """What the value is, as `kind_of` names it."""
         return kind_of(self.value)
 
 
@@ -57,7 +68,11 @@ def _raise(error: Unreadable) -> None:
 
 
 def read(path: str, report: Report = _raise) -> Iterator[Document]:
-    """Each value in a file. After `report` has had a bad line, the rest are still read."""
+    """Yield each JSON value in a file, or in standard input if `path` is "-".
+
+    Errors go to `report`, which raises them by default. If it returns after a bad line, the other
+    lines are still read. A value in another tool's format ends the file.
+    """
     name = "<stdin>" if path == "-" else path
     try:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as binary:
@@ -73,6 +88,10 @@ def read(path: str, report: Report = _raise) -> Iterator[Document]:
 
 
 def _values(name: str, text: io.TextIOWrapper, report: Report) -> Iterator[Document]:
+    """Parse text as server-sent events, one JSON value or JSON Lines.
+
+    The first two lines decide which, so that a long file of lines is never held in memory.
+    """
     lines = _numbered_lines(name, text)
     start = list(islice(lines, 2))
     if not start:
@@ -96,7 +115,7 @@ def _values(name: str, text: io.TextIOWrapper, report: Report) -> Iterator[Docum
 
 
 def _event_data(name: str, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    """The data of a stream of server-sent events."""
+    """Yield the data of each server-sent event, after its line number."""
     has_data = False
     for number, line in lines:
         if line.startswith("data:") and line[5:].strip() != "[DONE]":
@@ -107,6 +126,7 @@ def _event_data(name: str, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[i
 
 
 def _numbered_lines(name: str, text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
+    """Yield each line that is not blank, after its number. On a terminal, show the progress."""
     number, shows_progress = 0, sys.stderr.isatty()
     while line := text.readline(MAX_VALUE_CHARS + 1):
         number += 1
@@ -133,6 +153,7 @@ def _is_json(line: str) -> bool:
 
 
 def _parse(name: str, text: str, first_line: int) -> Any:
+    """Parse JSON that starts at `first_line` of a file, or raise `Unreadable` with the place."""
     _refuse_if_huge(name, text)
     try:
         return json.loads(text.rstrip().removeprefix("\ufeff"))
@@ -148,7 +169,11 @@ def _parse(name: str, text: str, first_line: int) -> Any:
 
 
 def documents(path: str, report: Report = _raise) -> Iterator[Document]:
-    """`read`, with a file of one message a line gathered into one list of messages."""
+    """Yield a file's values as `read` does, for the commands that take requests.
+
+    A file of one message a line gives one list of messages. A Claude Code transcript or a
+    response's stream is reported as an error, since neither is a request.
+    """
     name, messages = "<stdin>" if path == "-" else path, list[Document]()
     for document in read(path, report):
         kind, value = document.kind, document.value

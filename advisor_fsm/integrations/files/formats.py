@@ -14,6 +14,7 @@ _LANGCHAIN_TYPES = ("human", "ai", "AIMessageChunk", "constructor")
 
 
 def kind_of(value: Any) -> str:
+    """Name what a JSON value is, such as "request" or "snapshot", judging by its keys."""
     if isinstance(value, list):
         first = value[0] if value else None
         is_request = field(first, "messages") or field(first, "params")
@@ -40,13 +41,14 @@ def kind_of(value: Any) -> str:
 
 
 def foreign_format(value: Any) -> str | None:
-    """The other tool whose history, request or response this is, if it plainly is one."""
+    """Name the other tool whose history, request or response this plainly is, or return None."""
     messages = value if isinstance(value, list) else field(value, "messages")
     parts = [value, *(messages if isinstance(messages, list) else ())]
     return next(filter(None, (_maker_of(each) for each in parts if isinstance(each, dict))), None)
 
 
 def _maker_of(value: dict[str, Any]) -> str | None:
+    """Name the other tool whose typical keys this one object has, or return None."""
     content, tools = value.get("content"), value.get("tools")
     content = content if isinstance(content, list) else ()
     types = [field(each, "type") for each in (value, *content)]
@@ -76,6 +78,9 @@ def _maker_of(value: dict[str, Any]) -> str | None:
 
 
 def _starts_with_system(request: dict[str, Any]) -> bool:
-    """The model alone proves nothing, since gateways serve any model in Anthropic's format."""
+    """Return whether the first message has the role `system`, as is usual in OpenAI's format.
+
+    An OpenAI model id alone proves nothing, since gateways serve any model in Anthropic's format.
+    """
     messages = request.get("messages")
     return isinstance(messages, list) and any(field(m, "role") == "system" for m in messages[:1])
