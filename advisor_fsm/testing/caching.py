@@ -24,11 +24,10 @@ class PromptCache:
         on blocks, and finds a hit at any distance.
         """
         blocks = list(_prompt_blocks(request))
-        marks = {
-            at: mark for at, (_, block) in enumerate(blocks) if (mark := _breakpoint_in(block))
-        }
-        if as_advisor:
-            marks.clear()
+        marks: dict[int, Any] = {}
+        for at, (_, block) in enumerate(blocks):
+            if not as_advisor and (mark := _breakpoint_in(block)):
+                marks[at] = mark
         if blocks and request.get("cache_control"):
             marks[len(blocks) - 1] = request["cache_control"]
         read = written = long = 0

@@ -19,7 +19,7 @@ from .server_view import (
 from .signing import Signer
 
 Serial = Callable[[], str]
-_EXECUTOR_KINDS, _CONTAINER_EXPIRY = ("message", "fallback_message"), "2100-01-01T00:00:00Z"
+_CONTAINER_EXPIRY = "2100-01-01T00:00:00Z"
 _EXAMPLES = {"string": "example", "integer": 1, "number": 1, "boolean": True, "array": []}
 
 
@@ -129,7 +129,7 @@ class Composer(ServerView):
         return next(named, None)
 
     def _server_call(self, name: str, detail: str) -> Json:
-        """Add a call of a server tool and, unless `detail` is "open", its result. Return the call."""
+        """Add a server call and, unless `detail` is "open", its result. Return the call."""
         call: Json = {"type": "server_tool_use", "id": f"srvtoolu_{self.serial()}", "name": name}
         call["input"] = {} if name == "advisor" else {"query": "example"}
         self._add(call, stays_open=detail == "open")
@@ -140,7 +140,7 @@ class Composer(ServerView):
         return call
 
     def _consult(self, detail: str) -> None:
-        """Add a call of the advisor, whether it runs on the server or on the client, if offered."""
+        """Add a call of the server's or the client's advisor, if one is on offer."""
         if is_advisor(self.offered().get("advisor")):
             self._server_call("advisor", detail)
         elif is_client_advisor(self.offered().get("advisor")):
@@ -233,9 +233,8 @@ class Composer(ServerView):
         """Bill the executor's last pass, and return the whole response."""
         fell_back = any(block["type"] == "fallback" for block in self.content)
         self._bill_executor("fallback_message" if fell_back else "message")
-        own = [
-            e for e in self.iterations if e["type"] in _EXECUTOR_KINDS and e["model"] == self.model
-        ]
+        passes = [e for e in self.iterations if e["type"] in ("message", "fallback_message")]
+        own = [e for e in passes if e["model"] == self.model]
         usage = {name: sum(e[name] for e in own) for name in own[0] if name.endswith("_tokens")}
         usage |= {"cache_creation": own[0]["cache_creation"]} if "cache_creation" in own[0] else {}
         return {

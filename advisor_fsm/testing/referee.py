@@ -29,12 +29,8 @@ from .pictures import picture
 from .script import Reply
 from .server_view import Json, ServerView, asks_the_advisor, blocks_in, dig, every_block
 
-_METHOD_OF_MOVE = {
-    "stream": "feed",
-    "answer": "receive",
-    "lose": "fail",
-    "add_images": "queue_user",
-}
+_METHODS = {"stream": "feed", "answer": "receive", "lose": "fail", "add_images": "queue_user"}
+"""The method of `Conversation` that a move calls, where their names differ."""
 _IMAGES = {"many": [picture(label="image/jpeg")] * 10, "large": [picture(2001, 1)]}
 
 
@@ -77,7 +73,7 @@ class Referee(Judge):
         name, *arguments = move
         self.moves, self.judged, chat = (*self.moves, move), 0, self.chat
         chat.listener = self._listen
-        legal = _METHOD_OF_MOVE.get(name, name) in (*chat.allowed, "reload", "subagent")
+        legal = _METHODS.get(name, name) in (*chat.allowed, "reload", "subagent")
         action: Callable[..., Any] = getattr(self, name, None) or getattr(chat, name)
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -117,9 +113,8 @@ class Referee(Judge):
         self._give_input(self.chat.queue_user, "user")
 
     def add_images(self, which: str) -> None:
-        self._give_input(
-            lambda text: self.chat.queue_user([*blocks_in(text), *_IMAGES[which]]), "user"
-        )
+        images = _IMAGES[which]
+        self._give_input(lambda text: self.chat.queue_user([*blocks_in(text), *images]), "user")
 
     def add_tool_result(self, position: int = 0, is_error: bool = False) -> None:
         """Answer the pending tool call at `position`, or a made-up one if none is pending.
@@ -127,7 +122,7 @@ class Referee(Judge):
         An error result has an image too, unless the call was made by code that the server runs.
         """
         ids = [call.id for call in self.chat.pending_tool_calls] or ["none"]
-        image = [picture()] * (is_error and not self._history_view().open_calls)
+        image = [picture()] * (is_error and not self._saved_view().open_calls)
 
         def answer(text: str) -> None:
             content = [*blocks_in(text), *image] if image else text
@@ -146,9 +141,7 @@ class Referee(Judge):
             encoded = chat.next_request_bytes()
             betas = encoded.headers.get("anthropic-beta", "").split(",")
             request = json.loads(encoded.body) | {"betas": list(filter(None, betas))}
-        elif (
-            form == "compact" and chat.state is State.READY and not self._history_view().open_calls
-        ):
+        elif form == "compact" and chat.state is State.READY and not self._saved_view().open_calls:
             request = dict(chat.next_request(compaction={"type": "summarize"}))
         else:
             preview = chat.messages if form == "previewed" and chat.can_send else None
@@ -279,7 +272,7 @@ class Referee(Judge):
     def trim(self, size: int) -> None:
         self.chat.trim(max_messages=size)
 
-    def _history_view(self) -> ServerView:
+    def _saved_view(self) -> ServerView:
         """Return the server's view of the history as it stood after the last move."""
         return ServerView({"messages": _history(self.saved)}, self.setup.reading)
 
@@ -288,12 +281,8 @@ class Referee(Judge):
 
         It holds all that decides what the conversation does next. docs/proof.md lists it.
         """
-        saved, chat, view, messages = (
-            self.saved,
-            self.chat,
-            self._history_view(),
-            _history(self.saved),
-        )
+        saved, chat = self.saved, self.chat
+        view, messages = self._saved_view(), _history(saved)
         kinds = {block["type"] for block in every_block(messages)}
         shapes = [
             (each["role"], i in saved["notes"], *sorted({b["type"] for b in every_block([each])}))

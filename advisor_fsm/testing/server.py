@@ -49,7 +49,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_POST
 
     def _answer(self) -> Answer:
-        """Return the simulator's answer, or a 400 if the body is unreadable or the script raises."""
+        """Return the simulator's answer, or a 400 for an unreadable body or a failing script."""
         try:
             body = self._body()
         except (ValueError, EOFError, zlib.error, gzip.BadGzipFile):

@@ -132,7 +132,7 @@ class ConversationMachine(RuleBasedStateMachine):
 
     @rule(data=st.data(), steps=st.integers(1, 4))
     def _go_on(self, data: st.DataObject, steps: int) -> None:
-        """Make a few of the moves that the state calls for, since random moves are mostly illegal."""
+        """Make a few moves that the state calls for, since random moves are mostly illegal."""
         for _ in range(steps):
             chat = self.referee.chat
             due = _ANSWER if chat.request_token else _RESULT if chat.pending_tool_calls else _INPUT
