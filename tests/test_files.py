@@ -149,3 +149,10 @@ def test_a_plain_request_for_openai_is_named():
     asked = {"model": "gpt-4o", "messages": [{"role": "system", "content": "Hi."}, user("Go.")]}
     assert foreign_format(asked) == "OpenAI"
     assert foreign_format(asked | {"messages": [user("Go.")]}) is None
+
+
+def test_results_with_no_session_id_are_each_a_run_of_their_own(cli):
+    totals = {"claude-sonnet-4-6": {"inputTokens": 1, "outputTokens": 1, "costUSD": 0.1}}
+    line = {"type": "result", "subtype": "success", "modelUsage": totals}
+    files = {f"run{number}": line for number in range(6)}
+    assert "Total: $0.6\n" in cli("usage", *files, **files)[1]

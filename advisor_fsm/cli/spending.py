@@ -38,6 +38,7 @@ class Spending:
         """Collect all that a file holds, and report each value that cannot be used."""
         self._stream, self._awaiting_result = Stream(), list[object]()
         self._is_transcript, faults = False, 0
+        self._file = object()  # Names a run that has no session id.
         for document in read(path, self._report):
             try:
                 self._add(document)
@@ -121,7 +122,7 @@ class Spending:
                 self._awaiting_result.append(key)
         elif line["type"] == "result":
             # A run that takes several prompts has a result for each, with the totals so far.
-            run = str(line.get("session_id") or id(self._stream))
+            run = str(line["session_id"]) if line.get("session_id") else self._file
             earlier, ids = self._runs.get(run, (line, []))
             if _cost_of(earlier) > _cost_of(line):
                 self._runs[object()], ids = self._runs[run], []  # It was resumed by a new process.

@@ -34,7 +34,8 @@ class Contents:
         if holder.keys() <= content.FIELDS.get(kind, frozenset()):
             return
         stray = content.stray_fields(kind, holder)
-        for name in holder.keys() - content.FIELDS[kind] if kind in content.FIELDS else stray:
+        names = holder.keys() - content.FIELDS[kind] if kind in content.FIELDS else stray
+        for name in sorted(names, key=str):
             if name == "parsed_output":
                 self.add("parsed-output", at)
             elif name == "tool_calls" and holder[name]:
