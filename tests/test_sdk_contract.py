@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import partial
 from itertools import repeat
 
 import anthropic
@@ -13,6 +14,7 @@ from helpers import BETA, BINDING, PLAIN, STRONG, SYSTEM, declared, kinds, tool,
 from test_identity import ADVISOR, always, guarded, turn
 
 from advisor_fsm import Budget, ConfigError, prompts
+from advisor_fsm.machine.events import warn_once
 from advisor_fsm.sdk import AdvisorMiddleware
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reply
 from advisor_fsm.testing.events import events_of
@@ -212,3 +214,17 @@ def test_the_other_order_is_refused_with_the_one_that_works(theirs):
     ):
         turn(api.client(middleware=[AdvisorMiddleware(ADVISOR), theirs]), [])
     assert api.requests == []
+
+
+def test_a_chain_that_hides_its_client_is_warned_of_once(caplog):
+    class Wrapping(anthropic.Middleware):
+        def handle(self, request, call_next):
+            return guard.handle(request, partial(call_next))
+
+    guard, api = AdvisorMiddleware(), FakeAPI()
+    warn_once.cache_clear()
+    for _ in range(2):
+        api.client(middleware=[Wrapping()]).beta.messages.create(
+            model="claude-sonnet-4-6", max_tokens=9, messages=[{"role": "user", "content": "Go."}]
+        )
+    assert (len(api.requests), caplog.text.count("cannot be found")) == (2, 1)

@@ -22,10 +22,12 @@ from advisor_fsm import (
     State,
     Store,
     StoreError,
+    timeline,
 )
 from advisor_fsm.integrations.store.tables import accounts
 from advisor_fsm.sdk import Scope
 from advisor_fsm.wire import storage
+from advisor_fsm.wire.blocks import without
 
 FOLDER = Path(__file__).parent / "snapshots" / "format-1"
 RESUME = """
@@ -47,6 +49,12 @@ def stored(name):
     return json.loads((FOLDER / f"{name}.json").read_bytes())
 
 
+def still_stored(saved):
+    """An older snapshot without its number, and two keys that follow from the rest."""
+    flight = saved["flight"] and without(saved["flight"], "open_calls")
+    return without(saved, "format", "failed") | {"flight": flight}
+
+
 class Including:
     """Equal to the same data with more keys."""
 
@@ -63,9 +71,9 @@ class Including:
 def test_a_stored_snapshot_opens_whole(state):
     saved = stored(state.lower())
     chat = Conversation.from_dict(saved)
-    assert (chat.state, chat.to_dict() | {"format": 1}) == (state, Including(saved))
+    assert (chat.state, chat.to_dict()) == (state, Including(still_stored(saved)))
     newer = stored(f"../format-2/{state.lower()}")
-    assert Conversation.from_dict(newer).to_dict() | {"format": 2} == Including(newer)
+    assert Conversation.from_dict(newer).to_dict() == Including(still_stored(newer))
     assert holds(chat.messages, "Build a worker pool")
 
 
@@ -241,7 +249,7 @@ def test_a_consultation_in_flight_opens_whole():
     assert (chat.state, chat.advisor.client_side, chat.to_dict()) == (
         State.AWAITING_ADVISOR,
         True,
-        saved,
+        still_stored(saved) | {"format": 4},
     )
 
 
@@ -257,3 +265,12 @@ def test_json_text_is_the_same_snapshot_whatever_it_holds():
     for wrong in ("", "{", b"\xff", None, "[]"):
         with pytest.raises(SnapshotError):
             Conversation.from_json(wrong)
+
+
+def test_the_log_of_an_older_snapshot_gets_its_kinds():
+    """It holds an interrupt, a rewind, and an advisor that was switched off and on."""
+    chat = Conversation.from_dict(stored("../format-3/log"))
+    kinds = [entry["kind"] for entry in chat.transcript if "kind" in entry]
+    assert kinds == ["abandoned", "abandoned", "advisor_off", "advisor_on"]
+    assert "no result" in timeline(chat)
+    assert chat.to_dict() == stored("../format-4/log")

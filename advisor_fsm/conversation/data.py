@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from attrs import Factory, define, evolve, field, frozen
 
@@ -22,11 +22,14 @@ from ..spend.ledger import Ledger
 from ..wire import blocks
 from ..wire.blocks import Block, Message, Request, user_message
 from ..wire.encoding import encode
-from ..wire.frozen import FrozenDict, FrozenList, copy_fields, freeze
+from ..wire.frozen import FrozenDict, FrozenList, copy_fields, freeze, given
 from ..wire.responses import Response
 from ..wire.storage import stored
 from .client_advisor import ClientAdvisor
 from .settings import Prefix, Settings
+
+LogKind = Literal["advisor_on", "advisor_off", "abandoned"]
+"""What a log entry says of the turn, for programs. "abandoned" is about its open calls."""
 
 
 @stored("start summary")
@@ -180,8 +183,8 @@ class Journal:
         if entry.get("id") and entry.get("stop_reason"):
             self.responses[entry["id"]] = entry["content"]
 
-    def log(self, text: str) -> None:
-        self.transcript.append(FrozenDict(role="log", content=text))
+    def log(self, text: str, kind: LogKind | None = None) -> None:
+        self.transcript.append(FrozenDict(given({"role": "log", "content": text, "kind": kind})))
         self.news.append(text)
 
     def report(self, news: Sequence[Consultation], ended: Sequence[Consultation] = ()) -> None:
@@ -446,9 +449,9 @@ class ConversationData:
         history, params = self.sent.history, (self.sent.prefix or self.settings).request()
         return params | {"messages": history.messages}, history.cursor, self.sent.bound
 
-    def commit(self, edit: Edit, why: str = "") -> None:
+    def commit(self, edit: Edit) -> None:
         """Make an edit for good. What it appends is sent only if the turn goes on."""
-        self.rewrite(edit.request["messages"], f"{edit.reason} {why}".strip())
+        self.rewrite(edit.request["messages"], edit.reason)
         for message in () if self.position.stage == "over" else edit.appended:
             self.end_reply()
             if message["role"] == "system":
@@ -460,13 +463,14 @@ class ConversationData:
         if (after := edit(before)) != before:
             self.rewrite(voiding.finish_messages(before, after, bound=self.sent.bound), reason)
 
-    def rewrite(self, messages: list[Message], reason: str) -> None:
+    def rewrite(self, messages: list[Message], reason: str, kind: LogKind | None = None) -> None:
         before = self.sent.history.messages
         if messages is not before and messages != before:
             self.pending.follow_edit(before, messages)
             self.sent.replace_history(History.of(messages))
-            self.journal.log(reason)
+            self.journal.log(reason, kind)
 
     def leave_out_open_calls(self, why: str) -> None:
         if self.sent.history.cursor.open_calls:
-            self.commit(request.end_turn(*self.editing), why)
+            edit = request.end_turn(*self.editing)
+            self.rewrite(edit.request["messages"], f"{edit.reason} {why}", "abandoned")

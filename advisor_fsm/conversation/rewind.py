@@ -9,7 +9,6 @@ from ..errors import InvalidInput
 from ..history import trimming
 from ..history.messages import History, Note
 from ..machine import tables
-from ..machine.events import TAKEN_BACK
 from ..machine.tables import Due, Outcome
 from ..wire.blocks import Message, blocks_of, starts_turn, user_message
 from ..wire.frozen import freeze, thaw
@@ -109,7 +108,8 @@ def _take_back_message(data: ConversationData, index: int, held: int) -> Any:
     data.sent.replace_history(history)
     data.sent.note_stop("tool_use" if owed else None)
     data.sent.scale_context(messages)
-    data.journal.log(f"{TAKEN_BACK}, and {len(messages) - index - 1} message(s) after it.")
+    later = len(messages) - index - 1
+    data.journal.log(f"Took back an input, and {later} message(s) after it.", "abandoned")
     return taken
 
 

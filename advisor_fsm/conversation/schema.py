@@ -7,7 +7,7 @@ from ..machine.tables import AdvisorState, State
 from ..spend.budget import Budget
 from ..spend.ledger import Ledger
 from ..spend.migrations import budget_with_a_total, ledger_with_totals
-from ..wire.blocks import Block
+from ..wire.blocks import Block, without
 from ..wire.storage import Format
 from ..wire.stream import Stream
 from .data import Cut
@@ -33,7 +33,6 @@ class SavedPrefix(TypedDict):
 class SavedFlight(TypedDict):
     resend_as: Literal["open", "paused"]
     forced: bool
-    open_calls: list[str]
     stream: Stream | None
     consults: str | None
     advisor: Block | None
@@ -55,7 +54,6 @@ class Snapshot(TypedDict):
     results: dict[str, Block]
     stop_reason: str | None
     container: str | None
-    failed: bool
     force: bool
     compaction: Block | None
     cut: Cut | None
@@ -95,4 +93,19 @@ def _to_format_3(data: Block) -> Block:
     }
 
 
-FORMAT = Format("snapshot", Snapshot, [_to_format_2, _to_format_3])
+def _to_format_4(data: Block) -> Block:
+    """Drop two keys that nothing read, and give log entries the kind that their words show."""
+    kinds = {"is switched on.": "advisor_on", "is switched off.": "advisor_off"}
+    kinds |= dict.fromkeys(("open call(s)", "Took back an input"), "abandoned")
+
+    def with_kind(entry: Block) -> Block:
+        found = [kinds[words] for words in kinds if words in entry["content"]]
+        return entry | {"kind": found[0]} if found else entry
+
+    return without(data, "failed") | {
+        "flight": data["flight"] and without(data["flight"], "open_calls"),
+        "transcript": [with_kind(e) if e["role"] == "log" else e for e in data["transcript"]],
+    }
+
+
+FORMAT = Format("snapshot", Snapshot, [_to_format_2, _to_format_3, _to_format_4])

@@ -12,7 +12,7 @@ from ..history.edits import Messages
 from ..history.messages import History, Note
 from ..machine import request as machine
 from ..machine import tables
-from ..machine.events import SWITCHES, Consultation, failed
+from ..machine.events import Consultation, failed
 from ..machine.offer import Action, Offer
 from ..machine.request import Edit
 from ..machine.tables import Due, Outcome
@@ -25,7 +25,7 @@ from ..wire.advisor import Advisor
 from ..wire.blocks import Block, Message, Params, Request, text_block, user_message
 from ..wire.frozen import given
 from . import client_advisor, rewind
-from .data import ConversationData, InFlight, Plan
+from .data import ConversationData, InFlight, LogKind, Plan
 from .settings import Prefix
 
 _ONLY_FOR_SAMPLING = ("tool_choice", "stop_sequences", "context_management")
@@ -353,7 +353,8 @@ def _leave_behind(data: ConversationData, old: Prefix, new: Prefix, edit: Edit) 
         data.journal.log(f"The executor is now {model}.")
     had, has = (bool(each.advisor or each.settings.is_client_side) for each in (old, new))
     if had != has and not edit.appended:
-        data.journal.log(SWITCHES[has])
+        kind: LogKind = "advisor_on" if has else "advisor_off"
+        data.journal.log(f"The advisor is switched {'on' if has else 'off'}.", kind)
     if new.advisor and not old.advisor:
         data.edit(edits.leave_out_client_advisor, "Turned the client-side advice into text.")
     if new.settings.executor.text_after_calls == "no" != old.settings.executor.text_after_calls:

@@ -42,7 +42,6 @@ def save(data: ConversationData) -> dict[str, Any]:
         "advisor_state": position.advisor_state,
         "path": [f"{edge.source} {edge.move} {edge.dest}" for edge in position.path],
         "turn": _turn(data),
-        "failed": position.last_move == "fail",
         "settings": _save_settings(data.settings),
         "head": sent.prefix and _save_prefix(sent.prefix),
         "flight": sent.flight and _save_flight(sent.flight),
@@ -77,7 +76,6 @@ def _save_flight(flight: InFlight) -> Block:
     return {
         "resend_as": "paused" if flight.resumes_pause else "open",
         "forced": flight.forced,
-        "open_calls": flight.calls.advisor_ids,
         "consults": flight.consults,
         "advisor": flight.advisor if flight.consults else None,
         "stream": stream if stream.has_begun else None,

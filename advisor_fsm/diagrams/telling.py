@@ -9,7 +9,6 @@ from attrs import Factory, define, frozen
 
 from .. import prompts
 from ..machine import tables
-from ..machine.events import OPEN_CALLS, SWITCHES, TAKEN_BACK
 from ..wire import blocks
 from ..wire.blocks import ADVISOR, Block, Message, blocks_of, field
 from ..wire.responses import CUT_OFF, DISCARDED, PAUSES
@@ -84,7 +83,7 @@ class _Teller:
         elif entry["role"] == "system":
             self._system(entry)
         elif entry["role"] == "log":
-            self._log(str(entry["content"]))
+            self._log(str(entry["content"]), entry.get("kind"))
 
     def mark_faults(self, index: int, block: int | None = None) -> None:
         """Add a note for each fault of one block, or else for all that are left in the entry.
@@ -232,12 +231,12 @@ class _Teller:
             elif not str(field(block, "text")).startswith(prompts.SWITCH_LABEL):
                 self._note(self._with_text("an instruction", [block.get("text", "")]), "edit")
 
-    def _log(self, words: str) -> None:
+    def _log(self, words: str, kind: object) -> None:
         self.is_answering = False
-        if words in SWITCHES.values():
-            self.switch(is_off=words == SWITCHES[False])
+        if kind in ("advisor_on", "advisor_off"):
+            self.switch(is_off=kind == "advisor_off")
             return
-        if OPEN_CALLS in words or words.startswith(TAKEN_BACK):
+        if kind == "abandoned":
             self.is_paused = False
             self._abandon()
         self._note(words, "edit", "user", "advisor")

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 from decimal import Decimal
+from functools import cache, partial
 from typing import Literal
 
 from attrs import frozen
@@ -15,11 +16,8 @@ from ..wire.storage import stored
 from .tables import Transition
 
 log = logging.getLogger("advisor_fsm")
+warn_once = cache(partial(log.warning, "%s"))
 
-SWITCHES = {False: "The advisor is switched off.", True: "The advisor is switched on."}
-"""For the transcript, where no system message says so."""
-OPEN_CALLS, TAKEN_BACK = "open call(s)", "Took back an input"
-"""Words of the transcript's log by which the timeline knows that a turn was given up."""
 _TRANSIENT = logging.INFO, "Treat it as transient."
 _REACTIONS = {
     "max_uses_exceeded": (logging.DEBUG, "Expected: the turn's max_uses or the budget is used up."),

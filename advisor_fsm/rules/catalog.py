@@ -280,7 +280,8 @@ _RULES = (
          "The advisor tool does not exist on {0}. Leave it and its blocks out, or give a "
          "Conversation an Advisor(model, client_side=True), which works on every platform.",
          "Input tag 'advisor_20260301' found using 'type' does not match any of the expected tags",
-         steps.fail_over, "Left out the advisor. Readable advice stays as text.", tags=Tag.UNADOPTABLE | Tag.FITTED),
+         steps.fail_over, "Left out the advisor. Readable advice stays as text.",
+         tags=Tag.UNADOPTABLE | Tag.FITTED),
     Rule("max-uses", "disputed", DOCS,
          "A max_uses below 1 may be refused. To allow no consultation, leave the tool out.",
          "Input should be greater than or equal to 1",

@@ -1,14 +1,16 @@
-"""What the middleware needs to know of the client that it is running in."""
+"""What the library needs to know of an SDK client. All use of the SDK's private parts is here."""
 
 from collections.abc import Callable
 from copy import copy
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import anthropic
+import httpx2
 from anthropic import APIRequest, BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware
 
 from ..errors import ConfigError
+from ..machine.events import warn_once
 from ..wire.blocks import Request
 
 SENDS_ITS_OWN = (BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware)
@@ -32,8 +34,14 @@ def client_behind(call_next: Callable[..., Any]) -> Any:
         outer = dict(zip(link.__code__.co_freevars, cells, strict=True))
         if "call_next" not in outer:
             client = outer["self"].cell_contents if "self" in outer else None
-            return client if hasattr(client, "middleware") else None
+            if hasattr(client, "middleware"):
+                return client
+            break
         link = outer["call_next"].cell_contents
+    warn_once(
+        "The SDK's client cannot be found from this middleware. Pass platform= on Bedrock, Vertex "
+        "or Foundry, and list AdvisorMiddleware after any middleware that sends its own requests."
+    )
     return None
 
 
@@ -58,7 +66,7 @@ def takes_bytes(client: Any, after: object = None) -> bool:
     if type(client) not in (anthropic.Anthropic, anthropic.AsyncAnthropic):
         return False
     is_last = not client.middleware or client.middleware[-1] is after
-    return is_last and not getattr(getattr(client, "_otel", None), "records_content", True)
+    return is_last and client.open_telemetry["traces"]["content_mode"] != "content"
 
 
 def with_body(request: APIRequest, body: Request | bytes) -> APIRequest:
@@ -79,3 +87,8 @@ def check_order(client: Any, ours: anthropic.Middleware) -> None:
                 f"AdvisorMiddleware cannot count the requests of a {name} that comes after it. "
                 f"List them as middleware=[{name}(...), AdvisorMiddleware(...)]."
             )
+
+
+def error_of(client: Any, response: httpx2.Response) -> Exception:
+    """Return the error that the SDK would raise for a response."""
+    return cast(Exception, client._make_status_error_from_response(response))

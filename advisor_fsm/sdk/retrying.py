@@ -20,7 +20,7 @@ from ..machine.failure import is_transient, may_have_run
 from ..spend.budget import tightest
 from ..wire.blocks import Request
 from .charging import Charge
-from .clients import SENDS_ITS_OWN, platform_of, takes_bytes, with_body
+from .clients import SENDS_ITS_OWN, error_of, platform_of, takes_bytes, with_body
 from .middleware import unbound
 
 
@@ -134,15 +134,12 @@ class _Guard(anthropic.Middleware):
             else request
         )
 
-    def _error_of(self, response: httpx2.Response) -> Any:
-        return self._client._make_status_error_from_response(response)
-
     def handle(self, request: APIRequest, call_next: anthropic.CallNext) -> Any:
         with _carrying_losses():
             response = call_next(self._whole(request))
             if response.status_code >= 400 and may_have_run(response):
                 response.read()
-                raise self._error_of(response.http_response)
+                raise error_of(self._client, response.http_response)
         return response
 
     async def handle_async(self, request: APIRequest, call_next: anthropic.AsyncCallNext) -> Any:
@@ -150,7 +147,7 @@ class _Guard(anthropic.Middleware):
             response = await call_next(self._whole(request))
             if response.status_code >= 400 and may_have_run(response):
                 await response.read()
-                raise self._error_of(response.http_response)
+                raise error_of(self._client, response.http_response)
         return response
 
 

@@ -1,6 +1,5 @@
 """Transactions on a store's database, what a failure of one means, and the work that waits."""
 
-import gc
 import os
 import threading
 from collections import deque
@@ -15,13 +14,12 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from ...errors import ConfigError, StoreError
 from ...machine.events import log
+from ...spend.account import LOCK
 from . import engines, tables
 from .tables import accounts
 
 _BATCH = 200
 _thread = threading.local()
-# An abandoned stream is closed by the collector, which may have stopped us inside a transaction.
-gc.callbacks.append(lambda phase, _: setattr(_thread, "is_collecting", phase == "start"))
 
 
 class Database:
@@ -54,6 +52,7 @@ class Database:
             self._process, self._backlog, self._catching_up = os.getpid(), deque(), threading.Lock()
         self._catch_up()
         try:
+            _thread.depth = getattr(_thread, "depth", 0) + 1
             if not self._is_prepared:
                 self._prepare()
             with self._engine.begin() as connection:
@@ -61,6 +60,8 @@ class Database:
         except (SQLAlchemyError, self._engine.dialect.loaded_dbapi.Error) as error:
             # The driver's own words have neither the statement nor its values.
             raise self.failure(getattr(error, "orig", None) or error) from None
+        finally:
+            _thread.depth -= 1
 
     def sql(self, statement: Any) -> str:
         """The statement for the driver itself, which runs it in a fraction of Core's time."""
@@ -82,7 +83,9 @@ class Database:
 
     def eventually(self, work: Callable[[], object], *, later: bool) -> None:
         """Do work that must not raise, and is safe to repeat. If the store is down, it waits."""
-        if later or getattr(_thread, "is_collecting", False) or not self._is_done(work):
+        # The collector closes an abandoned stream anywhere, even where this thread holds a lock.
+        holds_a_lock = getattr(_thread, "depth", 0) or LOCK._is_owned()  # type: ignore[attr-defined]
+        if later or holds_a_lock or not self._is_done(work):
             self._backlog.append(work)
 
     def _is_done(self, work: Callable[[], object]) -> bool:
