@@ -4,7 +4,7 @@ import logging
 
 from . import prompts
 from .conversation import Conversation, ToolCall
-from .conversation.shapes import CreateParams, EncodedRequest
+from .conversation.encoding import CreateParams, EncodedRequest
 from .diagrams import diagram, timeline
 from .errors import (
     AdvisorError,
@@ -30,14 +30,11 @@ from .machine.events import Consultation, Event, Listener
 from .machine.tables import AdvisorState, State, Transition
 from .rules.catalog import Problem
 from .rules.check import check
-from .rules.repair import Change, Repair, repair
-from .rules.trim import trim
-from .sdk.charging import charged
-from .sdk.scope import Scope
+from .rules.repair import Change, Repair, repair, trim
+from .sdk.scope import Scope, charged
 from .spend.budget import Budget
 from .spend.ledger import ModelUsage, Usage
-from .wire.advisor import Advisor
-from .wire.models import Model, Rates, advisors_for, register_model
+from .wire.models import Advisor, Model, Rates, advisors_for, register_model
 from .wire.responses import Tokens
 
 __all__ = [

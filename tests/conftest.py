@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from advisor_fsm import Governor, Store
 from advisor_fsm.cli import main
-from advisor_fsm.sdk.waiting import Awaiting, Blocking
+from advisor_fsm.sdk.transport import Awaiting, Blocking
 
 # No framework may report on the tests, or fetch anything.
 os.environ |= dict.fromkeys(("LANGSMITH_TRACING", "LANGCHAIN_TRACING_V2"), "false")

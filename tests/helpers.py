@@ -8,7 +8,7 @@ import anthropic
 import genai_prices
 
 from advisor_fsm import Advisor, Budget, Conversation, check, prompts
-from advisor_fsm.testing.judge import tool
+from advisor_fsm.testing.proofs.judge import tool
 from advisor_fsm.wire.blocks import all_blocks
 
 HAIKU, PLAIN, SYSTEM = "claude-haiku-4-5", "claude-sonnet-4-6", "claude-opus-4-8"

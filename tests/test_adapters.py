@@ -41,7 +41,7 @@ from advisor_fsm.integrations.langchain import AdvisorAgentMiddleware
 from advisor_fsm.integrations.pydantic_ai import AdvisorCapability
 from advisor_fsm.sdk import AdvisorMiddleware
 from advisor_fsm.testing import FakeAPI, Reply
-from advisor_fsm.testing.server_view import every_block
+from advisor_fsm.testing.simulator.view import every_block
 
 ADVISOR, BUDGET = Advisor(STRONG, max_uses=1, max_tokens=2048), Budget(max_calls=4)
 TURNS = 7

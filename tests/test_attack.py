@@ -11,7 +11,7 @@ from test_simulator import GO, ask
 from advisor_fsm import Advisor, Budget, ConfigError, Conversation, IncompleteTurn
 from advisor_fsm.sdk import AdvisorMiddleware, arun, run
 from advisor_fsm.testing import Reply, attack
-from advisor_fsm.testing.judge import tool
+from advisor_fsm.testing.proofs.judge import tool
 
 
 def with_the_library(api, prompts):

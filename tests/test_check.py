@@ -34,7 +34,7 @@ from advisor_fsm.history.cursor import Cursor
 from advisor_fsm.rules.catalog import RULES
 from advisor_fsm.rules.check import survey
 from advisor_fsm.testing import strategies
-from advisor_fsm.testing.pictures import picture
+from advisor_fsm.testing.proofs.judge import picture
 
 GO = user("Go.")
 SHORT, LONG = {"type": "ephemeral"}, {"type": "ephemeral", "ttl": "1h"}

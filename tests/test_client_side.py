@@ -47,8 +47,8 @@ from advisor_fsm import (
 )
 from advisor_fsm.sdk import AdvisorMiddleware, run
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reply
-from advisor_fsm.testing.pictures import picture
-from advisor_fsm.testing.server_view import asks_the_advisor
+from advisor_fsm.testing.proofs.judge import picture
+from advisor_fsm.testing.simulator.view import asks_the_advisor
 
 ASK = use("toolu_ask", "advisor")
 

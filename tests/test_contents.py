@@ -49,11 +49,11 @@ from advisor_fsm import (
     repair,
     trim,
 )
+from advisor_fsm.history import attachments
 from advisor_fsm.sdk import run
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reply
-from advisor_fsm.testing.pictures import picture
-from advisor_fsm.wire import media
-from advisor_fsm.wire.frozen import freeze
+from advisor_fsm.testing.proofs.judge import picture
+from advisor_fsm.wire.values import freeze
 
 GO = user("Go.")
 
@@ -131,9 +131,9 @@ WEBP = b"RIFF\0\0\0\0WEBPVP8X\n\0\0\0\0\0\0\0\x08\0\0\x06\0\0"
 @pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes])
 def test_a_header_is_read_in_each_format_and_only_once(data, kind, encode, monkeypatch):
     image = {"type": "image", "source": {"type": "base64", "data": encode(data).decode()}}
-    assert media.image_of(image) == (f"image/{kind}", 9, 7)
-    monkeypatch.setattr(media, "_decoded", None)
-    assert media.image_of(json.loads(json.dumps(image))).side == 9
+    assert attachments.image_of(image) == (f"image/{kind}", 9, 7)
+    monkeypatch.setattr(attachments, "_decoded", None)
+    assert attachments.image_of(json.loads(json.dumps(image))).side == 9
 
 
 @pytest.mark.parametrize(

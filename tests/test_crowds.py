@@ -24,7 +24,7 @@ from hypothesis.stateful import (
 from advisor_fsm import Advisor, Budget
 from advisor_fsm.governor import Governor
 from advisor_fsm.testing import FakeAPI, Reading, Reply
-from advisor_fsm.testing.server_view import ServerView, count_advice, every_block
+from advisor_fsm.testing.simulator.view import ServerView, count_advice, every_block
 
 pytestmark = pytest.mark.usefixtures("either_shelf")
 

@@ -37,10 +37,9 @@ from advisor_fsm import (
     repair,
 )
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reply, strategies
-from advisor_fsm.testing.judge import Setup
-from advisor_fsm.testing.pictures import picture
-from advisor_fsm.testing.referee import start
-from advisor_fsm.testing.stateful import setups
+from advisor_fsm.testing.proofs.judge import Setup, picture
+from advisor_fsm.testing.proofs.referee import start
+from advisor_fsm.testing.proofs.stateful import setups
 from advisor_fsm.wire.blocks import (
     ADVISOR_BETA,
     BINDING_BETA,

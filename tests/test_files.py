@@ -10,7 +10,7 @@ from conftest import shared
 from helpers import PLAIN, assistant, list_price, request, result, user
 from test_cli import lines
 
-from advisor_fsm.integrations.files.formats import foreign_format
+from advisor_fsm.integrations.files import foreign_format
 from advisor_fsm.testing import FakeAPI, Reply
 
 ASKED = request(user("Go."), betas=["advisor-tool-2026-03-01"])

@@ -35,8 +35,7 @@ from advisor_fsm import (
     SnapshotError,
 )
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reply
-from advisor_fsm.testing.host import HostReferee
-from advisor_fsm.testing.pictures import picture
+from advisor_fsm.testing.proofs.judge import HostReferee, picture
 
 ADVISOR = Advisor(STRONG, max_uses=1)
 ASKED = {"model": PLAIN, "max_tokens": 1024, "messages": [user("Go.")]}

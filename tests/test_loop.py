@@ -37,7 +37,7 @@ from advisor_fsm import (
 from advisor_fsm.cli import demo
 from advisor_fsm.sdk import AdvisorMiddleware, arun, run
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reading, Reply
-from advisor_fsm.testing.judge import tool
+from advisor_fsm.testing.proofs.judge import tool
 
 
 def by_create(api, chat):

@@ -42,8 +42,8 @@ from advisor_fsm import (
 from advisor_fsm.rules import repair as repairing
 from advisor_fsm.sdk import AdvisorMiddleware, Scope
 from advisor_fsm.testing import FakeAPI, Reading, Reply, attack
-from advisor_fsm.testing.events import events_of
-from advisor_fsm.testing.pictures import picture
+from advisor_fsm.testing.proofs.judge import picture
+from advisor_fsm.testing.simulator.composer import events_of
 
 pytestmark = pytest.mark.usefixtures("either_shelf")
 

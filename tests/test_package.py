@@ -82,9 +82,10 @@ def test_only_the_top_floors_import_an_extra():
 
 
 def test_the_judges_see_the_library_through_public_names_only():
-    for path in (PACKAGE / "testing").glob("*.py"):
+    for path in (PACKAGE / "testing").rglob("*.py"):
+        to_the_top = len(path.relative_to(PACKAGE).parts)
         for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and node.level == 2:
+            if isinstance(node, ast.ImportFrom) and node.level == to_the_top:
                 assert node.module is None, path.name
                 assert {alias.name for alias in node.names} <= {*advisor_fsm.__all__}, path.name
             elif isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):

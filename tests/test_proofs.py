@@ -8,15 +8,15 @@ import pytest
 from advisor_fsm.cli import main
 from advisor_fsm.conversation import Conversation, rewind, send
 from advisor_fsm.conversation.data import ConversationData
-from advisor_fsm.governor import building as governor_building
-from advisor_fsm.governor.outgoing import Outgoing
+from advisor_fsm.governor import prepare as governor_building
+from advisor_fsm.governor.draft import Outgoing
 from advisor_fsm.history import edits
 from advisor_fsm.history.messages import History
 from advisor_fsm.machine import offer, tables
-from advisor_fsm.spend.account import Account
+from advisor_fsm.spend.accounts import Account
 from advisor_fsm.spend.budget import Budget
-from advisor_fsm.testing.exhaustive import scenarios, verify
-from advisor_fsm.testing.judge import BrokenPromise
+from advisor_fsm.testing.proofs.exhaustive import scenarios, verify
+from advisor_fsm.testing.proofs.judge import BrokenPromise
 from advisor_fsm.wire import blocks
 
 

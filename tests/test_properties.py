@@ -16,10 +16,9 @@ from advisor_fsm import Advisor, Budget, Conversation, State
 from advisor_fsm.machine import tables
 from advisor_fsm.sdk import run
 from advisor_fsm.testing import ConversationMachine, FakeAPI, Reply, strategies
-from advisor_fsm.testing.host import HostReferee
-from advisor_fsm.testing.judge import Setup
-from advisor_fsm.testing.referee import Referee
-from advisor_fsm.testing.stateful import named, setups
+from advisor_fsm.testing.proofs.judge import HostReferee, Setup
+from advisor_fsm.testing.proofs.referee import Referee
+from advisor_fsm.testing.proofs.stateful import named, setups
 
 REPLIES = strategies.replies(outages=True)
 

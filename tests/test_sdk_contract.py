@@ -17,7 +17,7 @@ from advisor_fsm import Budget, ConfigError, prompts
 from advisor_fsm.machine.events import warn_once
 from advisor_fsm.sdk import AdvisorMiddleware
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reply
-from advisor_fsm.testing.events import events_of
+from advisor_fsm.testing.simulator.composer import events_of
 
 CLIENTS = {
     "AnthropicVertex": {"region": "us", "project_id": "p", "access_token": "none"},

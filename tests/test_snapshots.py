@@ -24,7 +24,7 @@ from advisor_fsm import (
     StoreError,
     timeline,
 )
-from advisor_fsm.integrations.store.tables import accounts
+from advisor_fsm.integrations.store.database import accounts
 from advisor_fsm.sdk import Scope
 from advisor_fsm.wire import storage
 from advisor_fsm.wire.blocks import without

@@ -47,7 +47,7 @@ from advisor_fsm import (
     Store,
     charged,
 )
-from advisor_fsm.integrations.store import tables
+from advisor_fsm.integrations.store import database
 from advisor_fsm.sdk import AdvisorMiddleware, arun, run
 from advisor_fsm.testing import FakeAPI, Reply
 
@@ -126,7 +126,7 @@ def broken(*_):
 
 def rows(store):
     with store._database.transaction() as connection:
-        held = (tables.accounts, tables.claims, tables.entries, tables.members)
+        held = (database.accounts, database.claims, database.entries, database.members)
         return [tuple(row) for table in held for row in connection.execute(table.select())]
 
 
@@ -266,7 +266,7 @@ def test_only_idle_conversations_expire(opened):
         for history, name in (([], None), ([], "idle"), (active, "active")):
             talk(api, store, history, name)
     with store._database.transaction() as connection:
-        connection.execute(tables.accounts.update().values(used=tables.accounts.c.used - 7200))
+        connection.execute(database.accounts.update().values(used=database.accounts.c.used - 7200))
     talk(api, store, active, "active")
     assert (store.expire(timedelta(hours=3)), store.expire(timedelta(hours=1))) == (0, 2)
     advice = [each["content"][1]["content"]["text"] for each in api.responses]
@@ -495,8 +495,8 @@ def test_a_newer_or_corrupt_store_is_refused(opened):
     with Scope("a", store=(store := opened())):
         by_hand(consulting())
         with store._database.transaction() as connection:
-            connection.execute(tables.accounts.update().values(ledger='{"advisor_calls": []}'))
-            connection.execute(tables.versions.update().values(version=2))
+            connection.execute(database.accounts.update().values(ledger='{"advisor_calls": []}'))
+            connection.execute(database.versions.update().values(version=2))
         with pytest.raises(BudgetError, match="ledger is corrupt"):
             by_hand(consulting())
     with pytest.raises(BudgetError, match=r"version 2\. Upgrade"):
@@ -505,7 +505,7 @@ def test_a_newer_or_corrupt_store_is_refused(opened):
 
 def test_a_migration_runs_once(opened, monkeypatch):
     assert Scope("a", store=opened()).usage.cost == 0
-    monkeypatch.setattr(tables, "MIGRATIONS", [(migrated := []).append])
+    monkeypatch.setattr(database, "MIGRATIONS", [(migrated := []).append])
     assert [Scope("a", store=opened()).usage.cost for _ in range(2)] == [0, 0]
     assert len(migrated) == 1
 

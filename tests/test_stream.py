@@ -4,7 +4,7 @@ from hypothesis import given
 
 from advisor_fsm import ProtocolError, State
 from advisor_fsm.testing import strategies
-from advisor_fsm.testing.events import events_of
+from advisor_fsm.testing.simulator.composer import events_of
 
 START = {"type": "message_start", "message": response(stop=None)}
 STOP = {"type": "message_stop"}

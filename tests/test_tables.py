@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from advisor_fsm import Advisor, AdvisorError, AdvisorState, Budget, State
 from advisor_fsm.machine import tables
 from advisor_fsm.machine.tables import Outcome
-from advisor_fsm.testing.exhaustive import scenarios
-from advisor_fsm.testing.judge import Setup
-from advisor_fsm.testing.referee import Referee
+from advisor_fsm.testing.proofs.exhaustive import scenarios
+from advisor_fsm.testing.proofs.judge import Setup
+from advisor_fsm.testing.proofs.referee import Referee
 
 MOVES = list({repr(m): m for s in scenarios() if not s.setup.host for m in s.alphabet}.values())
 

@@ -5,7 +5,7 @@ import genai_prices
 import pytest
 from helpers import PLAIN, STRONG, advice, call, conversation, pair, step
 
-from advisor_fsm.spend.prices import price
+from advisor_fsm.spend.ledger import price
 from advisor_fsm.wire.models import MODELS
 from advisor_fsm.wire.responses import Tokens
 

@@ -17,7 +17,7 @@ from loopback import processes, serving
 from advisor_fsm import Advisor, Budget, BudgetError, Conversation, Scope, Store, charged
 from advisor_fsm.sdk import AdvisorMiddleware, arun, run
 from advisor_fsm.testing import FakeAPI, Reply
-from advisor_fsm.testing.server_view import count_advice, every_block
+from advisor_fsm.testing.simulator.view import count_advice, every_block
 
 BUDGET = Budget(max_calls=60, max_total_cost=14)
 ADVISOR = Advisor(STRONG, max_uses=2, max_tokens=2048)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from ..errors import AdvisorError
 from ..machine import tables
 from ..wire.models import PLATFORMS
-from . import costs, drawing, histories, serving, simulating
+from . import costs, histories, servers
 from .output import CLEAN, PROBLEMS, UNREADABLE, complain, say, say_json
 
 
@@ -25,8 +25,8 @@ def _demo(args: Namespace) -> int:
 
 def _verify(args: Namespace) -> int:
     """Run `verify`: explore every abstract state, then print the counts or the broken promise."""
-    from ..testing.exhaustive import verify
-    from ..testing.judge import BrokenPromise
+    from ..testing.proofs.exhaustive import verify
+    from ..testing.proofs.judge import BrokenPromise
 
     started = time.perf_counter()
     try:
@@ -77,13 +77,15 @@ def _parser() -> ArgumentParser:
     command("usage", costs.usage, "add up the true cost of responses, streams and transcripts")
     models = command("models", costs.models, "list the models, or an executor's accepted advisors")
     models.add_argument("executor", nargs="?", metavar="EXECUTOR")
-    proxy = command("proxy", serving.proxy, "serve the API with the advisor added")
-    serving.add_proxy_arguments(proxy)
-    simulate = command("simulate", simulating.simulate, "serve a simulated API")
-    simulating.add_simulate_arguments(simulate)
+    proxy = command("proxy", servers.proxy, "serve the API with the advisor added")
+    servers.add_proxy_arguments(proxy)
+    simulate = command("simulate", servers.simulate, "serve a simulated API")
+    servers.add_simulate_arguments(simulate)
     command("verify", _verify, "explore every abstract state, and judge every request")
-    drawing.add_diagram_arguments(command("diagram", drawing.diagram, "draw a state machine"))
-    drawing.add_timeline_arguments(command("timeline", drawing.timeline, "draw one conversation"))
+    histories.add_diagram_arguments(command("diagram", histories.diagram, "draw a state machine"))
+    histories.add_timeline_arguments(
+        command("timeline", histories.timeline, "draw one conversation")
+    )
     return parser
 
 
@@ -98,7 +100,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.stderr = sys.stderr or io.StringIO()
     if sys.stdout is None:
         sys.stdout = io.StringIO()
-        if not getattr(args, "output", None) and args.run is not serving.proxy:
+        if not getattr(args, "output", None) and args.run is not servers.proxy:
             complain("Standard output is closed, so there is nowhere to write.")
             return UNREADABLE
     if isinstance(sys.stdout, io.TextIOWrapper):

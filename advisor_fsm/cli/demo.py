@@ -11,10 +11,10 @@ from ..conversation import Conversation
 from ..machine.events import Consultation, Event, Listener
 from ..machine.tables import State
 from ..spend.budget import Budget
-from ..spend.prices import price
+from ..spend.ledger import price
 from ..testing import FakeAPI, Reply
-from ..wire.advisor import Advisor
 from ..wire.blocks import Block, Request, blocks_of
+from ..wire.models import Advisor
 from ..wire.responses import Tokens
 
 PROMPTS = ("Build a worker pool with graceful shutdown.", "Add a test for it.")

@@ -4,6 +4,7 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import wraps
+from itertools import takewhile
 from threading import RLock
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
@@ -18,24 +19,22 @@ from ..errors import (
     SnapshotError,
     StaleResponse,
 )
-from ..history import trimming
+from ..history import cuts
 from ..history.messages import Note
 from ..machine import tables
 from ..machine.events import Consultation, Listener, announce, log
 from ..machine.tables import AdvisorState, Due, Outcome, State, Transition
 from ..signals import uninterrupted
-from ..spend.account import LOCK, Claim
+from ..spend.accounts import LOCK, Claim
 from ..spend.budget import Budget, needs_fixed_uses
 from ..spend.ledger import Ledger, Usage
-from ..wire import stream
-from ..wire.advisor import Advisor
-from ..wire.blocks import MAX_MESSAGES, Message, Request, blocks_of, without
-from ..wire.encoding import decode, encode
-from ..wire.frozen import FrozenDict, given, thaw
-from . import adoption, inputs, receive, rewind, secrets, send, shapes, snapshot
+from ..wire import responses
+from ..wire.blocks import MAX_MESSAGES, Message, Request, all_blocks, blocks_of, without
+from ..wire.models import Advisor
+from ..wire.values import FrozenDict, decode, encode, given, thaw
+from . import encoding, inputs, receive, rewind, send, snapshot
 from .data import ConversationData, Cut
-from .settings import ROUTING, Settings, read_params, read_tools, runnables_in
-from .spelling import refuse_near_misses
+from .settings import ROUTING, Settings, read_params, read_tools, refuse_near_misses, runnables_in
 
 Content = str | Sequence[Any]
 P = ParamSpec("P")
@@ -159,7 +158,7 @@ class Conversation:
         """
         if isinstance(request, Mapping) and isinstance(request.get("tools"), Iterator):
             request = {**request, "tools": list(request["tools"])}
-        data = adoption.adopt(request, budget or Budget(), platform)
+        data = inputs.adopt(request, budget or Budget(), platform)
         return cls.__new__(cls)._start(data, listener, runnables_in(request.get("tools") or ()))
 
     @_move("add_user")
@@ -188,7 +187,7 @@ class Conversation:
         self._add_input("queue_user", content)
 
     @_move("next_request")
-    def next_request(self, /, **overrides: Any) -> shapes.CreateParams:
+    def next_request(self, /, **overrides: Any) -> encoding.CreateParams:
         """Build the next request, which is then in flight.
 
         Args:
@@ -203,11 +202,11 @@ class Conversation:
             ConfigError: An override would edit the history or break a rule.
             BudgetError: `max_total_cost` is reached.
         """
-        request: shapes.CreateParams = self._send(overrides, as_bytes=False)
+        request: encoding.CreateParams = self._send(overrides, as_bytes=False)
         return request
 
     @_move("next_request")
-    def next_request_bytes(self, /, **overrides: Any) -> shapes.EncodedRequest:
+    def next_request_bytes(self, /, **overrides: Any) -> encoding.EncodedRequest:
         """`next_request`, for a raw HTTP client. Each message is encoded only once.
 
         Args:
@@ -221,7 +220,7 @@ class Conversation:
             ConfigError: An override would edit the history or break a rule.
             BudgetError: `max_total_cost` is reached.
         """
-        encoded: shapes.EncodedRequest = self._send(overrides, as_bytes=True)
+        encoded: encoding.EncodedRequest = self._send(overrides, as_bytes=True)
         return encoded
 
     def next_batch_request(self, custom_id: str, **overrides: Any) -> Request:
@@ -239,7 +238,7 @@ class Conversation:
             ConfigError: An override would edit the history or break a rule.
             BudgetError: `max_total_cost` is reached.
         """
-        return shapes.for_batch(self.next_request(**overrides), custom_id)
+        return encoding.for_batch(self.next_request(**overrides), custom_id)
 
     def count_tokens_request(self) -> Request:
         """Preview the next request. Nothing is put in flight.
@@ -254,7 +253,7 @@ class Conversation:
             error = self._refusal("count_tokens_request", None)
             error.state, error.allowed = self.state, self.allowed
             raise error
-        return shapes.for_count_tokens(self._preview())
+        return encoding.for_count_tokens(self._preview())
 
     @_move("receive")
     def receive(self, response: Any, *, token: int | None = None) -> None:
@@ -290,13 +289,13 @@ class Conversation:
         flight = sent.flight if token is None or token == sent.requests else None
         if flight and flight.stream.add_piece(event):
             return
-        if not stream.is_ignored(event):
+        if not responses.is_ignored(event):
             self._feed(event, token=token)
 
     @_move("feed")
     def _feed(self, event: Any, *, token: int | None) -> None:
         self._check_token(token)
-        receive.feed(self._data, stream.read_event(event))
+        receive.feed(self._data, responses.read_event(event))
 
     @_move("add_tool_result")
     def add_tool_result(self, id: str, content: Content, is_error: bool = False) -> None:
@@ -532,7 +531,7 @@ class Conversation:
         *,
         max_messages: int | None = None,
         max_tokens: int | None = None,
-        count: trimming.Counter = trimming.rough_tokens,
+        count: cuts.Counter = cuts.rough_tokens,
     ) -> None:
         """Leave out the oldest messages that do not fit, as `advisor_fsm.trim` does.
 
@@ -544,7 +543,7 @@ class Conversation:
             InvalidInput: No limit is given, or one is below 1.
         """
         messages, waiting = self._data.sent.history.messages, self._data.pending.cut or Cut(0)
-        start, _ = trimming.first_kept(messages, max_messages, max_tokens, count)
+        start, _ = cuts.first_kept(messages, max_messages, max_tokens, count)
         cut = Cut(start, waiting.summary) if start > waiting.start else None
         rewind.cut_when_possible(self._data, cut)
 
@@ -559,7 +558,7 @@ class Conversation:
             InvalidInput: The summary is blank.
         """
         messages, is_over = self._data.sent.history.messages, self._data.position.stage == "over"
-        start = len(messages) if is_over else max(trimming.cut_points(messages), default=0)
+        start = len(messages) if is_over else max(cuts.cut_points(messages), default=0)
         rewind.cut_when_possible(self._data, Cut(start, inputs.nonblank(summary, "A summary")))
 
     @_move("forget")
@@ -750,7 +749,7 @@ class Conversation:
         if params:
             refuse_near_misses(params)
             loaded.amend(lambda settings: settings.overridden(params).checked())
-        secrets.require_urls(loaded.settings, SnapshotError)
+        snapshot.require_urls(loaded.settings, SnapshotError)
         return cls.__new__(cls)._start(loaded, listener)
 
     def to_json(self) -> str:
@@ -851,7 +850,7 @@ class Conversation:
         """Put the next request in flight, and return it as keywords or as bytes."""
         data = self._data
         if as_bytes:
-            shapes.check_version(data.settings.params, overrides)
+            encoding.check_version(data.settings.params, overrides)
         may_be_too_long = (
             len(data.sent.history.messages) + len(data.pending.held) > MAX_MESSAGES - 3
         )
@@ -863,17 +862,72 @@ class Conversation:
             send.check_overrides(data, overrides := given(overrides))
             overrides |= {"container": None} if drops_container else {}
         if "mcp_servers" in data.settings.params:
-            secrets.require_urls(data.settings, ConfigError)
+            snapshot.require_urls(data.settings, ConfigError)
         request = send.within_budget(data, overrides, claim)
         if "messages" in request:  # A client-side advisor's.
             return (
-                shapes.as_bytes(request, list(map(encode, request["messages"])))
+                encoding.as_bytes(request, list(map(encode, request["messages"])))
                 if as_bytes
                 else request
             )
         history = send.history_to_send(data)
         if as_bytes:
-            return shapes.as_bytes(request, history.encoded())
+            return encoding.as_bytes(request, history.encoded())
         return {**request, "messages": history.messages.copy()}
 
     _send_quietly = _move("next_request", announces=False)(_send)
+
+
+class Controls:
+    def __init__(self, chat: Conversation) -> None:
+        self._chat, self._data, self.lock = chat, chat._data, chat._lock
+
+    @property
+    def settings(self) -> Settings:
+        return self._data.settings
+
+    @property
+    def runnables(self) -> Mapping[str, Any]:
+        """The tools that came with their own function, by name."""
+        return self._chat._runnables
+
+    @property
+    def is_consulting(self) -> bool:
+        """Whether the request in flight is a client-side advisor's."""
+        return bool((flight := self._data.sent.flight) and flight.consults)
+
+    @property
+    def was_interrupted(self) -> bool:
+        return self._data.position.last_move == "interrupt" and not self._chat.stop_reason
+
+    @property
+    def last_text(self) -> str:
+        """The text at the end of the reply, after any consultation or search."""
+        last_first = list(all_blocks(self._data.sent.history.last_run()))[::-1]
+        texts = [block["text"] for block in takewhile(lambda b: b["type"] == "text", last_first)]
+        return "".join(reversed(texts))
+
+    def encoded_messages(self) -> list[bytes]:
+        """Return the messages of the executor's request in flight, each as JSON."""
+        return list(send.history_to_send(self._data).encoded())
+
+    def next_request(self, overrides: Request, claim: Claim | None, *, as_bytes: bool) -> Any:
+        """Build the next request under a claim. Call `announce` once a store's locks are free."""
+        return self._chat._send_quietly(overrides, claim, as_bytes=as_bytes)
+
+    def announce(self) -> None:
+        with self.lock:
+            news = self._chat._take_news()
+        announce(news, self._chat.listener)
+
+    def attach(self, stop: Callable[[], object]) -> None:
+        """Have `interrupt` call `stop`, once. Only one loop may drive a conversation."""
+        with self.lock:
+            if self._chat._stop_run:
+                raise InvalidTransition("This conversation is being run already. Use queue_user.")
+            self._chat._stop_run = stop
+
+    def detach(self, stop: Callable[[], object]) -> None:
+        with self.lock:
+            if self._chat._stop_run == stop:
+                self._chat._stop_run = None

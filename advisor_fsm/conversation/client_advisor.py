@@ -5,11 +5,10 @@ from collections.abc import Container, Mapping, Sequence
 from attrs import define
 
 from .. import prompts
-from ..history import attachments, quoting
+from ..history import attachments, messages
 from ..history.content import without_surrogates
 from ..history.messages import History
 from ..machine.events import Consultation
-from ..wire.advisor import Advisor
 from ..wire.blocks import (
     ADVISOR,
     ADVISOR_BETA,
@@ -20,8 +19,8 @@ from ..wire.blocks import (
     error_result,
     user_message,
 )
-from ..wire.frozen import FrozenDict, copy_fields, freeze, given
-from ..wire.models import lookup
+from ..wire.models import Advisor, lookup
+from ..wire.values import FrozenDict, copy_fields, freeze, given
 from .settings import ROUTING, Prefix
 
 _MAX_TOKENS = 16_000
@@ -86,7 +85,11 @@ def entries_for(
     request: Request, prefix: Prefix, history: History, results: Message, platform: str
 ) -> list[Block]:
     """Quote all that the executor has seen, with this round's `results`."""
-    entries = [*quoting.quoted_head(prefix.request()), *history.quoted(), *quoting.quoted(results)]
+    entries = [
+        *messages.quoted_head(prefix.request()),
+        *history.quoted(),
+        *messages.quoted(results),
+    ]
     limits = attachments.Limits.of(request, platform)
     if history.cursor.copy().see(results).may_exceed(limits):
         return list(
@@ -100,7 +103,7 @@ def cached(entries: list[Block], advisor: Advisor, earlier: Sequence[Consultatio
     if advisor.caching:
         # The API looks only 20 blocks back for a hit, so the last prompt's end is marked as well.
         last = next((each.id for each in reversed(earlier) if each.cost != 0), None)
-        last_end = quoting.index_of_result(entries, last) if last else None
+        last_end = messages.index_of_result(entries, last) if last else None
         for end in filter(None, (last_end, len(entries))):
             entries[end - 1] = freeze({**entries[end - 1], "cache_control": advisor.caching})
     return FrozenDict(user_message(entries))

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from attrs import Factory, define, evolve, field, frozen
 
 from .. import prompts
-from ..history import edits, trimming, voiding
+from ..history import cleanup, cuts, edits
 from ..history.cursor import Cursor
 from ..history.messages import History, Note
 from ..machine import offer, request, tables
@@ -16,15 +16,14 @@ from ..machine.exchange import Exchange, request_size
 from ..machine.offer import Offer, Terms, Turn
 from ..machine.request import Edit
 from ..machine.tables import Due, Outcome, Position, Stage
-from ..spend.account import LOCK, Account, Accounts, Claim
+from ..spend.accounts import LOCK, Account, Accounts, Claim
 from ..spend.budget import Budget
 from ..spend.ledger import Ledger
 from ..wire import blocks
 from ..wire.blocks import Block, Message, Request, user_message
-from ..wire.encoding import encode
-from ..wire.frozen import FrozenDict, FrozenList, copy_fields, freeze, given
 from ..wire.responses import Response
 from ..wire.storage import stored
+from ..wire.values import FrozenDict, FrozenList, copy_fields, encode, freeze, given
 from .client_advisor import ClientAdvisor
 from .settings import Prefix, Settings
 
@@ -124,7 +123,7 @@ class Sent:
     """Whether the server has refused or ignored a system message that switches a tool."""
 
     def declare(self, prefix: Prefix, *, has_lost_thinking: bool = False) -> None:
-        self.bound = (self.bound and not has_lost_thinking) or voiding.is_bound(
+        self.bound = (self.bound and not has_lost_thinking) or cleanup.is_bound(
             prefix.settings.params
         )
         self.prefix, self.plan = prefix, None
@@ -155,7 +154,7 @@ class Sent:
         """Estimate the context after a cut, from the last count and the share that is left."""
         if self.prefix and self.context_tokens:
             fixed = request_size(self.prefix.request(), [], 0) + 1
-            old, new = (fixed + trimming.context_size(m) for m in (before, self.history.messages))
+            old, new = (fixed + cuts.context_size(m) for m in (before, self.history.messages))
             self.context_tokens = self.context_tokens * new // old or 1
 
     def copy(self) -> Self:
@@ -350,7 +349,7 @@ class ConversationData:
         history, known = self.sent.history, self.sent.context_tokens
         # A client-side advisor reads the executor's prefix, and the results that have come so far.
         params = self.prefix.request() if self.flight.consults else self.flight.request
-        results = trimming.rough_size([*self.pending.results.values()])
+        results = cuts.rough_size([*self.pending.results.values()])
         if known:
             return request_size(params, history.since_last_response(), known + results)
         return request_size(params, [], history.rough_size() + results)
@@ -461,7 +460,7 @@ class ConversationData:
         """Make an edit that only a `Conversation` needs, and clear up after it."""
         before = self.sent.history.messages
         if (after := edit(before)) != before:
-            self.rewrite(voiding.finish_messages(before, after, bound=self.sent.bound), reason)
+            self.rewrite(cleanup.finish_messages(before, after, bound=self.sent.bound), reason)
 
     def rewrite(self, messages: list[Message], reason: str, kind: LogKind | None = None) -> None:
         before = self.sent.history.messages

@@ -1,10 +1,14 @@
-"""Private copies of what the host passes in. What the API would refuse is corrected or refused."""
+"""Taking in what the host passes: input, results and whole histories.
 
+Each is copied. What the API would refuse in it is repaired or refused.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..errors import InvalidInput
-from ..history import edits
-from ..history.attachments import attachments_in, map_attachments, relabelled
+from ..history import cuts, edits
+from ..history.attachments import attachments_in, data_of, map_attachments, relabelled
 from ..history.content import (
     corrected,
     mixes_references,
@@ -12,20 +16,31 @@ from ..history.content import (
     without_citations,
     without_stray_fields,
 )
-from ..history.pairing import owner_of
+from ..history.cursor import Cursor
+from ..history.messages import History, frozen_message
+from ..history.pairs import owner_of
+from ..machine.events import consultations_in, ended
+from ..machine.tables import Position, State
+from ..rules.catalog import RULES, Problem, Tag, tagged
+from ..rules.check import check, errors_in
+from ..spend.budget import Budget, estimate_history
+from ..spend.ledger import Ledger
+from ..wire import blocks
 from ..wire.blocks import (
     Block,
     Message,
+    all_blocks,
     as_blocks,
+    block_fault,
     is_all_text,
     is_blank,
     is_programmatic,
     user_message,
+    without,
 )
-from ..wire.frozen import MAX_DEPTH, FrozenDict, freeze
-from ..wire.media import data_of
-from ..wire.shape import block_fault
-from .settings import Settings
+from ..wire.values import MAX_DEPTH, FrozenDict, freeze
+from .data import ConversationData, Journal
+from .settings import Prefix, Settings, frozen_tools, read_params, read_tools
 
 
 def _content(content: Any, what: str, settings: Settings) -> Any:
@@ -84,3 +99,88 @@ def nonblank(text: Any, what: str) -> str:
     if not isinstance(text, str) or not text.strip():
         raise InvalidInput(f"{what} must be text that is not blank.")
     return str(_whole(text, what))
+
+
+def take_in(data: ConversationData, messages: Iterable[Message], problems: list[Problem]) -> None:
+    """Start from a history with these `problems`, and repair what its blocks hold."""
+    _refuse([each for each in problems if each.rule not in tagged(Tag.CONTENT | Tag.FITTED)])
+    data.sent.replace_history(History.of(messages))
+    for name in sorted(tagged(Tag.CONTENT).intersection(problem.rule for problem in problems)):
+        rule, request = (
+            RULES[name],
+            data.settings.request() | {"messages": data.sent.history.messages},
+        )
+        mended = rule.mend_on(data.settings.platform, request)["messages"]
+        data.edit(lambda _: mended, f"{rule.repaired} [{name}]")  # noqa: B023 (called at once)
+
+
+def adopt(request: Any, budget: Budget, platform: str | None) -> ConversationData:
+    if not isinstance(request, Mapping) or not isinstance(request.get("messages"), list | tuple):
+        raise InvalidInput("Expected a request: a mapping with a list of messages.")
+    params = read_params(without(request, "messages", "tools", "stream"))
+    declared = frozen_tools(request.get("tools"))
+    problems = check(request["messages"]) if request["messages"] else []
+    _refuse([each for each in problems if each.rule in tagged(Tag.UNADOPTABLE)])
+    messages = [frozen_message(blocks.as_message(freeze(each))) for each in request["messages"]]
+    if messages and messages[-1]["role"] == "assistant" and not messages[-1]["content"]:
+        messages.pop()
+
+    tools, advisor = read_tools(edits.tools_in_effect(declared, messages))
+    removed = None if advisor else read_tools(declared)[1]
+    settings = Settings(params, tools, advisor or removed, budget, not removed, (), platform)
+    settings.checked(warn=True)
+    problems = history_faults({**params, "tools": declared}, messages, platform)
+    _refuse([each for each in problems if each.rule in tagged(Tag.UNADOPTABLE)])
+    data = ConversationData.of(settings, Ledger(), Ledger(), journal=Journal(list(messages)))
+    if messages:
+        data.declare(Prefix(settings, tuple(declared), params.get("system")))
+    take_in(data, edits.as_the_server_kept_it(messages), problems)
+    if any(problem.rule.startswith("bound-thinking") for problem in problems):
+        data.edit(edits.leave_out_thinking, "Left out the thinking bound to the old tools.")
+    data.journal.report([], ended(consultations_in(all_blocks(messages), data.advisor_model)))
+    if calls := data.sent.history.cursor.advice:
+        size = cuts.rough_size(messages) if budget.limits_cost else 0
+        tool = settings.advisor.to_tool() if settings.advisor else None
+        data.accounts.own.ledger.add(estimate_history(tool, calls, size))
+    data.position = Position(_first_state(data))
+    return data.begin()
+
+
+def history_faults(
+    params: Mapping[str, Any], messages: Sequence[Message], platform: str | None = None
+) -> list[Problem]:
+    """The errors of a history whose last results may still be on their way."""
+    if not messages:
+        return []
+    problems = errors_in({**params, "messages": messages}, platform)
+    rules = {problem.rule for problem in problems}
+    if "unanswered-call" not in rules or "shape" in rules:
+        return problems
+    results = [blocks.error_result(call_id, "Pending.") for call_id in Cursor().see(*messages).owed]
+    answered = errors_in({**params, "messages": [*messages, user_message(results)]}, platform)
+    return problems if len(answered) >= len(problems) else answered
+
+
+def _refuse(problems: list[Problem]) -> None:
+    if problems:
+        raise InvalidInput(f"The history is broken; repair() may mend it. {problems[0]}")
+
+
+def _first_state(data: ConversationData) -> State:
+    """Read the state from the end of the history. Results of a round that is not whole wait."""
+    messages, cursor = data.sent.history.messages, data.sent.history.cursor
+    if cursor.owed:
+        start = max(i for i, each in enumerate(messages) if each["role"] == "assistant") + 1
+        if later := messages[start:]:
+            data.sent.replace_history(
+                History.of([*messages[:start], *filter(blocks.is_directive, later)])
+            )
+            data.add_results(*all_blocks(later))
+        data.sent.note_stop("tool_use")
+        return State.TOOL_USE_PENDING
+    executor = data.settings.executor
+    if cursor.ends_in_pause:
+        return State.PAUSED
+    # On a model without prefill, a final assistant message can only be a finished turn.
+    is_finished = cursor.ends_in_prefill and executor.known and not executor.prefill
+    return State.IDLE if is_finished or not cursor.role else State.READY

@@ -7,21 +7,27 @@ from attrs import evolve
 
 from .. import prompts
 from ..errors import ProtocolError
-from ..history import edits, voiding
+from ..history import cleanup, edits
 from ..history.content import correct_blocks, corrected, without_stray_fields
 from ..history.cursor import ending_of
 from ..history.messages import History, frozen_message
 from ..machine import tables
 from ..machine.events import abandoned, failed
-from ..machine.exchange import Settlement, settle
-from ..machine.failure import advisor_error_code, diagnose, may_have_run, was_not_sent
+from ..machine.exchange import (
+    Settlement,
+    advisor_error_code,
+    diagnose,
+    may_have_run,
+    settle,
+    was_not_sent,
+)
 from ..machine.request import Edit, repair
 from ..machine.tables import Outcome
 from ..rules.catalog import Rule
 from ..wire import blocks
 from ..wire.blocks import Block, Message, Request, field, is_advisor_block, is_blank
-from ..wire.frozen import FrozenDict, FrozenList
 from ..wire.responses import DISCARDED, Response, read_response
+from ..wire.values import FrozenDict, FrozenList
 from . import client_advisor
 from .data import ConversationData
 from .settings import Prefix, Settings, read_params, read_tools
@@ -153,7 +159,7 @@ def _repair_settings(data: ConversationData, rule: Rule) -> bool:
     """
 
     def repaired(request: Request) -> Request:
-        return blocks.without(rule.apply(request | {"messages": [voiding.CONTINUE]}), "messages")
+        return blocks.without(rule.apply(request | {"messages": [cleanup.CONTINUE]}), "messages")
 
     def of(settings: Settings) -> Settings:
         if (request := repaired(settings.request())) == settings.request():
@@ -256,7 +262,7 @@ def _as_sent_back(
         if data.prefix.settings.executor.text_after_calls == "no":
             run = edits.text_before_calls(run)
         return _Kept(
-            earlier, voiding.finish_messages([*earlier, signed[-1]], run, bound=data.sent.bound)
+            earlier, cleanup.finish_messages([*earlier, signed[-1]], run, bound=data.sent.bound)
         )
 
     # After pauses, the reply so far may be long. It is read only if the edit can concern it.

@@ -6,12 +6,12 @@ from typing import Any
 
 from .. import prompts
 from ..errors import InvalidInput
-from ..history import trimming
+from ..history import cuts
 from ..history.messages import History, Note
 from ..machine import tables
 from ..machine.tables import Due, Outcome
 from ..wire.blocks import Message, blocks_of, starts_turn, user_message
-from ..wire.frozen import freeze, thaw
+from ..wire.values import freeze, thaw
 from .data import ConversationData, Cut
 
 
@@ -137,7 +137,7 @@ def cut_when_possible(data: ConversationData, cut: Cut | None) -> None:
 def apply_cut(data: ConversationData, cut: Cut) -> None:
     data.pending.set_cut(None)
     messages = data.sent.history.messages
-    points = trimming.cut_points(messages)
+    points = cuts.cut_points(messages)
     if (
         cut.summary
         and data.position.stage == "over"
@@ -145,7 +145,7 @@ def apply_cut(data: ConversationData, cut: Cut) -> None:
     ):
         points.append(len(messages))
     start = max((point for point in points if point <= cut.start), default=0)
-    kept = trimming.cut(messages, start)
+    kept = cuts.cut(messages, start)
     if cut.summary:
         data.journal.add(summary := Note(user_message(prompts.SUMMARY_LABEL + cut.summary)))
         kept = [summary, *(each for each in kept if not _is_replaced(each, messages[start:]))]
@@ -158,4 +158,4 @@ def _is_replaced(message: Message, rest: list[Message]) -> bool:
     """Whether this is an earlier summary, or a compaction block that was only carried over."""
     if message["role"] == "assistant":
         return [b["type"] for b in blocks_of(message)] == ["compaction"] and message not in rest
-    return trimming.is_summary(message) and isinstance(message, Note)
+    return cuts.is_summary(message) and isinstance(message, Note)

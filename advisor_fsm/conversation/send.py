@@ -6,7 +6,7 @@ from attrs import evolve
 
 from .. import prompts
 from ..errors import ConfigError
-from ..history import edits, voiding
+from ..history import cleanup, edits
 from ..history.cursor import Cursor
 from ..history.edits import Messages
 from ..history.messages import History, Note
@@ -17,13 +17,13 @@ from ..machine.offer import Action, Offer
 from ..machine.request import Edit
 from ..machine.tables import Due, Outcome
 from ..rules import steps
-from ..rules.params import doubts_force, why_no_force
-from ..spend.account import LOCK, Claim
+from ..rules.check import doubts_force, why_no_force
+from ..spend.accounts import LOCK, Claim
 from ..spend.budget import check_budget
 from ..wire import blocks
-from ..wire.advisor import Advisor
 from ..wire.blocks import Block, Message, Params, Request, text_block, user_message
-from ..wire.frozen import given
+from ..wire.models import Advisor
+from ..wire.values import given
 from . import client_advisor, rewind
 from .data import ConversationData, InFlight, LogKind, Plan
 from .settings import Prefix
@@ -304,7 +304,7 @@ def _declare(data: ConversationData, offer: Offer) -> Offer:
     data.rewrite(edit.request["messages"], edit.reason)
     if sent.history.cursor.has_system and not data.terms.appends:
         data.edit(partial(_fold_system, data), "Rewrote the system messages, for this model.")
-    is_void = bool(old and voiding.voids_all_thinking(old.request(), new.request()))
+    is_void = bool(old and cleanup.voids_all_thinking(old.request(), new.request()))
     if is_void and sent.bound:
         data.edit(edits.leave_out_thinking, "Left out the thinking bound to the old prompt.")
     if old:

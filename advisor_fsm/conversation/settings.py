@@ -2,20 +2,31 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
 import attrs
+from attrs import fields_dict
 
 from ..errors import ConfigError
 from ..history.attachments import Limits
 from ..rules.check import check_settings
 from ..spend.budget import Budget, check_budget, check_types
 from ..wire import blocks
-from ..wire.advisor import Advisor
-from ..wire.blocks import ADVISOR, AS_HEADERS, TRANSPORT, Block, Request, field, is_advisor_tool
-from ..wire.frozen import freeze, freeze_or, given
-from ..wire.models import Model, platform_of, traits_of
+from ..wire.blocks import (
+    ADVISOR,
+    AS_HEADERS,
+    SAMPLING,
+    TRANSPORT,
+    Block,
+    Request,
+    field,
+    is_advisor_tool,
+)
+from ..wire.models import Advisor, Model, platform_of, traits_of
+from ..wire.values import freeze, freeze_or, given
+from .encoding import CreateParams
 
 _frozen = partial(freeze_or, ConfigError)
 ROUTING = ("inference_geo", "service_tier", "billing_policy", "metadata", *AS_HEADERS, *TRANSPORT)
@@ -194,3 +205,32 @@ class Prefix:
         """All of the request but its messages."""
         own = {"system": self.system, "tools": list(self.tools) or None}
         return given({**self.settings.params, **own})
+
+
+_KNOWN = {
+    *CreateParams.__annotations__,
+    *(*ROUTING, *SAMPLING, "stream", "thread", "resumption", "server_timeout_minutes"),
+}
+_MEANT = {
+    **{name: f"advisor=Advisor(..., {name}=...)" for name in fields_dict(Advisor)},
+    **{name: f"budget=Budget({name}=...)" for name in fields_dict(Budget)},
+    **{name: name for name in (*_KNOWN, "advisor", "budget", "platform", "listener")},
+    **{
+        name: f"run(..., {name}=...)" for name in ("max_steps", "max_pauses", "on_event", "approve")
+    },
+    "advisor_model": "advisor=Advisor(model)",
+    "system_prompt": "system",
+    "max_output_tokens": "max_tokens",
+    "stop": "stop_sequences",
+    "output_format": "run(..., output_format=...) or output_config={'format': ...}",
+}
+
+
+def refuse_near_misses(names: Iterable[str]) -> None:
+    """A name that is like no other may be the API's newest, so it passes."""
+    for name in set(names) - _KNOWN:
+        for meant in get_close_matches(name.lower(), _MEANT, n=1, cutoff=0.76):
+            raise ConfigError(
+                f"There is no parameter {name!r} here. Did you mean {_MEANT[meant]}? "
+                "A parameter that the API has gained since can go in extra_body."
+            )

@@ -1,7 +1,11 @@
-"""A conversation to and from the stored schema, without its credentials."""
+"""A conversation as stored data: its keys, its older formats, and saving and loading it.
 
+A snapshot holds no credentials. What may hold one stays only if it plainly does not.
+"""
+
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from attrs import evolve
 
@@ -9,20 +13,170 @@ from ..history.content import without_surrogates
 from ..history.cursor import Cursor
 from ..history.messages import Note
 from ..machine import tables
-from ..machine.tables import Position
+from ..machine.events import Consultation
+from ..machine.tables import AdvisorState, Position, State
 from ..rules import steps
 from ..rules.check import check_settings
-from ..wire.advisor import Advisor
-from ..wire.blocks import Block, Message, is_directive, without
-from ..wire.frozen import FrozenDict, freeze, given
-from ..wire.shape import block_fault
-from ..wire.storage import from_keys, keys_of
-from .adoption import history_faults, take_in
+from ..spend.budget import Budget
+from ..spend.ledger import Ledger, budget_with_a_total, ledger_with_totals
+from ..wire.blocks import TRANSPORT, Block, Message, block_fault, is_directive, without
+from ..wire.models import Advisor
+from ..wire.responses import Stream
+from ..wire.storage import Format, from_keys, keys_of
+from ..wire.values import FrozenDict, freeze, given
 from .client_advisor import ClientAdvisor, request_for
-from .data import ConversationData, InFlight, Journal, Pending, Sent
-from .schema import FORMAT, SavedSettings
-from .secrets import public_params, without_tokens
-from .settings import Prefix, Settings, read_params, read_tools
+from .data import ConversationData, Cut, InFlight, Journal, Pending, Sent
+from .inputs import history_faults, take_in
+from .settings import ROUTING, Prefix, Settings, read_params, read_tools
+
+
+class SavedSettings(TypedDict):
+    params: Block
+    tools: tuple[Block, ...]
+    advisor: Block | None
+    is_client_side: bool
+    budget: Budget
+    enabled: bool
+    instructions: tuple[str, ...]
+    platform: str | None
+
+
+class SavedPrefix(TypedDict):
+    settings: SavedSettings
+    tools: list[Block]
+    system: Any
+
+
+class SavedFlight(TypedDict):
+    resend_as: Literal["open", "paused"]
+    forced: bool
+    stream: Stream | None
+    consults: str | None
+    advisor: Block | None
+    """With `consults`, the call and the definition of a client-side advisor that is asked."""
+
+
+class Snapshot(TypedDict):
+    """docs/reference.md says what each key holds."""
+
+    state: State
+    advisor_state: AdvisorState
+    settings: SavedSettings
+    head: SavedPrefix | None
+    turn: Literal["over", "open", "paused"]
+    flight: SavedFlight | None
+    requests: int
+    used: int
+    held: list[Block]
+    results: dict[str, Block]
+    stop_reason: str | None
+    container: str | None
+    force: bool
+    compaction: Block | None
+    cut: Cut | None
+    bound: bool
+    distrust: bool
+    ledger: Ledger
+    turn_ledger: Ledger
+    consultations: list[Consultation]
+    transcript: list[Block]
+    messages: list[Any]
+    notes: list[int]
+    path: list[str]
+
+
+def _to_format_2(data: Block) -> Block:
+    head, unpriced = data["head"], dict.fromkeys(("model", "tokens", "cost"))
+    counts = dict.fromkeys(("advisor_calls", "unconfirmed_calls", "unpriced_calls"), 0)
+    empty = {"executors": {}, "advisors": {}, "assumed_cost": "0", "context_tokens": 0, **counts}
+    return data | {
+        "settings": budget_with_a_total(data["settings"]),
+        "head": head and head | {"settings": budget_with_a_total(head["settings"])},
+        "ledger": ledger_with_totals(data["ledger"]),
+        "compaction": None,
+        "turn_ledger": ledger_with_totals(empty),
+        "consultations": [unpriced | each for each in data["consultations"]],
+    }
+
+
+def _to_format_3(data: Block) -> Block:
+    def with_a_side(holder: Block) -> Block:
+        return holder | {"settings": {**holder["settings"], "is_client_side": False}}
+
+    return with_a_side(data) | {
+        "head": data["head"] and with_a_side(data["head"]),
+        "flight": data["flight"] and {**data["flight"], "consults": None, "advisor": None},
+        "used": 0,
+    }
+
+
+def _to_format_4(data: Block) -> Block:
+    """Drop two keys that nothing read, and give log entries the kind that their words show."""
+    kinds = {"is switched on.": "advisor_on", "is switched off.": "advisor_off"}
+    kinds |= dict.fromkeys(("open call(s)", "Took back an input"), "abandoned")
+
+    def with_kind(entry: Block) -> Block:
+        found = [kinds[words] for words in kinds if words in entry["content"]]
+        return entry | {"kind": found[0]} if found else entry
+
+    return without(data, "failed") | {
+        "flight": data["flight"] and without(data["flight"], "open_calls"),
+        "transcript": [with_kind(e) if e["role"] == "log" else e for e in data["transcript"]],
+    }
+
+
+FORMAT = Format("snapshot", Snapshot, [_to_format_2, _to_format_3, _to_format_4])
+
+
+_PUBLIC_URL = re.compile(
+    r"https?://(((mcp|api|www|docs)\.)*[a-z0-9-]+\.[a-z]+|localhost|\d+(\.\d+){3})(:\d+)?"
+    r"(/(mcp|sse|api|v\d+))*/?"
+)
+"""A registered domain, with only the usual names around it. Any other part may be a key."""
+_SECRET_NAME = re.compile(r"token$|key|secret|auth|header|credential|password")
+_SERVER_FIELDS = ("type", "name", "tool_configuration")
+
+
+def public_params(params: Block) -> Block:
+    kept = {k: v for k, v in without(params, *TRANSPORT).items() if not _SECRET_NAME.search(k)}
+    kept |= {
+        name: without_tokens(kept[name]) for name in ("fallbacks", "resumption") if name in kept
+    }
+    if isinstance(params.get("timeout"), int | float):
+        kept["timeout"] = params["timeout"]
+    if "mcp_servers" in kept:
+        kept["mcp_servers"] = list(map(_public_server, kept["mcp_servers"]))
+    if "extra_body" in kept:
+        extra = without(kept["extra_body"], *TRANSPORT).items()
+        kept["extra_body"] = {k: v for k, v in extra if k in ROUTING or not _holds_text(v)}
+    return kept
+
+
+def without_tokens(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {k: without_tokens(v) for k, v in value.items() if not k.endswith("token")}
+    return list(map(without_tokens, value)) if isinstance(value, list) else value
+
+
+def _public_server(server: Block) -> Block:
+    kept = {name: value for name, value in server.items() if name in _SERVER_FIELDS}
+    url = server.get("url")
+    return kept | {"url": url} if isinstance(url, str) and _PUBLIC_URL.fullmatch(url) else kept
+
+
+def _holds_text(value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return isinstance(value, str) or any(map(_holds_text, parts))
+
+
+def require_urls(settings: Settings, error: type[Exception]) -> None:
+    for server in settings.params.get("mcp_servers", ()):
+        if server.get("type") == "url" and "url" not in server:
+            raise error(
+                f"The URL of the MCP server {server.get('name')!r} was not saved: it may hold a "
+                "secret. Load the snapshot with Conversation.from_dict(data, mcp_servers=[...])."
+            )
+
 
 _EDGES = {f"{e.source} {e.move} {e.dest}": e for e in tables.CONVERSATION.edges.values()}
 

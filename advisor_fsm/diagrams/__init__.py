@@ -6,7 +6,7 @@ from typing import Any, Literal
 from ..conversation import Conversation
 from ..errors import ConfigError
 from ..rules.catalog import printable
-from . import folding, graphs, sequences, sources, states, telling
+from . import graphs, sequences, sources, story
 from .picture import Picture
 
 SUBJECTS = ("conversation", "full", "advisor", "moves")
@@ -38,11 +38,11 @@ def diagram(
     if subject == "moves":
         if format or title:
             raise ConfigError("The grid of moves is a Markdown table, with no format or title.")
-        return Picture(states.grid()).shown_as(states.grid())
+        return Picture(graphs.grid()).shown_as(graphs.grid())
     if isinstance(subject, Conversation) or subject == "conversation":
-        drawing = states.of_a_turn([] if isinstance(subject, str) else subject.path)
+        drawing = graphs.of_a_turn([] if isinstance(subject, str) else subject.path)
     elif subject in SUBJECTS:
-        drawing = states.in_full() if subject == "full" else states.of_the_advisor()
+        drawing = graphs.in_full() if subject == "full" else graphs.of_the_advisor()
     else:
         raise ConfigError(f"Draw a Conversation, or one of: {', '.join(SUBJECTS)}.")
     formats = {"mermaid": graphs.graph_mermaid, "dot": graphs.graph_dot, "svg": graphs.graph_svg}
@@ -73,7 +73,7 @@ def timeline(
         AdvisorError: The source is none of these, or cannot be read.
     """
     data = sources.read_source(source)
-    drawing = sequences.Timeline(data.models, folding.folded(telling.steps_of(data, text=text)))
+    drawing = sequences.Timeline(data.models, story.folded(story.steps_of(data, text=text)))
     formats = {"mermaid": sequences.timeline_mermaid, "svg": sequences.timeline_svg}
     return _picture(drawing, format, title, formats)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..rules.catalog import printable
 from . import picture
 from .picture import INK, LINE, PAPER, PLAIN, mermaid_escape
-from .telling import Lane, TimelineStep
+from .story import Lane, TimelineStep
 
 _LANES: dict[Lane, str] = {
     "user": picture.GREEN,

@@ -10,19 +10,18 @@ from attrs import Factory, define
 
 from .. import prompts
 from ..conversation import Conversation
-from ..conversation.adoption import history_faults
+from ..conversation.inputs import history_faults
 from ..errors import InvalidInput, ProtocolError
 from ..integrations import files
-from ..integrations.files.formats import TRANSCRIPT, foreign_format, kind_of
+from ..integrations.files import TRANSCRIPT, foreign_format, kind_of
 from ..machine import tables
 from ..machine.events import Consultation, consultations_in, ended
 from ..machine.exchange import priced
 from ..rules.catalog import Findings
-from ..rules.malformed import well_formed
+from ..rules.check import well_formed
 from ..wire.blocks import Message, advisor_in, blocks_of, field, starts_turn, without
-from ..wire.encoding import decode
-from ..wire.frozen import as_data
 from ..wire.responses import read_response
+from ..wire.values import as_data, decode
 
 _MESSAGE_PATH = re.compile(r"messages\.(\d+)(?:\.content\.(\d+))?")
 _NOTES = (prompts.CONTINUE, prompts.CONSULT_NOW)

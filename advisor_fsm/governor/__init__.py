@@ -14,19 +14,17 @@ from attrs import define
 from ..errors import ConfigError, InvalidInput
 from ..machine.events import Listener, UsageListener, log
 from ..rules.catalog import Problem
-from ..spend.account import LOCK, Claim, check_store, claim_on
-from ..spend.around import HasAccount, scopes_around
+from ..spend.accounts import LOCK, Claim, HasAccount, check_store, claim_on, scopes_around
 from ..spend.budget import Budget, check_types
 from ..spend.ledger import Ledger, Usage
-from ..wire.advisor import Advisor
 from ..wire.blocks import continues_thread
-from ..wire.models import platform_of
-from . import building, threads
+from ..wire.models import Advisor, platform_of
+from . import prepare, threads
 from .attempt import Attempt
-from .offering import hold_budget, reserve
-from .outgoing import Policy
+from .draft import Policy
+from .memory import CallersShelf, MemoryShelf, Shelver
+from .prepare import hold_budget, reserve
 from .records import Records
-from .shelf import CallersShelf, MemoryShelf, Shelver
 from .state import State
 
 
@@ -89,7 +87,7 @@ class Governor:
     ) -> None:
         check_types(advisor, budget := budget or Budget())
         if advisor and advisor.client_side:
-            raise ConfigError(building.NO_CLIENT_SIDE)
+            raise ConfigError(prepare.NO_CLIENT_SIDE)
         check_store(store)
         platform_of({}, platform)
         if any(type(limit) is not int or limit < 1 for limit in (memory, memory_bytes)):
@@ -201,11 +199,11 @@ class Governor:
         if continues_thread(request):
             out, problems = threads.identify(*arguments), list[Problem]()
         else:
-            out, problems = building.identify(*arguments)
+            out, problems = prepare.identify(*arguments)
         claim.draw_on(out.lineage.standing.account)
         try:
             if not out.is_thread:
-                building.govern(out, problems)
+                prepare.govern(out, problems)
             elif out.advisor and (out.edits.offer or not out.cursor.advisor_removed):
                 hold_budget(out, out.advisor)
             reserve(out)

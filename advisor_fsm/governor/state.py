@@ -11,12 +11,12 @@ from typing import Any, Self, cast
 from attrs import evolve, frozen
 
 from ..rules.check import check
-from ..spend.account import Account
+from ..spend.accounts import Account
 from ..spend.ledger import Ledger
-from ..wire.frozen import thaw
-from ..wire.shape import block_fault
+from ..wire.blocks import block_fault
 from ..wire.storage import Format, stored
-from .lineage import Lineage, name_key
+from ..wire.values import thaw
+from .identify import Lineage, name_key
 from .records import Record, Records, Standing
 from .rounds import digest
 

@@ -12,14 +12,13 @@ from ..errors import ReplayNeeded
 from ..history.cursor import Cursor
 from ..rules.catalog import Problem, Tag, tagged
 from ..rules.check import errors_in
-from ..spend.account import Claim
+from ..spend.accounts import Claim
 from ..wire import blocks
 from ..wire.blocks import Block, Message, Request, field, user_message
-from ..wire.frozen import given
 from ..wire.storage import stored
-from .lineage import Lineage, Retry
-from .matching import Match
-from .outgoing import Outgoing, Policy
+from ..wire.values import given
+from .draft import Outgoing, Policy
+from .identify import Lineage, Match, Retry
 from .records import Record, Records
 from .rounds import Rounds, digest
 

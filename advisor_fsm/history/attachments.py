@@ -1,16 +1,145 @@
-"""The images and documents in a history, the API's limits on them, and leaving some out."""
+"""The images and documents in a history: what the API makes of them, and its limits on them."""
 
 import json
+import re
+from base64 import b64decode
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import wraps
 from hashlib import blake2b
+from io import BytesIO
 from itertools import count
-from typing import Any, NamedTuple
+from math import ceil
+from typing import Any, NamedTuple, TypeVar
 
 from .. import prompts
-from ..wire import media
 from ..wire.blocks import Block, Message, Params, Request, all_blocks, blocks_of, field, text_block
 from ..wire.models import PLATFORM_LIMITS, executors_of
 from .edits import Messages, map_blocks
+
+T = TypeVar("T")
+IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+MAX_SIDE, MANY_IMAGES, MAX_SIDE_AMONG_MANY = 8000, 20, 2000
+_STARTS = {
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/png": rb"\x89PNG",
+    "image/gif": rb"GIF8",
+    "image/webp": rb"RIFF....WEBP",
+    "image/bmp": rb"BM....\0\0\0\0",
+    "image/tiff": rb"II\*\0|MM\0\*",
+    "image/heif": rb"....ftyp",
+    "image/svg+xml": rb"<svg|<\?xml",
+    "text/html": rb"(?i)\s*<(!doctype|html)",
+    "application/pdf": rb"%PDF",
+}
+_ENDS = {"image/jpeg": b"\xff\xd9", "image/png": b"IEND", "image/gif": b";"}
+_DATA_URL = re.compile(r"data:[^,]{0,100};base64,")
+_BASE64 = re.compile(r"[\w+/=\s-]*", re.ASCII)
+_PATCH, _LARGEST_IMAGE, _PAGE = 28, 4_784, 3_000
+"""An image has a token for each square of so many pixels, and is scaled down to so many tokens. A
+page of a PDF has about so many."""
+_REMEMBERED = 4_096
+
+
+class Image(NamedTuple):
+    media_type: str | None = None
+    """What its bytes are, if that is known."""
+    width: int = 0
+    height: int = 0
+
+    @property
+    def side(self) -> int:
+        return max(self.width, self.height)
+
+
+def data_of(block: Block) -> str | None:
+    """The base64 text of an image or a document, unless it is given in another way."""
+    data = field(block, "source", "data")
+    return data if isinstance(data, str) and block["source"].get("type") == "base64" else None
+
+
+def bare(data: str) -> str:
+    """Base64 without the start of a data URL, or the marks that `str` puts around bytes."""
+    data = data[2:-1] if data.startswith("b'") and data.endswith("'") else data
+    return data[found.end() :] if (found := _DATA_URL.match(data)) else data
+
+
+def starts_as_base64(data: str) -> bool:
+    return bool(_BASE64.fullmatch(bare(data)[:200]))
+
+
+def _once(read: Callable[[str], T]) -> Callable[[str], T]:
+    """A history is sent again and again. This remembers each answer, but not its megabytes."""
+    known: dict[tuple[int, int], T] = {}
+
+    @wraps(read)
+    def remembering(data: str) -> T:
+        with suppress(KeyError):
+            return known[len(data), hash(data)]
+        if len(known) >= _REMEMBERED:
+            known.clear()
+        known[len(data), hash(data)] = answer = read(bare(data))
+        return answer
+
+    return remembering
+
+
+def _decoded(data: str) -> bytes:
+    for end in (len(data), len(data) - 1):  # One character too many is no byte.
+        with suppress(ValueError):
+            return b64decode(data[:end] + "==")
+    return b""
+
+
+@_once
+def _read_image(data: str) -> Image:
+    import imagesize  # type: ignore[import-untyped]
+
+    start = _decoded(data[:64])
+    kind = next((kind for kind, sign in _STARTS.items() if re.match(sign, start, re.DOTALL)), None)
+    # A JPEG may have any amount of metadata before its size.
+    for length in (2**10, 2**17, len(data)) if kind in IMAGE_TYPES else ():
+        width, height = imagesize.get(BytesIO(_decoded(data[:length])), exif_rotation=False)
+        if width > 0:
+            return Image(kind, width, height)
+    return Image(kind)
+
+
+def image_of(block: Block) -> Image:
+    return _read_image(data) if (data := data_of(block)) else Image()
+
+
+@_once
+def _count_pages(data: str) -> int:
+    from pypdf import PdfReader  # On first use, since importing it takes 100 ms.
+
+    try:
+        return len(PdfReader(BytesIO(pdf)).pages) if b"%%EOF" in (pdf := _decoded(data)) else 0
+    except Exception:  # A damaged file raises errors of every kind.
+        return 0
+
+
+def pages_of(block: Block) -> int:
+    """0 where that is not known."""
+    return _count_pages(data) if (data := data_of(block)) else 0
+
+
+def looks_damaged(block: Block) -> bool:
+    if not (data := data_of(block)):
+        return False
+    if block["type"] != "image":
+        return not pages_of(block)
+    image = image_of(block)
+    return not image.side or _ENDS.get(str(image.media_type), b"") not in _decoded(bare(data))[-64:]
+
+
+def tokens_of(block: Block) -> int:
+    """About what an image, or a PDF in base64, adds to the context."""
+    if block["type"] != "image":
+        return _PAGE * (pages_of(block) or 1 + len(data_of(block) or "") // 100_000)
+    _, width, height = image_of(block)
+    return min(ceil(width / _PATCH) * ceil(height / _PATCH) or _LARGEST_IMAGE, _LARGEST_IMAGE)
+
 
 _KINDS = ("image", "document")
 _HOLDERS = ("tool_result", "mcp_tool_result", "document")
@@ -29,17 +158,17 @@ class Limits(NamedTuple):
 
     def why_never(self, image: Block) -> str | None:
         """Why no request could carry this image, whatever its label."""
-        data, found = media.data_of(image), media.image_of(image)
+        data, found = data_of(image), image_of(image)
         if data is None:
             return None
         if not data:
             return "is empty"
-        if not found.media_type and not media.starts_as_base64(data):
+        if not found.media_type and not starts_as_base64(data):
             return "is not base64"
-        if (kind := found.media_type or image["source"].get("media_type")) not in media.IMAGE_TYPES:
+        if (kind := found.media_type or image["source"].get("media_type")) not in IMAGE_TYPES:
             return f"is {str(kind)[:40]}, not JPEG, PNG, GIF or WebP"
-        if found.side > media.MAX_SIDE:
-            return f"is {found.width} by {found.height} pixels, over {media.MAX_SIDE} a side"
+        if found.side > MAX_SIDE:
+            return f"is {found.width} by {found.height} pixels, over {MAX_SIDE} a side"
         is_too_large = len(data) > self.image_bytes
         return f"is over {self.image_bytes >> 20} MB of base64" if is_too_large else None
 
@@ -81,16 +210,16 @@ def map_attachments(messages: Messages, change: Callable[[Block], Block]) -> lis
 
 def relabelled(block: Block) -> Block:
     """An image with the media type that its bytes have, and any attachment as bare base64."""
-    if not (data := media.data_of(block)):
+    if not (data := data_of(block)):
         return block
-    source = {**block["source"], "data": media.bare(data)}
-    if block["type"] == "image" and (kind := media.image_of(block).media_type) in media.IMAGE_TYPES:
+    source = {**block["source"], "data": bare(data)}
+    if block["type"] == "image" and (kind := image_of(block).media_type) in IMAGE_TYPES:
         source["media_type"] = kind
     return block if source == block["source"] else {**block, "source": source}
 
 
 def fingerprint(block: Block) -> str:
-    source = media.data_of(block) or _as_json(block.get("source"))
+    source = data_of(block) or _as_json(block.get("source"))
     return blake2b(source.encode(errors="replace"), digest_size=8).hexdigest()
 
 
@@ -113,11 +242,11 @@ def fit(request: Request, limits: Limits) -> list[Message]:
     for message in messages:
         added = [next(places) for _ in attachments_in(blocks_of(message))]
         added = [at for at in added if found[at]["type"] == "image" and at not in reasons]
-        kept |= {at: media.image_of(found[at]).side for at in added}
+        kept |= {at: image_of(found[at]).side for at in added}
         for at in _crowded_out(kept, limits, set(added)) if added else ():
             reasons[at] = "is one of too many images for one request"
             del kept[at]
-    sizes = [len(media.data_of(block) or "") for block in found]
+    sizes = [len(data_of(block) or "") for block in found]
     if sum(sizes) > limits.request_bytes // 4:
         excess = size_in_bytes({**request, "messages": messages}) - limits.request_bytes
         excess -= sum(sizes[at] for at in reasons)
@@ -133,13 +262,13 @@ def _crowded_out(sides: dict[int, int], limits: Limits, new: set[int]) -> list[i
 
     `sides` has the longer side of each image by its place, oldest first.
     """
-    large = [at for at in sides if sides[at] > media.MAX_SIDE_AMONG_MANY]
-    small = [at for at in sides if sides[at] <= media.MAX_SIDE_AMONG_MANY]
+    large = [at for at in sides if sides[at] > MAX_SIDE_AMONG_MANY]
+    small = [at for at in sides if sides[at] <= MAX_SIDE_AMONG_MANY]
     only_small = [*large, *small[: max(0, len(small) - limits.images)]]
     if not large:
         return only_small
     # Large ones go first here too, since each would be outlawed again by the next image.
     by_worth = sorted([*large, *small], key=new.__contains__)
-    few_enough = by_worth[: max(0, len(sides) - media.MANY_IMAGES)]
-    takes_a_new_one = large[-1] in new and len(new) <= media.MANY_IMAGES
+    few_enough = by_worth[: max(0, len(sides) - MANY_IMAGES)]
+    takes_a_new_one = large[-1] in new and len(new) <= MANY_IMAGES
     return few_enough if takes_a_new_one or len(few_enough) < len(only_small) else only_small

@@ -1,17 +1,30 @@
-"""What a single block or message may hold, and how one is corrected."""
+"""What a block may hold, and how one is repaired: its fields, breakpoints and citations."""
 
 import json
 import marshal
 import re
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from .. import prompts
 from ..wire import blocks
-from ..wire.blocks import Block, Message, as_blocks, blocks_of, text_block, without
-from ..wire.encoding import encode
-from .edits import Messages, edit_blocks
+from ..wire.blocks import (
+    MAX_BREAKPOINTS,
+    At,
+    Block,
+    Message,
+    all_blocks,
+    as_blocks,
+    blocks_of,
+    field,
+    text_block,
+    without,
+)
+from ..wire.values import encode
+from . import attachments
+from .edits import Messages, edit_blocks, located, map_blocks
 
 MAX_NAME = 200
 _OWN_FIELDS = {
@@ -186,3 +199,149 @@ def without_surrogates(value: Any) -> Any:
     if isinstance(value, str) and not value.isascii():
         return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return value
+
+
+def breakpoints(blocks: Iterable[Block]) -> list[bool]:
+    """For each breakpoint in these blocks, in order, whether it lasts an hour."""
+    found = []
+    for block in blocks:
+        if "content" in block and _has_parts(block):
+            found += breakpoints(block["content"])
+        if block.get("cache_control"):
+            found.append(field(block, "cache_control", "ttl") == "1h")
+    return found
+
+
+def _has_parts(block: Block) -> bool:
+    return block.get("type") == "tool_result" and isinstance(block.get("content"), list)
+
+
+def _newest_that_fit(marks: list[bool], before: list[bool], after: list[bool]) -> Iterator[bool]:
+    room, long_only = MAX_BREAKPOINTS - len(before) - len(after), any(after)
+    keep = []
+    for is_long in reversed(marks):
+        fits = room > 0 and (all(before) if is_long else not long_only)
+        keep.append(fits)
+        room -= fits
+        long_only |= fits and is_long
+    return reversed(keep)
+
+
+def _unmarked(blocks: Iterable[Block], keep: Iterator[bool]) -> list[Block]:
+    result = []
+    for block in blocks:
+        if _has_parts(block):
+            block = {**block, "content": _unmarked(block["content"], keep)}
+        dropped = block.get("cache_control") and not next(keep)
+        result.append(without(block, "cache_control") if dropped else block)
+    return result
+
+
+def _prefix(request: Mapping[str, Any]) -> list[Block]:
+    system = request.get("system")
+    return [*request.get("tools", ()), *(system if isinstance(system, list) else ())]
+
+
+def fit_messages(request: Mapping[str, Any], messages: Sequence[Message]) -> list[Message]:
+    """The messages with only the newest breakpoints that fit beside the request's own."""
+    marks = [breakpoints(blocks_of(message)) for message in messages]
+    flat = [mark for each in marks for mark in each]
+    keep = _newest_that_fit(flat, breakpoints(_prefix(request)), breakpoints([dict(request)]))
+    result = []
+    for message, own in zip(messages, marks, strict=True):
+        kept = [next(keep) for _ in own]
+        if not all(kept):
+            message = {**message, "content": _unmarked(blocks_of(message), iter(kept))}
+        result.append(message)
+    return result
+
+
+def fit_prefix(request: Mapping[str, Any]) -> dict[str, Any]:
+    """The request with only the newest breakpoints that fit in its tools and system prompt."""
+    keep = _newest_that_fit(breakpoints(_prefix(request)), [], breakpoints([dict(request)]))
+    lists = (name for name in ("tools", "system") if isinstance(request.get(name), list))
+    return {**request, **{name: _unmarked(request[name], keep) for name in lists}}
+
+
+_INDEXES = {"document": "document_index", "search_result": "search_result_index"}
+
+
+class Sources:
+    """What a history offers for citing."""
+
+    def __init__(self, content: Iterable[Block]) -> None:
+        self.urls: set[str] = set()
+        self.numbered: dict[str, list[Block]] = {index: [] for index in _INDEXES.values()}
+        for block in content:
+            inner = block.get("content")
+            if block["type"] == "web_search_tool_result" and isinstance(inner, list):
+                self.urls.update(str(field(result, "url")) for result in inner)
+            parts = inner if isinstance(inner, list) else [field(inner, "content")]
+            for part in (block, *parts):
+                if index := _INDEXES.get(str(field(part, "type"))):
+                    self.numbered[index].append(part)
+
+    def has(self, citation: Block) -> bool:
+        if field(citation, "type") == "web_search_result_location":
+            return str(citation.get("url")) in self.urls
+        numbers = ((field(citation, index), len(found)) for index, found in self.numbered.items())
+        return all(type(number) is not int or number < count for number, count in numbers)
+
+
+def citations_of(block: Block) -> list[Block]:
+    found = block.get("citations") if block["type"] == "text" else None
+    return found if isinstance(found, list) else []
+
+
+def stranded_in(messages: Messages) -> list[At]:
+    sources = Sources(all_blocks(messages))
+    return [at for at, b in located(messages) if not all(map(sources.has, citations_of(b)))]
+
+
+def map_citations(messages: Messages, change: Callable[[Block], Block | None]) -> list[Message]:
+    def changed(block: Block, _: At) -> Block:
+        kept = list(filter(None, map(change, old := citations_of(block))))
+        if kept == old:
+            return block
+        return {**block, "citations": kept} if kept else without(block, "citations")
+
+    return map_blocks(messages, changed)
+
+
+def following(before: Messages, after: Messages) -> list[Message]:
+    """After an edit, renumber each citation whose source has moved, and drop it if that is gone."""
+    contents = [each.get("content") or () for each in after]
+    if not [1 for each in contents if type(each) is not str for b in each if "citations" in b]:
+        return list(after)
+    old, new = Sources(all_blocks(before)), Sources(all_blocks(after))
+    moved = {index: _moves(old.numbered[index], new.numbered[index]) for index in old.numbered}
+
+    def change(citation: Block) -> Block | None:
+        for index, moves in moved.items():
+            if type(number := field(citation, index)) is int:
+                if number in moves:
+                    return {**citation, index: moves[number]}
+                return None if old.has(citation) else citation
+        return None if old.has(citation) and not new.has(citation) else citation
+
+    return map_citations(after, change)
+
+
+def _moves(old: list[Block], new: list[Block]) -> dict[int, int]:
+    """For each source that stays, its old number and its new one. Of twins, the newest stay."""
+    places, moves = defaultdict(list), {}
+    for number, block in enumerate(new):
+        places[_identity(block)].append(number)
+    for number in reversed(range(len(old))):
+        if found := places[_identity(old[number])]:
+            moves[number] = found.pop()
+    if len(old) == len(new):  # None is gone, so the others were corrected where they stood.
+        rest = sorted(number for found in places.values() for number in found)
+        moves |= zip([n for n in range(len(old)) if n not in moves], rest, strict=True)
+    return moves
+
+
+def _identity(block: Block) -> str:
+    return attachments.data_of(block) or json.dumps(
+        block.get("source"), sort_keys=True, default=str
+    )

@@ -5,12 +5,13 @@ from typing import Self
 
 from attrs import Factory, define
 
-from ..wire import blocks, media
+from ..wire import blocks
 from ..wire.blocks import Block, Message, Request
-from ..wire.frozen import copy_fields
 from ..wire.storage import stored
+from ..wire.values import copy_fields
+from . import attachments
 from .attachments import Limits, attachments_in
-from .calls import OpenCalls
+from .search import OpenCalls
 
 
 @stored(
@@ -115,17 +116,18 @@ class Cursor:
 
     def _see_attachments(self, holder: Block) -> None:
         for block in attachments_in([holder]):
-            self.attachment_bytes += (size := len(media.data_of(block) or ""))
+            self.attachment_bytes += (size := len(attachments.data_of(block) or ""))
             self.revision += 1
             if block["type"] == "image":
                 self.images += 1
                 self.largest_image_bytes = max(self.largest_image_bytes, size)
-                self.largest_side = max(self.largest_side, media.image_of(block).side)
+                self.largest_side = max(self.largest_side, attachments.image_of(block).side)
 
     def may_exceed(self, limits: Limits) -> bool:
         """Whether its attachments together may be more than a request can carry."""
         is_crowded = (
-            self.images > media.MANY_IMAGES and self.largest_side > media.MAX_SIDE_AMONG_MANY
+            self.images > attachments.MANY_IMAGES
+            and self.largest_side > attachments.MAX_SIDE_AMONG_MANY
         )
         is_heavy = self.attachment_bytes > limits.request_bytes // 2
         is_too_large = self.largest_image_bytes > limits.image_bytes  # After a change of platform.

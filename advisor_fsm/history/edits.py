@@ -24,8 +24,8 @@ from ..wire.blocks import (
     field,
     text_block,
 )
-from . import finding
-from .calls import OpenCalls
+from . import search
+from .search import OpenCalls
 
 Messages = Sequence[Message]
 MessagesEdit = Callable[[Messages], list[Message]]
@@ -45,12 +45,12 @@ def answered_in(messages: Messages) -> list[int]:
     A call that may still be answered counts as answered after the end.
     """
     calls, answered = OpenCalls(), [-1] * len(messages)
-    for i in finding.unusual(messages):
+    for i in search.unusual(messages):
         for j, block in enumerate(blocks_of(messages[i]) if messages[i]["role"] != "user" else ()):
             if (call := calls.see(block, (i, j))) and blocks.is_server_result(block):
                 _, (called_in, _) = call
                 answered[called_in] = i
-    last_text = max(finding.turn_starts(messages), default=-1) if calls else -1
+    last_text = max(search.turn_starts(messages), default=-1) if calls else -1
     for _, (i, _) in calls.values():
         if i > last_text:
             answered[i] = len(messages)
@@ -63,7 +63,7 @@ def map_blocks(messages: Messages, change: BlockEdit, kinds: Container[str] = ()
     With `kinds`, it reads only the messages that hold such a block, which is much faster.
     """
     result = list(messages)
-    for i in finding.holding(messages, kinds) if kinds else range(len(messages)):
+    for i in search.holding(messages, kinds) if kinds else range(len(messages)):
         old = blocks_of(messages[i])
         new = [change(block, (i, j)) for j, block in enumerate(old)]
         if any(map(is_not, old, new)):
@@ -81,9 +81,9 @@ def edit_blocks(messages: Messages, change: BlockEdit, kinds: Container[str] = (
         return new
 
     result = map_blocks(messages, watch, kinds)
-    if not (thinkers := finding.holding(messages, THINKING) if edited else []):
+    if not (thinkers := search.holding(messages, THINKING) if edited else []):
         return result
-    starts = finding.turn_starts(messages)
+    starts = search.turn_starts(messages)
     first_edits = {bisect_right(starts, at[0]): at for at in reversed(edited)}
     disturbed = set[int]()
     for i in thinkers:
@@ -105,7 +105,7 @@ def _without_thinking(message: Message, start: int = 0) -> Message:
 
 def leave_out_thinking(messages: Messages, start: At = (0, 0)) -> list[Message]:
     (first, block), result = start, list(messages)
-    for i in finding.holding(messages[first:], THINKING):
+    for i in search.holding(messages[first:], THINKING):
         result[first + i] = _without_thinking(messages[first + i], 0 if i else block)
     return result
 
@@ -312,7 +312,7 @@ def system_as_user_text(messages: Messages) -> list[Message]:
 
 def text_before_calls(messages: Messages, prefix: str = "") -> list[Message]:
     """Move the client calls to the end of each message in which text like this follows them."""
-    followers = {b for a, b in set(pairwise(finding.kinds_in(messages))) if a == "tool_use"}
+    followers = {b for a, b in set(pairwise(search.kinds_in(messages))) if a == "tool_use"}
     if followers <= {"tool_use", "tool_result"}:
         return list(messages)
     result = []

@@ -1,15 +1,86 @@
-"""The messages that would be sent, with their cursor and their encoding."""
+"""The messages that would be sent: with their cursor, as bytes, and quoted for an advisor.
 
+A quote has one <entry> element for each block, whatever comes after it. So the quote of a longer
+history extends that of a shorter one, and a client-side advisor's prompt can be cached.
+"""
+
+import json
 from collections.abc import Iterable, Mapping, Sequence
+from html import escape
 from typing import Any
 
 from attrs import Factory, define
 
-from ..wire.blocks import Block, Message, blocks_of, reply_start
-from ..wire.encoding import encode
-from ..wire.frozen import MAX_DEPTH, FrozenDict, copy_fields, freeze
-from . import caching, quoting, trimming
+from ..wire import blocks
+from ..wire.blocks import Block, Message, Request, blocks_of, field, reply_start, text_block
+from ..wire.values import MAX_DEPTH, FrozenDict, copy_fields, encode, freeze
+from . import cuts
+from .attachments import attachments_in
+from .content import breakpoints, fit_messages
 from .cursor import Cursor
+
+_ATTRIBUTES = ("id", "tool_use_id", "name", "is_error")
+_NOT_FOR_READING = ("cache_control", "signature", "encrypted_content", "encrypted_index")
+_NOT_TEXT = ("base64", "url", "file")
+"""The kinds of source that cannot be quoted, and so follow their entry as blocks of their own."""
+
+
+def quoted_head(request: Request) -> list[Block]:
+    tools = [{"type": "tool_definition", "tool": tool} for tool in request.get("tools", ())]
+    return quoted({"role": "system", "content": [*blocks.as_blocks(request.get("system")), *tools]})
+
+
+def quoted(message: Message) -> list[Block]:
+    """Without thinking, which an edit may leave out later."""
+    speaker, entries = "executor" if message["role"] == "assistant" else message["role"], []
+    for block in blocks_of(message):
+        if block["type"] in blocks.THINKING:
+            continue
+        # With no "<" left in it, no text can close the entry or open another.
+        said = _said(block).replace("&", "&amp;").replace("<", "&lt;")
+        entries.append(text_block(f"{_opening(speaker, block)}>\n{said}\n</entry>\n"))
+        entries += [
+            {"type": each["type"], "source": each["source"]}
+            for each in attachments_in([block])
+            if field(each, "source", "type") in _NOT_TEXT
+        ]
+    return list(map(freeze, entries))
+
+
+def index_of_result(entries: list[Block], call_id: str) -> int | None:
+    opening = _opening("user", {"type": "tool_result", "tool_use_id": call_id})
+    newest_first = reversed(range(len(entries)))
+    return next((i for i in newest_first if entries[i].get("text", "").startswith(opening)), None)
+
+
+def _opening(speaker: str, block: Block) -> str:
+    named = {"from": "tool" if block["type"] == "tool_result" else speaker, "type": block["type"]}
+    named |= {name: block[name] for name in _ATTRIBUTES if block.get(name)}
+    return "<entry " + " ".join(f'{name}="{escape(str(value))}"' for name, value in named.items())
+
+
+def _said(block: Block) -> str:
+    if block["type"] == "text":
+        return str(block["text"])
+    if block["type"] == "tool_result":
+        return "\n".join(map(_said, blocks_of(block)))
+    if "input" in block:
+        return json.dumps(block["input"], ensure_ascii=False)
+    return json.dumps(_readable(block), ensure_ascii=False)
+
+
+def _readable(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_readable, value))
+    if not isinstance(value, dict):
+        return value
+    left_out = (*_NOT_FOR_READING, "data") if value.get("type") == "base64" else _NOT_FOR_READING
+    # A schema may have a property of any name.
+    return {
+        key: item if key == "input_schema" else _readable(item)
+        for key, item in value.items()
+        if key not in left_out
+    }
 
 
 class Note(FrozenDict):
@@ -48,7 +119,7 @@ class History:
             self._insert_before_system(message)
             return
         content = message.get("content")
-        if isinstance(content, list) and caching.breakpoints(content):
+        if isinstance(content, list) and breakpoints(content):
             self._marked.append(len(messages))
         messages.append(message)
         self.cursor.see_one(message)
@@ -79,13 +150,13 @@ class History:
     def fit_breakpoints(self, request: Mapping[str, Any]) -> None:
         if not self._marked:
             return
-        fitted = caching.fit_messages(request, [self.messages[index] for index in self._marked])
+        fitted = fit_messages(request, [self.messages[index] for index in self._marked])
         for index, message in zip(self._marked, fitted, strict=True):
             if message is not self.messages[index]:
                 self.messages[index] = frozen_message(message)
                 if index < len(self._encoded):
                     self._encoded[index] = encode(message)
-        self._marked = [i for i in self._marked if caching.breakpoints(blocks_of(self.messages[i]))]
+        self._marked = [i for i in self._marked if breakpoints(blocks_of(self.messages[i]))]
 
     def encoded(self) -> list[bytes]:
         """Each message as JSON. None is encoded twice."""
@@ -95,13 +166,13 @@ class History:
     def rough_size(self) -> int:
         """A high estimate of its tokens. No message is measured twice."""
         count, tokens = self._measured
-        self._measured = len(self.messages), tokens + trimming.rough_size(self.messages[count:])
+        self._measured = len(self.messages), tokens + cuts.rough_size(self.messages[count:])
         return self._measured[1]
 
     def quoted(self) -> Sequence[Block]:
         """For a client-side advisor. No message is quoted twice."""
         count, entries = self._quoted
-        new = [entry for each in self.messages[count:] for entry in quoting.quoted(each)]
+        new = [entry for each in self.messages[count:] for entry in quoted(each)]
         self._quoted = len(self.messages), (*entries, *new)
         return self._quoted[1]
 

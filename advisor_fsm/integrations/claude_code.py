@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError
-from ..wire.advisor import Advisor
-from ..wire.models import MODELS, accepts, lookup
+from ..wire.models import MODELS, Advisor, accepts, lookup
 
 File = str | os.PathLike[str]
 _FAMILIES = ("opus", "sonnet", "fable")

@@ -17,11 +17,11 @@ from langgraph.types import Command
 
 from ..errors import StepLimitError
 from ..governor import Governor, Options
-from ..machine.failure import MAX_PAUSES
-from ..sdk.adapting import STATE, ModelCall, first_state
+from ..machine.exchange import MAX_PAUSES
+from ..sdk.middleware import STATE, ModelCall, first_state
 from ..spend.budget import Budget
-from ..wire.advisor import Advisor
 from ..wire.blocks import ADVISOR_BETA
+from ..wire.models import Advisor
 from ..wire.responses import PAUSES
 
 

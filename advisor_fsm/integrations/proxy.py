@@ -18,14 +18,13 @@ from ..errors import AdvisorError, BudgetError, ConfigError, InvalidInput, Repla
 from ..governor import Governor, Options
 from ..governor.attempt import Attempt
 from ..machine.events import log
-from ..machine.failure import may_have_run
+from ..machine.exchange import may_have_run
 from ..rules.refusal import Refusal
 from ..sdk import endpoints
 from ..spend.budget import Budget
-from ..wire.advisor import Advisor
 from ..wire.blocks import without
-from ..wire.encoding import encode
-from ..wire.models import PLATFORM_LIMITS
+from ..wire.models import PLATFORM_LIMITS, Advisor
+from ..wire.values import encode
 
 Pairs = list[tuple[bytes, bytes]]
 _OF_ONE_HOP = {

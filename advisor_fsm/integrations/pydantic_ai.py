@@ -21,9 +21,9 @@ from pydantic_ai.usage import RequestUsage
 
 from ..errors import ConfigError
 from ..governor import Governor, Options
-from ..sdk.adapting import STATE, ModelCall, first_state
+from ..sdk.middleware import STATE, ModelCall, first_state
 from ..spend.budget import Budget
-from ..wire.advisor import Advisor
+from ..wire.models import Advisor
 
 State = Mapping[str, Any] | None
 

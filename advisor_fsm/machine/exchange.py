@@ -1,20 +1,20 @@
-"""One request and what comes back of it, and what that spent."""
+"""One request and what comes back of it: what that spent, and what a failure means."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 from attrs import Factory, define, evolve
 
 from ..errors import ProtocolError
-from ..history.calls import OpenCalls
 from ..history.cursor import Cursor
+from ..history.cuts import rough_size
 from ..history.edits import Messages
-from ..history.trimming import rough_size
-from ..spend import estimates
-from ..spend.estimates import Estimate
-from ..spend.ledger import Ledger
-from ..spend.prices import billed
+from ..history.search import OpenCalls
+from ..rules.catalog import Rule, Tag
+from ..rules.refusal import Refusal, class_names
+from ..spend.budget import Estimate, estimate_calls, estimate_executor, estimate_request
+from ..spend.ledger import Ledger, billed
 from ..wire.blocks import (
     ADVISOR,
     ADVISOR_RESULT,
@@ -25,9 +25,8 @@ from ..wire.blocks import (
     is_advisor_call,
     reply_start,
 )
-from ..wire.frozen import copy_fields
-from ..wire.responses import CUT_OFF, DISCARDED, PAUSES, Response, Tokens
-from ..wire.stream import Stream
+from ..wire.responses import CUT_OFF, DISCARDED, PAUSES, Response, Stream, Tokens
+from ..wire.values import copy_fields
 from .events import Consultation, abandoned, consultations_in, ended
 
 
@@ -55,10 +54,10 @@ class Exchange:
 
     def reservation(self, size: int) -> Estimate:
         if self.consults:
-            return estimates.of_calls(self.request, self.advisor, 1, size)
+            return estimate_calls(self.request, self.advisor, 1, size)
         is_offered = self.advisor and not self.cursor.advisor_removed
         calls = calls_allowed(field(self.advisor, "max_uses"), self.cursor) if is_offered else 0
-        return estimates.of_request(self.request, self.advisor, calls, size)
+        return estimate_request(self.request, self.advisor, calls, size)
 
     def so_far(self, error: object = None) -> Response | None:
         """Return what arrived of a response that failed with this `error`, if anything did."""
@@ -182,7 +181,7 @@ def _add_unreported(
     request, advice = exchange.request, spent.unpriced_calls
     entries, content = (response.entries, response.content) if response else ([], ())
     context = spent.context_tokens or size()
-    calls = estimates.of_calls(request, exchange.advisor, advice + open_calls, context)
+    calls = estimate_calls(request, exchange.advisor, advice + open_calls, context)
     spent.add(calls._replace(calls=open_calls).as_spent())
     # A stream reports its first reading at its start, and all else with its stop reason.
     if exchange.consults or (
@@ -192,7 +191,7 @@ def _add_unreported(
     written = sum(_written(block) for block in [*content, *exchange.stream.pieces()])
     unreported = max(0, written - sum(tokens.output for *_, tokens in entries))
     readings = [Tokens(output=unreported), *[Tokens(context)] * (advice + (not entries))]
-    spent.add(estimates.of_executor(request, readings).as_spent())
+    spent.add(estimate_executor(request, readings).as_spent())
 
 
 def _written(block: Block) -> int:
@@ -218,3 +217,98 @@ def priced(consultations: list[Consultation], response: Response) -> list[Consul
             cost = billed(model, tokens, response.usage, advising=True)
             consultations[at] = evolve(consultations[at], model=model, tokens=tokens, cost=cost)
     return consultations
+
+
+MAX_STEPS, MAX_PAUSES = 50, 10
+"""The most requests that a driver sends by itself for one answer, and the most pauses in a row."""
+_TIMEOUTS = (408, 504, 524)
+_TRANSIENT: dict[Any, int | None] = {
+    "rate_limit_error": 429,
+    "api_error": 500,
+    "timeout_error": 504,
+    "overloaded_error": 529,
+}
+_STATUS_OF = _TRANSIENT | {
+    "permission_error": 403,
+    "not_found_error": 404,
+    "request_too_large": 413,
+}
+"""By the type of an error. A bare body has no status, and in a stream it comes with 200."""
+_CODES: dict[int | None, str] = {
+    **dict.fromkeys((400, 401, 422), "invalid_request"),
+    **dict.fromkeys((403, 404), "model_not_found"),
+    **dict.fromkeys(_TIMEOUTS, "execution_time_exceeded"),
+    **dict.fromkeys((503, 529), "overloaded"),
+    413: "prompt_too_long",
+    429: "too_many_requests",
+}
+_NEVER_CONNECTED = {"ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol"}
+_NEVER_CONNECTED |= {"ConnectionRefusedError", "gaierror"}
+_NOT_SENT = {
+    "TypeError",
+    "ValueError",
+    "AnthropicError",
+    "ConfigError",
+    "BudgetError",
+    "StoreError",
+    "RepairError",
+    "UnicodeEncodeError",
+}
+"""What the SDK or the middleware raises before sending. A subclass may come from a response."""
+
+
+class Verdict(NamedTuple):
+    lost: bool
+    """Whether the server may have worked on the request, and billed it."""
+    is_history_fault: bool = False
+    cure: Rule | None = None
+    """The rule whose repair would let the request through."""
+    distrusts: bool = False
+    """Whether the cure is to switch tools off by leaving them out, from now on."""
+
+
+def diagnose(error: Any, request: Request, *, distrust: bool, began: bool = False) -> Verdict:
+    """`error` is an exception, an error body or a message. `began` is whether a stream had."""
+    refusal = Refusal.of(error)
+    cure = None if began else refusal.rule_behind(request)
+    is_history_fault = any(rule.repaired for rule in refusal.rules_named())
+    if began or (cure is None and may_have_run(error)):
+        return Verdict(lost=True)
+    if cure is None or (Tag.SWITCHING in cure.tags and distrust):
+        return Verdict(False, is_history_fault)
+    return Verdict(False, True, cure, Tag.SWITCHING in cure.tags)
+
+
+def was_not_sent(error: Any) -> bool:
+    return type(error).__name__ in _NOT_SENT
+
+
+def advisor_error_code(error: Any) -> str:
+    """What the server's advisor tool would have called this failure of a client-side advisor."""
+    refusal = Refusal.of(error)
+    if refusal.status == 400 and "too long" in refusal.text:
+        return "prompt_too_long"
+    if any("Timeout" in name for name in class_names(error)):
+        return "execution_time_exceeded"
+    kind = field(getattr(error, "body", error), "error", "type")
+    return _CODES.get(_STATUS_OF.get(kind, refusal.status), "unavailable")
+
+
+def is_transient(error: Any) -> bool:
+    """Whether a stream that ended with this `error` event may work if it is sent again."""
+    return field(getattr(error, "body", None), "error", "type") in (None, *_TRANSIENT)
+
+
+def may_have_run(error: Any) -> bool:
+    """Unless the error shows that the server did no work, it may have."""
+    refusal = Refusal.of(error)
+    if refusal.status:
+        return refusal.status < 400 or refusal.status in _TIMEOUTS
+    is_400 = any(Tag.SWITCHING not in rule.tags for rule in refusal.rules_named())
+    if is_400 or was_not_sent(error):
+        return False
+    causes: list[Any] = []
+    while error is not None and error not in causes:
+        causes.append(error)
+        error = getattr(error, "__cause__", None)
+    return not any(_NEVER_CONNECTED & class_names(cause) for cause in causes)

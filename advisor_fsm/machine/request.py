@@ -10,15 +10,15 @@ thinking that an edit voids has to be left out. None reads the whole history unl
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ..history import attachments, edits, voiding
+from ..history import attachments, cleanup, edits
 from ..history.attachments import Limits
+from ..history.cleanup import CONTINUE
 from ..history.cursor import Cursor, ending_of
-from ..history.voiding import CONTINUE
 from ..rules.catalog import Rule
 from ..wire import blocks
 from ..wire.blocks import Block, Message, Request, all_blocks, mark_of, without
-from ..wire.frozen import given
 from ..wire.models import can_advise, traits_of
+from ..wire.values import given
 
 Wanted = Mapping[str, Block | None]
 """For each tool that is to be decided, by `key_of`: its definition, or None to switch it off."""
@@ -57,7 +57,7 @@ def _ids_of(content: Iterable[Block]) -> frozenset[str]:
 
 
 def _finished(before: Request, after: Request, cursor: Cursor, bound: bool, reason: str) -> Edit:
-    after = voiding.finish(before, after, bound=bound, cursor=cursor)
+    after = cleanup.finish(before, after, bound=bound, cursor=cursor)
     return edit_between(before, after, cursor, reason)
 
 
@@ -172,7 +172,7 @@ def fit(
     That is the blocks of an advisor that it does not declare, unless it `keeps_advice`, references
     to other tools that are gone, and attachments beyond the `limits`.
     """
-    messages, gone = voiding.without_void_references(request, cursor), list[str]()
+    messages, gone = cleanup.without_void_references(request, cursor), list[str]()
     if messages is not request["messages"]:
         gone.append("references to tools that are gone")
     if not keeps_advice and has_stranded_advice(request, cursor):
@@ -189,4 +189,4 @@ def fit(
 
 def fit_params(request: Request, cursor: Cursor) -> Request:
     """Return the request with the betas that it needs, and no `tool_choice` that it cannot keep."""
-    return cursor.with_betas(cursor.with_compact_edit(voiding.without_void_choice(request, cursor)))
+    return cursor.with_betas(cursor.with_compact_edit(cleanup.without_void_choice(request, cursor)))

@@ -54,8 +54,8 @@ from typing import Generic, Literal, TypeVar
 from attrs import Factory, define, frozen
 from transitions import Machine
 
-from ..wire.frozen import copy_fields
 from ..wire.responses import PAUSES
+from ..wire.values import copy_fields
 
 
 class State(StrEnum):

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from attrs import define, evolve, field, frozen
 
-from ..history import content, edits, pairing
+from ..history import content, edits, pairs
 from ..wire.blocks import Request
-from . import aims, steps
+from . import steps
 from .steps import Step, on_messages
 
 
@@ -49,7 +49,7 @@ class Rule:
     pattern: str = ""
     """Finds the rule in an error without its quotation marks, where `check` could not know."""
     tags: Tag = Tag(0)  # noqa: RUF009 (it is immutable)
-    aim: aims.Aim | None = None
+    aim: steps.Aim | None = None
     """Reads from an error what the repair is to act on."""
     subjects: tuple[str, ...] = ()
     """What `aim` has found. A rule that has them is the cure of one error."""
@@ -91,13 +91,13 @@ _UNANSWERED = (
 )
 _BOUND = "Invalid `signature` in `thinking` block. The block is bound to a different conversation."
 
-pair_client_calls = on_messages(pairing.pair_client_calls)
+pair_client_calls = on_messages(pairs.pair_client_calls)
 _AS_KEPT = on_messages(edits.as_the_server_kept_it), "Left it out."
-_NEW_IDS = on_messages(pairing.mend_ids), "Gave each call a valid id of its own."
+_NEW_IDS = on_messages(pairs.mend_ids), "Gave each call a valid id of its own."
 _NO_ADVICE = steps.drop_stranded_advice, "Left out the advisor's blocks, keeping readable advice."
 _NO_THINKING = on_messages(edits.leave_out_thinking), "Left out the thinking."
 _RESULTS_PAIRED = pair_client_calls, "Put each result after its call, or else sent it as text."
-_SERVER_PAIRED = on_messages(pairing.pair_server_calls), "Joined the pair, or left out its half."
+_SERVER_PAIRED = on_messages(pairs.pair_server_calls), "Joined the pair, or left out its half."
 _CORRECTED = on_messages(content.correct_blocks)
 _FITTED = steps.fit_attachments, "Put a note in place of the fewest attachments, oldest first."
 _EXTRA = "{0}: Extra inputs are not permitted"
@@ -139,7 +139,7 @@ _RULES = (
          on_messages(content.without_stray_fields), "Removed the field.", tags=Tag.CONTENT),
     Rule("refused-field", "hidden", REPORTED, "The API does not know a field that it names.", "",
          steps.leave_out_fields, "Removed the field that the error names.",
-         "Extra inputs are not permitted", aim=aims.at_fields),
+         "Extra inputs are not permitted", aim=steps.at_fields),
     Rule("api-version", "error", DOCS,
          "API version {1} has no {0} here. Remove it, or send the version 2023-06-01.", _EXTRA,
          steps.fit_api_version, "Removed what this API version lacks."),
@@ -165,7 +165,7 @@ _RULES = (
     Rule("mixed-reference", "error", REPORTED,
          "A result with a tool_reference may hold nothing else. Put the rest after the results.",
          "Tool references cannot be mixed with other content",
-         on_messages(pairing.separate_references), "Moved the rest after the results.",
+         on_messages(pairs.separate_references), "Moved the rest after the results.",
          tags=Tag.CONTENT),
     Rule("media-type", "error", REPORTED,
          "The data is not bare base64 of {0}. Give the right media type, and no data URL.",
@@ -192,7 +192,7 @@ _RULES = (
          steps.leave_out_attachments, "Put a note in place of what the API refused.",
          r"could not process (the )?(image|pdf)|image (exceeds|dimensions)|pdf pages|pdf specified|"
          r"file format is invalid|invalid (image|base64)|unable to download",
-         aim=aims.at_attachments),
+         aim=steps.at_attachments),
     Rule("stranded-citation", "error", REPORTED,
          "The text cites a source that is not in the history. Remove the citation.",
          "Could not find search result for citation index",
@@ -220,7 +220,7 @@ _RULES = (
     Rule("expired-container", "hidden", DOCS, "The container has expired.", "",
          steps.leave_container, "Left off the container, whose files are gone.",
          r"container.{0,80}(expired|not found|no longer)|(expired|invalid) container",
-         aim=aims.at_the_container),
+         aim=steps.at_the_container),
     Rule("no-advisor-here", "hidden", REPORTED,
          "This endpoint or organisation does not have the advisor tool.", "",
          steps.fail_over, "Left out the advisor, which this endpoint does not have.",
@@ -248,7 +248,7 @@ _RULES = (
     Rule("misplaced-block", "error", DOCS,
          "A {0} block cannot be in a message of role {1}. Move it to a message of its own role.",
          "`{0}` blocks cannot be in `{1}` messages",
-         on_messages(pairing.sort_by_role), "Moved it to a message of its role."),
+         on_messages(pairs.sort_by_role), "Moved it to a message of its role."),
     Rule("empty-text", "error", REPORTED,
          "The text block is empty. Leave it out.", "text content blocks must be non-empty",
          on_messages(edits.leave_out_empty_text), "Left it out."),
@@ -377,7 +377,7 @@ _RULES = (
          "{0} does not take thinking of type {1}. Use another type, or none.",
          '"thinking.type.{1}" is not supported for this model.',
          steps.mend_thinking, "Set the nearest type of thinking that the model takes.",
-         r"(thinking\.type\.\w+|adaptive thinking) is not supported", aim=aims.at_thinking_types),
+         r"(thinking\.type\.\w+|adaptive thinking) is not supported", aim=steps.at_thinking_types),
     Rule("cache-limit", "error", DOCS,
          "There are {0} cache breakpoints, and 4 are allowed. Remove the oldest.",
          "A maximum of 4 blocks with cache_control may be provided. Found {0}.",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from attrs import evolve
 
 from ..wire.blocks import Request, field
-from . import aims
+from . import steps
 from .catalog import RULES, Problem, Rule, Tag
 
 # No recording shows how a switch is refused, so those patterns are loose, and come last.
@@ -61,7 +61,7 @@ class Refusal(NamedTuple):
         }
         for rule in self.rules_named():
             # The words for one field are those for any other, so they explain nothing.
-            is_general = rule.level == "hidden" and rule.aim is not aims.at_fields
+            is_general = rule.level == "hidden" and rule.aim is not steps.at_fields
             if is_general and any(_names(rule, words) for words in alike):
                 continue
             if rule.aim:

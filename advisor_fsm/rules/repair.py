@@ -1,4 +1,4 @@
-"""`repair`: the smallest change that gets a request past `check`."""
+"""`repair` and `trim`: the smallest change that gets a request past `check`, or within a size."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,16 +6,18 @@ from typing import Any
 from attrs import evolve, field, frozen
 
 from .. import prompts
-from ..errors import RepairError
-from ..history import edits, finding, pairing
-from ..history.voiding import finish, is_bound
+from ..errors import InvalidInput, RepairError
+from ..history import cleanup, edits, pairs, search
+from ..history.cleanup import finish, is_bound
+from ..history.cuts import Counter, first_kept, rough_tokens
+from ..history.edits import Messages
 from ..wire import blocks
-from ..wire.blocks import Request, without
-from ..wire.frozen import MAX_DEPTH, freeze_or, given, thaw
+from ..wire.blocks import Message, Params, Request, without
+from ..wire.values import MAX_DEPTH, freeze, freeze_or, given, thaw
 from .catalog import RULES, Problem, pair_client_calls
-from .check import survey, under_version
-from .messages import Scan
+from .check import check, survey, under_version
 from .refusal import Refusal
+from .scan import WRONG_SHAPE, Scan
 
 
 @frozen
@@ -177,7 +179,7 @@ def _mend_each(
     broken, last_step = {problem.rule for problem in problems}, None
     if is_as_checked and {RULES[name].mend for name in broken} == {pair_client_calls}:
         faulty = {int(problem.path.split(".")[1]) for problem in problems}
-        draft = {**draft, "messages": pairing.pair_client_calls_near(draft["messages"], faulty)}
+        draft = {**draft, "messages": pairs.pair_client_calls_near(draft["messages"], faulty)}
         last_step = pair_client_calls
     for rule in (each for each in RULES.values() if each.name in broken):
         if rule.mend is not last_step:
@@ -188,4 +190,50 @@ def _mend_each(
 
 
 def _count_thinking(request: Request) -> int:
-    return sum(map(finding.kinds_in(request["messages"]).count, blocks.THINKING))
+    return sum(map(search.kinds_in(request["messages"]).count, blocks.THINKING))
+
+
+def trim(
+    request: Any,
+    *,
+    max_messages: int | None = None,
+    max_tokens: int | None = None,
+    count: Counter = rough_tokens,
+) -> Any:
+    """Leave out the oldest messages that do not fit, never parting a call from its result.
+
+    The last exchange, the prompt of its turn and any summary always stay, even if too large.
+
+    Args:
+        request: A Messages request, or a bare list of messages. It is not changed.
+        max_messages, max_tokens: The limits. Give at least one.
+        count: Gives the tokens of one message. The default is a rough, high estimate.
+
+    Returns:
+        A shorter request or list, which shares its unchanged messages with the first.
+
+    Raises:
+        InvalidInput: The request is malformed, or the limits are.
+    """
+    is_request, limits = isinstance(request, Mapping), (max_messages, max_tokens, count)
+    params = request if is_request else {"messages": request}
+    try:
+        # Nearly always, only what is kept has to be read closely.
+        kept = _trimmed(params, params["messages"], *limits)
+        problems, scan = survey({**params, "messages": kept}, None)
+        is_right = scan and scan.is_plain and all(each.rule != "shape" for each in problems)
+    except (*WRONG_SHAPE, IndexError):
+        is_right = False
+    if not is_right:
+        for problem in check(request):
+            if problem.rule == "shape":
+                raise InvalidInput(str(problem))
+        kept = _trimmed(params, [thaw(freeze(each)) for each in params["messages"]], *limits)
+    return {**request, "messages": kept} if is_request else kept
+
+
+def _trimmed(params: Params, messages: Messages, *limits: Any) -> list[Message]:
+    start, kept = first_kept(messages, *limits)
+    return (
+        cleanup.finish_messages(messages, kept, bound=cleanup.is_bound(params)) if start else kept
+    )

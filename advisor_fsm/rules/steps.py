@@ -1,22 +1,19 @@
-"""The repairs that the catalog names. Each returns a new request, and leaves its input alone."""
+"""The repairs that the catalog names, and what an error's words say that one is to act on.
 
-from collections.abc import Callable
+Each repair returns a new request, and leaves its input alone.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
-from ..history import attachments, caching, citations, content, edits, voiding
+from ..history import attachments, cleanup, content, edits
+from ..history.attachments import attachments_in, fingerprint
 from ..history.cursor import Cursor, ending_of
 from ..wire import blocks
-from ..wire.advisor import MIN_TOKENS, bare_model, within_limits
-from ..wire.blocks import (
-    Block,
-    Request,
-    all_blocks,
-    blocks_of,
-    field,
-    is_advisor_tool,
-    without,
-)
-from ..wire.models import lookup, platform_of
+from ..wire.blocks import Block, Request, all_blocks, blocks_of, field, is_advisor_tool, without
+from ..wire.models import MIN_TOKENS, bare_model, lookup, platform_of, within_limits
 
 Step = Callable[..., Request]
 """It takes a request, and then any subjects of its rule."""
@@ -87,16 +84,16 @@ def fold_system_messages(draft: Request) -> Request:
 
 def drop_references(draft: Request) -> Request:
     cursor = Cursor().see(*draft["messages"])
-    return {**draft, "messages": voiding.without_void_references(draft, cursor)}
+    return {**draft, "messages": cleanup.without_void_references(draft, cursor)}
 
 
 def ask_to_continue(draft: Request) -> Request:
     """Leave out the open calls, and follow what is left of the reply with a user message."""
     if ending_of(messages := draft["messages"]).role != "assistant":
         return draft
-    messages = voiding.finish_messages(messages, edits.leave_out_open_calls(messages), bound=False)
+    messages = cleanup.finish_messages(messages, edits.leave_out_open_calls(messages), bound=False)
     is_left = ending_of(messages).role == "assistant"
-    return {**draft, "messages": [*messages, dict(voiding.CONTINUE)] if is_left else messages}
+    return {**draft, "messages": [*messages, dict(cleanup.CONTINUE)] if is_left else messages}
 
 
 def strip_prefill(draft: Request) -> Request:
@@ -117,8 +114,8 @@ def add_betas(draft: Request) -> Request:
 
 
 def fit_breakpoints(draft: Request) -> Request:
-    draft = caching.fit_prefix(draft)
-    return {**draft, "messages": caching.fit_messages(draft, draft["messages"])}
+    draft = content.fit_prefix(draft)
+    return {**draft, "messages": content.fit_messages(draft, draft["messages"])}
 
 
 def auto_choice(draft: Request) -> Request:
@@ -184,13 +181,13 @@ def replace_surrogates(draft: Request) -> Request:
 
 
 def leave_out_stranded_citations(draft: Request) -> Request:
-    sources = citations.Sources(all_blocks(draft["messages"]))
-    messages = citations.map_citations(draft["messages"], lambda c: c if sources.has(c) else None)
+    sources = content.Sources(all_blocks(draft["messages"]))
+    messages = content.map_citations(draft["messages"], lambda c: c if sources.has(c) else None)
     return {**draft, "messages": messages}
 
 
 def leave_out_citations(draft: Request) -> Request:
-    return {**draft, "messages": citations.map_citations(draft["messages"], lambda _: None)}
+    return {**draft, "messages": content.map_citations(draft["messages"], lambda _: None)}
 
 
 def leave_out_searches(draft: Request) -> Request:
@@ -255,3 +252,84 @@ def leave_out_fields(draft: Request, *paths: str) -> Request:
         elif part in ("messages", "tools", "system") and part in draft:
             draft = {**draft, part: content.without_field(draft[part], part, holder, name)}
     return draft
+
+
+Aim = Callable[[Request, str], list[str]]
+_POSITION = re.compile(r"messages\.(\d{1,6})(?:\.content\.(\d{1,6})(\S*))?")
+_KIND_IN_PATH = re.compile(r".*\.(image|pdf|document)\.source", re.IGNORECASE)
+_KIND_IN_WORDS = re.compile(r"(?<![\w=/-])(image|pdf|document)s?(?![\w/-])", re.IGNORECASE)
+_EXTRA_FIELD = re.compile(r"([\w.\-]{1,200}): Extra inputs are not permitted", re.IGNORECASE)
+_LIMITS: dict[str, Callable[[Block], int]] = {
+    r"(\d{1,9}) pixels": lambda block: attachments.image_of(block).side,
+    r"> (\d{1,12}) bytes": lambda block: len(attachments.data_of(block) or ""),
+    r"(\d{1,9}) PDF pages": attachments.pages_of,
+}
+
+
+def at_attachments(request: Request, words: str) -> list[str]:
+    """The fingerprints of the fewest attachments that are sure to include the one that is meant."""
+    kind = _KIND_IN_PATH.match(words.replace("\n", " ")) or _KIND_IN_WORDS.search(words)
+    is_pdf, is_url = kind and kind[1].lower() != "image", "unable to download" in words.lower()
+    kinds = ["document"] if is_pdf else ["image", "document"] if is_url else ["image"]
+
+    def candidates(content: list[Block]) -> list[Block]:
+        found = (each for each in attachments_in(content) if each["type"] in kinds)
+        sources = ("url",) if is_url else ("base64", "url", "file")
+        return [each for each in found if field(each, "source", "type") in sources]
+
+    every = candidates(list(all_blocks(request["messages"])))
+    chosen: list[Block] = []
+    for pattern, size_of in _LIMITS.items():
+        if limit := re.search(pattern, words):
+            chosen += [each for each in every if size_of(each) > int(limit[1])]
+            if "PDF" in pattern and not chosen:
+                chosen = _oldest_beyond(every, int(limit[1]))
+    if not chosen:
+        named = next(filter(None, map(candidates, _places(request, words))), every)
+        chosen = list(filter(attachments.looks_damaged, named)) or named
+    return list(map(fingerprint, chosen))
+
+
+def _oldest_beyond(documents: list[Block], most_pages: int) -> list[Block]:
+    for at in reversed(range(len(documents))):
+        if (most_pages := most_pages - attachments.pages_of(documents[at])) < 0:
+            return documents[: at + 1]
+    return []
+
+
+def _places(request: Request, words: str) -> Iterator[list[Block]]:
+    """What a position may mean, the most exact first. The API merges neighbours of one role."""
+    if not (position := _POSITION.search(words)):
+        return
+    index, messages = int(position[1]), request["messages"]
+    merged = [run for _, run in islice(blocks.runs(messages), index, index + 1)]
+    for message in (*merged, messages[index : index + 1]):
+        content = list(all_blocks(message))
+        named = content[int(position[2]) :][:1] if position[2] else []
+        if inner := re.match(r"(?:\.tool_result)?\.content\.(\d{1,6})", position[3] or ""):
+            yield [
+                part
+                for each in named
+                if each["type"] == "tool_result"
+                for part in blocks.blocks_of(each)[int(inner[1]) :][:1]
+            ]
+        yield named
+        yield content
+
+
+def at_fields(_request: Request, words: str) -> list[str]:
+    """Each refused field as `PART.NAME`, with the type of its block or the field above it."""
+    found = []
+    for path in _EXTRA_FIELD.findall(words):
+        *above, name = path.removeprefix("body.").split(".")
+        holder = next((each for each in reversed(above) if not each.isdigit()), "")
+        found.append(f"{above[0] if above else ''}.{holder}.{name}")
+    return found
+
+
+def at_the_container(request: Request, _words: str) -> list[str]:
+    return list(filter(None, [blocks.container_of(request)]))
+
+
+def at_thinking_types(_request: Request, words: str) -> list[str]:
+    return re.findall("adaptive|enabled|disabled|between_tools", words.lower())[:1]

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..errors import BudgetError, ConfigError
 from ..governor import Governor, RequestOptions
-from ..spend.around import HasAccount
+from ..spend.accounts import HasAccount
 from ..wire.blocks import Request, split_betas
-from ..wire.encoding import decode
+from ..wire.values import decode
 
 BETAS, NAME, USE = "anthropic-beta", "advisor-conversation", "advisor-use"
 _MESSAGES, _COUNT_TOKENS = "/v1/messages", "/v1/messages/count_tokens"

@@ -1,17 +1,208 @@
 """`run` and `arun`: an agent loop that drives a `Conversation` with an SDK client."""
 
-from typing import Any, TypedDict, TypeVar, Unpack, overload
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 import anthropic
+from attrs import Factory, define
 from pydantic import TypeAdapter
 
-from ..conversation import Conversation
-from ..conversation.controls import Controls
-from ..errors import ConfigError, IncompleteTurn
-from .retrying import Sender, check_client
+from .. import prompts
+from ..conversation import Controls, Conversation, ToolCall
+from ..errors import AdvisorError, ConfigError, IncompleteTurn, StepLimitError, Suspended
+from ..machine.exchange import MAX_PAUSES, MAX_STEPS
+from ..machine.tables import State
+from ..signals import uninterrupted
+from ..wire.responses import DISCARDED
 from .tools import Toolbox, Tools
-from .turn import Approve, OnEvent, Turn
-from .waiting import Awaiting, Blocking
+from .transport import Awaiting, Blocking, EndedEarly, Sender, check_client
+
+OnEvent = Callable[[Any], object]
+Approve = Callable[[ToolCall], Any]
+
+
+class Discard(anthropic.BaseModel):
+    """Tells `on_event` that what came since the last `message_start` is no part of the answer."""
+
+    type: Literal["discard"]
+
+
+class _Stopped(BaseException):
+    """Not an `Exception`, so that it is taken for no failure of a tool or a request."""
+
+
+@define
+class Turn:
+    chat: Conversation
+    sender: Sender
+    tools: Toolbox
+    waiter: Blocking | Awaiting
+    stream: bool = False
+    on_event: OnEvent | None = None
+    approve: Approve | None = None
+    max_steps: int = MAX_STEPS
+    max_pauses: int = MAX_PAUSES
+    parallel: bool = False
+
+    controls: Controls = Factory(lambda self: Controls(self.chat), takes_self=True)
+    steps: int = 0
+    is_stopped: bool = False
+    """Whether `chat.interrupt` was called. The conversation is then no longer this loop's."""
+    _hook_error: Exception | None = None
+    _failed_toolsets: set[str] = Factory(set)
+    _undecided: dict[str, Sequence[ToolCall]] = Factory(dict)
+    """For each call of this round that waits, the calls on which a person must decide."""
+
+    async def drive(self) -> None:
+        """Run the turn. The outer `try` makes Ctrl-C a Stop even while the inner one tidies up."""
+        try:
+            try:
+                self.tools.check(takes_async=isinstance(self.waiter, Awaiting))
+                self.controls.attach(self._stop)
+                if self.chat.request_token:
+                    self.chat.fail()  # It was saved in flight, and that answer will never come.
+                await self._until_users_move()
+            finally:
+                self.controls.detach(self._stop)
+        except (_Stopped, AdvisorError):
+            if not self.is_stopped:
+                raise
+        except BaseException as error:
+            self._interrupt_for(error)
+            raise
+
+    def _stop(self) -> None:
+        self.is_stopped = True
+        self.waiter.wake()
+
+    def _go_on(self) -> None:
+        if self.is_stopped:
+            raise _Stopped
+
+    @uninterrupted
+    def _interrupt_for(self, error: BaseException) -> None:
+        """End the turn if the `error` is Ctrl-C or a cancellation."""
+        if not (isinstance(error, Exception) or self.is_stopped):
+            self.controls.detach(self._stop)
+            self.is_stopped = True
+            self.chat.interrupt()
+
+    async def _until_users_move(self) -> None:
+        chat, pauses = self.chat, 0
+        while True:
+            self._go_on()
+            if calls := chat.pending_tool_calls:
+                await self._answer(calls)
+                self._go_on()
+            if not chat.can_send:
+                return
+            self.steps, pauses = self.steps + 1, pauses + 1 if chat.state is State.PAUSED else 0
+            if self.steps > self.max_steps or pauses > self.max_pauses:
+                name = "max_steps" if self.steps > self.max_steps else "max_pauses"
+                limit = f"{name}={getattr(self, name)}"
+                raise StepLimitError(
+                    f"The turn is not over after {limit}. Run again, or interrupt()."
+                )
+            await self._exchange()
+            if wait := self.sender.wait:
+                await self.waiter.sleep(wait)
+
+    async def _exchange(self) -> None:
+        """Send one request, and report what came of it."""
+        chat, has_shown = self.chat, False
+
+        async def take(item: Any) -> None:
+            nonlocal has_shown
+            (chat.feed if self.stream else chat.receive)(item, token=token)
+            if self.on_event and not is_advisors:
+                has_shown = True
+                await self._show(item)
+
+        async with self.waiter.charged(self.sender.charge()) as request:
+            token, is_advisors = chat.request_token, self.controls.is_consulting
+            send = self.sender.sending(request, stream=self.stream)
+            try:
+                await self.waiter.exchange(send, take, stream=self.stream)
+                self._go_on()
+                if chat.request_token == token:
+                    raise EndedEarly("The stream ended before message_stop.")
+            except Exception as error:
+                self._go_on()
+                if error is self._hook_error or chat.request_token != token:
+                    raise
+                fatal = self.sender.report(error, stream=self.stream)
+            except BaseException as error:
+                self._interrupt_for(error)  # Before the charge ends, to keep what was shown.
+                raise
+            else:
+                self.sender.succeeded()
+                fatal, has_shown = None, has_shown and chat.stop_reason in DISCARDED
+        if has_shown:
+            await self._show(Discard(type="discard"))
+        if fatal:
+            raise fatal from fatal.__cause__
+
+    async def _show(self, event: Any) -> None:
+        assert self.on_event
+        try:
+            await self.waiter.result_of(self.on_event(event))
+        except Exception as error:
+            self._hook_error = error
+            raise
+
+    async def _answer(self, calls: list[ToolCall]) -> None:
+        """Ask about every call first, so that a person can decide on all of them at once."""
+        verdicts = [(call, await self._verdict(call)) for call in calls]
+        for call, verdict in verdicts:
+            if verdict is False or isinstance(verdict, str):
+                self.tools.answer(call, f"{prompts.DENIED} {verdict or ''}".strip(), is_error=True)
+        jobs = [partial(self._call, call) for call, verdict in verdicts if verdict is True]
+        self._failed_toolsets.clear()
+        self._undecided = {call.id: [call] for call, verdict in verdicts if verdict is None}
+        # The actions of a toolset, such as a click and then a key, build on each other.
+        is_parallel = self.parallel and not any(call.toolset_name for call in calls)
+        if is_parallel and len(jobs) > 1 and isinstance(self.waiter, Awaiting):
+            await self.waiter.together(jobs)
+        else:
+            for job in jobs:
+                await job()
+        self._go_on()
+        for call in self.chat.pending_tool_calls:
+            if call.id not in self._undecided:  # Its own task was cancelled.
+                self.tools.answer(call, prompts.MISSING_RESULT, is_error=True)
+        if self._undecided:
+            undecided = [call for each in self._undecided.values() for call in each]
+            error = Suspended(f"{len(undecided)} call(s) wait for approval. Run again to go on.")
+            error.calls = undecided
+            raise error
+
+    async def _verdict(self, call: ToolCall) -> bool | str | None:
+        verdict = await self.waiter.result_of(self.approve(call)) if self.approve else True
+        self._go_on()
+        if not isinstance(verdict, bool | str | None):
+            raise ConfigError("approve must return True, False, a reason to deny, or None to wait.")
+        return verdict
+
+    async def _call(self, call: ToolCall) -> None:
+        if self.is_stopped:
+            return
+        try:
+            if call.toolset_name in self._failed_toolsets:
+                raise RuntimeError("Not run, because an earlier action failed.")
+            result = await self.waiter.call(self.tools.bound(call))
+            has_failed = not self.is_stopped and self.tools.answer(call, result)
+        except Suspended as inner:  # From a subagent's run. The tool will run again.
+            self._undecided[call.id] = inner.calls
+            return
+        except Exception as error:
+            has_failed = True
+            with self.controls.lock:
+                if not self.is_stopped:
+                    self.tools.answer_with(call, error)
+        if has_failed and call.toolset_name:
+            self._failed_toolsets.add(call.toolset_name)
+
 
 Output = TypeVar("Output")
 _WHOLE = ("end_turn", "stop_sequence", "tool_use", "compaction", None)

@@ -1,8 +1,10 @@
 """One line that makes any agent on the SDK safe with the advisor."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
+from datetime import timedelta
+from decimal import Decimal
 from typing import Any, TypeVar, Unpack
 
 import anthropic
@@ -13,21 +15,20 @@ from anthropic.types import ThreadNotFoundError
 from ..errors import ConfigError, ReplayNeeded
 from ..governor import Attempts, Governor, Options
 from ..governor.attempt import Attempt
-from ..history.finding import free_form
+from ..governor.state import State, new_id
+from ..history.search import free_form
 from ..machine.events import log
-from ..rules.messages import WRONG_SHAPE
 from ..rules.refusal import ABOUT_THE_REQUEST, Refusal
-from ..spend.account import Account
-from ..spend.around import HasAccount, scopes_around
+from ..rules.scan import WRONG_SHAPE
+from ..spend.accounts import Account, HasAccount, scopes_around
 from ..spend.budget import Budget
-from ..spend.ledger import Usage
-from ..wire.advisor import Advisor
-from ..wire.blocks import Request, without
-from ..wire.encoding import encode, is_plain_json
-from . import clients, endpoints
-from .charging import refuse_a_second_charge
+from ..spend.ledger import Ledger, Usage
+from ..wire.blocks import Block, Request, without
+from ..wire.models import Advisor
+from ..wire.values import encode, is_plain_json
+from . import compat, endpoints
 from .endpoints import BETAS, NAME, USE
-from .watching import watch
+from .scope import refuse_a_second_charge
 
 Client = TypeVar("Client")
 
@@ -99,11 +100,11 @@ class AdvisorMiddleware(anthropic.Middleware):
         return endpoints.read_body(body, _headers(request), *around)
 
     def _attempts(self, request: APIRequest, body: Request, call_next: Any) -> Attempts:
-        clients.check_order(client := clients.client_behind(call_next), self)
+        compat.check_order(client := compat.client_behind(call_next), self)
         options = endpoints.options_of(_path(request), _headers(request))
         if not options["counts_tokens"]:
             refuse_a_second_charge(body, self._scopes)
-        options |= {"platform": clients.platform_of(client), "scopes": self._scopes}
+        options |= {"platform": compat.platform_of(client), "scopes": self._scopes}
         options["state"] = self._state
         return self._governor.attempts(body, **options)
 
@@ -111,10 +112,8 @@ class AdvisorMiddleware(anthropic.Middleware):
         """Return the request to send. Encoding it here saves as much as governing costs."""
         governed = attempt.request
         body = without(governed, "betas")
-        is_opaque = clients.takes_bytes(clients.client_behind(call_next), self)
-        rebuilt = clients.with_body(
-            request, encode(body) if is_opaque and _is_plain(body) else body
-        )
+        is_opaque = compat.takes_bytes(compat.client_behind(call_next), self)
+        rebuilt = compat.with_body(request, encode(body) if is_opaque and _is_plain(body) else body)
         headers = {k: v for k, v in request.headers.items() if k.lower() != BETAS}
         betas = {BETAS: ",".join(governed["betas"])} if "betas" in governed else {}
         rebuilt.options.headers = {**headers, **_omitting_ours(request), **betas}
@@ -204,3 +203,114 @@ def _without_our_headers(request: APIRequest) -> APIRequest:
 
 def _omitting_ours(request: APIRequest) -> dict[str, anthropic.Omit]:
     return {name: anthropic.omit for name in request.headers if name.lower() in (NAME, USE)}
+
+
+def watch(attempt: Attempt, response: APIResponse[Any] | AsyncAPIResponse[Any]) -> None:
+    source = response.http_response
+    if source.is_stream_consumed:
+        attempt.feed_bytes(source.content)
+        attempt.end_of_bytes()
+        return
+    # The tee gives decoded bytes, which these two headers would misdescribe.
+    stale = ("content-encoding", "content-length")
+    response.http_response = httpx2.Response(
+        source.status_code,
+        headers=[pair for pair in source.headers.multi_items() if pair[0] not in stale],
+        stream=_Tee(source, attempt),
+        request=source.request,
+        extensions=source.extensions,
+    )
+
+
+class _Tee(httpx2.SyncByteStream, httpx2.AsyncByteStream):
+    """Passes each chunk on as it comes, once the attempt has seen it."""
+
+    def __init__(self, source: httpx2.Response, attempt: Attempt) -> None:
+        self._source, self._attempt = source, attempt
+
+    @property
+    def elapsed(self) -> timedelta:
+        """A response asks its stream for this."""
+        return self._source.elapsed
+
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            for chunk in self._source.iter_bytes():
+                self._attempt.feed_bytes(chunk)
+                yield chunk
+        finally:
+            self._attempt.end_of_bytes()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async for chunk in self._source.aiter_bytes():
+                self._attempt.feed_bytes(chunk)
+                await self._attempt.asave()
+                yield chunk
+        finally:
+            self._attempt.end_of_bytes()
+            await self._attempt.asave()
+
+    def close(self) -> None:
+        self._source.close()
+        self._attempt.end_of_bytes()
+
+    async def aclose(self) -> None:
+        self._attempt.end_of_bytes()
+        try:
+            await self._source.aclose()
+        finally:
+            await self._attempt.asave()
+
+    def __del__(self) -> None:
+        if not self._attempt.is_over:
+            self._attempt.end_of_bytes()
+            self._attempt._save_later()
+
+
+STATE = "advisor_state"
+"""The key under which a framework keeps a conversation's state."""
+
+
+def first_state(*seeds: object) -> dict[str, Any]:
+    """Until a reply is kept, a conversation is known by what the framework can tell of it."""
+    return State(new_id(*seeds), Ledger()).to_dict()
+
+
+class ModelCall(AdvisorMiddleware):
+    """The SDK may make several attempts of one call."""
+
+    def __init__(self, governor: Governor, state: Mapping[str, Any] | None) -> None:
+        # The base class would make a governor, and this shares the adapter's.
+        self._governor, self._state, self._scopes = governor, state, ()
+        self.attempts: list[Attempt] = []
+
+    def client(self, client: Any) -> Any:
+        """A copy of the framework's client, whose requests belong to this call."""
+        chain, self._scopes = without_default(client)
+        if any(isinstance(each, AdvisorMiddleware) for each in chain):
+            raise ConfigError("The adapter replaces AdvisorMiddleware. Leave that off the client.")
+        return client.with_options(middleware=[*chain, self])
+
+    def advisor_for(self, client: Any, model: str) -> Block | None:
+        """The tool that the governor will add, which a framework must expect in responses."""
+        policy = self._governor._policy_for({"platform": compat.platform_of(client)})
+        return (
+            policy.advisor.to_tool()
+            if policy.advisor and policy.adds_to({"model": model})
+            else None
+        )
+
+    @property
+    def state(self) -> Mapping[str, Any] | None:
+        return self.attempts[-1].state if self.attempts else self._state
+
+    @property
+    def cost(self) -> Decimal | None:
+        """With an estimate for any attempt that was stopped or lost. None until all are over."""
+        costs = [each._spent.estimated_cost if each._spent else None for each in self.attempts]
+        return None if None in costs or not costs else sum(filter(None, costs), Decimal(0))
+
+    def _governed(self, request: APIRequest, attempt: Attempt, call_next: Any) -> APIRequest:
+        self.attempts.append(attempt)
+        return super()._governed(request, attempt, call_next)

@@ -2,23 +2,24 @@
 
 import inspect
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from inspect import Parameter
+from types import SimpleNamespace
+from typing import Any, get_type_hints
 
+import pydantic
 from anthropic.tools import ToolError
 from anthropic.types.beta import BetaToolUseBlock
 
-from ..conversation import Conversation, ToolCall
-from ..conversation.controls import Controls
+from ..conversation import Controls, Conversation, ToolCall
 from ..conversation.settings import runnables_in
 from ..errors import ConfigError, InvalidInput
 from ..history.content import FIELDS
 from ..machine.events import log
-from ..wire.blocks import Block, field
-from ..wire.frozen import as_data, thaw
-from .arguments import validator_for
+from ..wire.blocks import Block, field, without
+from ..wire.values import as_data, thaw
 
 Tools = Mapping[str, Any] | Iterable[Any]
 """A function or a runnable tool for each name, or a list of the SDK's runnable tools."""
@@ -136,3 +137,45 @@ def _as_json(value: Any) -> str:
         return part.model_dump(mode="json") if hasattr(part, "model_dump") else str(part)
 
     return json.dumps(value, ensure_ascii=False, default=plain)
+
+
+_BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+
+
+def validator_for(function: Callable[..., Any], declared: Container[str]) -> Callable[..., Block]:
+    """Makes a function that takes the input as keywords, and returns it validated.
+
+    pydantic reads only plain functions, so a stand-in takes the signature of any other callable.
+    `declared` are the names in the tool's schema. The model cannot replace what else a host bound.
+    """
+    bound = function.keywords if isinstance(function, partial) else {}
+    fixed = [name for name in bound if name not in declared]
+
+    def stand_in(**arguments: Any) -> Block:
+        return without(arguments, *fixed)
+
+    parameters = [
+        each.replace(
+            annotation=_resolved(each, function), kind=max(each.kind, Parameter.KEYWORD_ONLY)
+        )
+        for each in inspect.signature(function).parameters.values()
+        if (each.kind in _BY_NAME or each.kind is Parameter.VAR_KEYWORD) and each.name not in fixed
+    ]
+    if all(each.annotation is Any for each in parameters):
+        return stand_in
+    stand_in.__dict__["__signature__"] = inspect.Signature(parameters)
+    stand_in.__annotations__ = {each.name: each.annotation for each in parameters}
+    stand_in.__qualname__ = "the tool's input"
+    return pydantic.validate_call(config={"arbitrary_types_allowed": True})(stand_in)
+
+
+def _resolved(parameter: Parameter, function: Any) -> Any:
+    """An annotation may name what only a type checker has imported."""
+    inner = inspect.unwrap(getattr(function, "func", function))
+    names = getattr(inner if inspect.isroutine(inner) else type(inner).__call__, "__globals__", {})
+    holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
+    try:
+        hint = get_type_hints(holder, names, include_extras=True)["it"]
+    except NameError:
+        return Any
+    return Any if hint is Parameter.empty else hint

@@ -6,12 +6,12 @@
 from typing import TYPE_CHECKING, Any
 
 from .attacks import CounterExample, attack
-from .errors import FakeAPIError
-from .fake_api import FakeAPI
-from .script import Reading, Reply
+from .simulator.api import FakeAPI
+from .simulator.script import Reading, Reply
+from .simulator.view import FakeAPIError
 
 if TYPE_CHECKING:
-    from .stateful import ConversationMachine as ConversationMachine
+    from .proofs.stateful import ConversationMachine as ConversationMachine
 
 __all__ = ["CounterExample", "FakeAPI", "FakeAPIError", "Reading", "Reply", "attack"]
 
@@ -19,6 +19,6 @@ __all__ = ["CounterExample", "FakeAPI", "FakeAPIError", "Reading", "Reply", "att
 def __getattr__(name: str) -> Any:
     if name != "ConversationMachine":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .stateful import ConversationMachine
+    from .proofs.stateful import ConversationMachine
 
     return ConversationMachine

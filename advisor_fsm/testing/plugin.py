@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from .fake_api import FakeAPI
+from .simulator.api import FakeAPI
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -7,13 +7,12 @@ from typing import Any
 from hypothesis import strategies as st
 
 from .. import Advisor, Budget, advisors_for
-from .events import events_of
-from .fake_api import FakeAPI
-from .judge import Setup, tool
-from .pictures import picture
-from .referee import Referee, start
-from .script import COMMON_PARTS, ODD_STOPS, RARE_PARTS, Reading, Reply
-from .server_view import Json, blocks_in
+from .proofs.judge import Setup, picture, tool
+from .proofs.referee import Referee, start
+from .simulator.api import FakeAPI
+from .simulator.composer import events_of
+from .simulator.script import COMMON_PARTS, ODD_STOPS, RARE_PARTS, Reading, Reply
+from .simulator.view import Json, blocks_in
 
 
 def executors() -> st.SearchStrategy[str]:

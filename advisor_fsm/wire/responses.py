@@ -1,16 +1,24 @@
-"""Reading a response, and refusing one that is malformed."""
+"""Reading a response, whole or from its stream, and refusing one that is malformed."""
 
+import json
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from attrs import define
+from attrs import Factory, define, evolve
 
 from ..errors import ProtocolError
-from .blocks import Block, field
-from .frozen import as_data, freeze_or
-from .shape import block_fault
-from .storage import stored
+from .blocks import (
+    ADVISOR_RESULT,
+    SERVER_CALLS,
+    Block,
+    block_fault,
+    field,
+    is_server_result,
+    without,
+)
+from .storage import Index, stored
+from .values import MAX_DEPTH, as_data, copy_fields, freeze_or, given
 
 frozen_from_server = partial(freeze_or, ProtocolError, "The response")
 DISCARDED = ("refusal", "schema_enforcement_failed")
@@ -128,3 +136,222 @@ def _tokens(entry: Any) -> Tokens:
 def check_block(block: Any, index: int) -> None:
     if fault := block_fault(block):
         raise ProtocolError(f"The response's content.{index}{fault[0]} is not {fault[1]}.")
+
+
+_CALLS = SERVER_CALLS | {"tool_use"}
+_GROWS = {"text": "text", "thinking": "thinking", "connector_text": "connector_text"}
+_PIECES = {
+    **{kind: (f"{kind}_delta", name) for kind, name in _GROWS.items()},
+    **dict.fromkeys(_CALLS, ("input_json_delta", "partial_json")),
+}
+"""For each type of block that comes in pieces, the type of its deltas and their field."""
+_DELTAS = {kind for kind, _ in _PIECES.values()}
+_PARTS = ("index", "message", "content_block", "delta", "usage", "incomplete", "error")
+EVENTS = frozenset(
+    {"message_start", "message_delta", "message_stop", "error"}
+    | {"content_block_start", "content_block_delta", "content_block_stop"}
+)
+
+
+@stored("delta_type delta_field pieces citations")
+@define
+class OpenBlock:
+    delta_type: str | None
+    delta_field: str
+    pieces: list[str] = Factory(list)
+    citations: list[Any] = Factory(list)
+
+
+@stored("message content open unparsed")
+@define
+class Stream:
+    """A refused event leaves the stream as it was."""
+
+    message: Block | None = None
+    content: list[Block] = Factory(list)
+    open: dict[Index, OpenBlock] = Factory(dict)
+    unparsed: list[int] = Factory(list)
+    """The calls whose input was cut in the middle of its JSON."""
+
+    def add_piece(self, event: Any) -> bool:
+        """The fast path, for the deltas that make up nearly all of a stream."""
+        try:
+            if type(event) is not dict:
+                event = event.__dict__
+            if event["type"] != "content_block_delta":
+                return False
+            block, delta = self.open[event["index"]], event["delta"]
+            if type(delta) is not dict:
+                delta = delta.__dict__
+            if delta["type"] == block.delta_type and type(delta[block.delta_field]) is str:
+                block.pieces.append(delta[block.delta_field])
+                return True
+        except (AttributeError, KeyError, TypeError):
+            pass
+        return False
+
+    @property
+    def has_begun(self) -> bool:
+        return self.message is not None
+
+    def started_by(self, event: Block) -> list[Block]:
+        """The blocks that one of `EVENTS` would add. Raises if the event is out of order."""
+        kind = event["type"]
+        if kind == "error":
+            raise ProtocolError(f"The stream broke with {event.get('error')!r}. Call fail().")
+        if self.has_begun == (kind == "message_start"):
+            order = "after" if self.has_begun else "before"
+            raise ProtocolError(f"The event {kind} came {order} message_start.")
+        started, due = list[Block](), len(self.content)
+        if kind == "message_start":
+            started = _part(event, "message").get("content") or []
+            if not isinstance(started, list):
+                raise ProtocolError("The content of message_start is not a list.")
+        elif kind == "content_block_start":
+            block = _part(event, "content_block")
+            if event.get("index") != due:
+                raise ProtocolError(f"Block {event.get('index')!r} started where {due} was due.")
+            started = [{"input": {}, **block} if str(block.get("type")) in _CALLS else block]
+        for index, block in enumerate(started, due):
+            check_block(block, index)
+        return started
+
+    def withdrawn_by(self, event: Block) -> Block | None:
+        """The block that an event would take back, by ending it as incomplete."""
+        if event["type"] != "content_block_stop" or not event.get("incomplete"):
+            return None
+        if (index := self._open_index(event)) != len(self.content) - 1:
+            raise ProtocolError(f"Block {index} is incomplete, but others follow it.")
+        return self.content[index]
+
+    def add(self, event: Block) -> None:
+        """Take one of `EVENTS`, as data. `message_stop` only checks that the stream is whole."""
+        self.content += self.started_by(event)
+        getattr(self, f"_{event['type']}")(event)
+
+    def _message_start(self, event: Block) -> None:
+        self.message = {**_part(event, "message"), "content": []}
+
+    def _content_block_start(self, _event: Block) -> None:
+        pieces = _PIECES.get(self.content[-1]["type"], (None, ""))
+        self.open[len(self.content) - 1] = OpenBlock(*pieces)
+
+    def _open_index(self, event: Block) -> int:
+        index = event.get("index")
+        if type(index) is not int or index not in self.open:
+            raise ProtocolError(f"The event {event['type']} names block {index!r}: it is not open.")
+        return index
+
+    def _content_block_delta(self, event: Block) -> None:
+        index, delta = self._open_index(event), dict(_part(event, "delta"))
+        if self.add_piece({**event, "delta": delta}):
+            return
+        block, kind = self.content[index], delta.pop("type", None)
+        if kind == "citations_delta" and "citation" in delta:
+            self.open[index].citations.append(delta["citation"])
+        elif kind in ("signature_delta", "compaction_delta"):
+            names = ["signature"] if kind == "signature_delta" else ["content", "encrypted_content"]
+            self.content[index] = block | {name: delta[name] for name in names if name in delta}
+        elif not isinstance(kind, str) or (block["type"] in _PIECES and kind in _DELTAS):
+            raise ProtocolError(f"Block {index}, of type {block['type']}, got a malformed {kind}.")
+        elif kind == "input_json_delta" and isinstance(delta.get("partial_json"), str):
+            # A kind of call that this release does not know.
+            self.open[index] = OpenBlock(kind, "partial_json", [delta["partial_json"]])
+
+    def _content_block_stop(self, event: Block) -> None:
+        index = self._open_index(event)
+        if self.withdrawn_by(event):
+            self.content.pop()
+        elif (block := self._joined(index)) is None:
+            self.unparsed.append(index)
+        else:
+            self.content[index] = block
+        del self.open[index]
+
+    def _joined(self, index: int) -> Block | None:
+        block, parts = self.content[index], self.open[index]
+        text = "".join(parts.pieces)
+        if parts.citations:
+            block = {**block, "citations": [*(block.get("citations") or ()), *parts.citations]}
+        if not text:
+            return block
+        if parts.delta_type != "input_json_delta":
+            return {**block, parts.delta_field: f"{block.get(parts.delta_field) or ''}{text}"}
+        try:
+            value = frozen_from_server(json.loads(text), MAX_DEPTH - 2)
+        except (ValueError, RecursionError, ProtocolError):
+            return None
+        return {**block, "input": value} if isinstance(value, dict) else None
+
+    def _message_delta(self, event: Block) -> None:
+        delta = given(_part(event, "delta"))
+        usage = given(_part(event, "usage")) if event.get("usage") is not None else {}
+        earlier = field(self.message, "usage")
+        usage = {**earlier, **usage} if isinstance(earlier, dict) else usage
+        self.message = {**(self.message or {}), **delta, "usage": usage}
+
+    def _message_stop(self, _event: Block) -> None:
+        if self.open and field(self.message, "stop_reason") not in (*CUT_OFF, *DISCARDED):
+            raise ProtocolError(f"The stream stopped while block {min(self.open)} is open.")
+        if self.unparsed and field(self.message, "stop_reason") == "tool_use":
+            raise ProtocolError(f"The input of block {self.unparsed[0]} is not a JSON object.")
+
+    def response(self) -> Block:
+        """The response so far. Of the unfinished blocks, text is kept, and results come whole."""
+        content = []
+        for index, block in enumerate(self.content):
+            if index in self.open and block["type"] == "text":
+                content.append(self._joined(index))
+            elif index not in self.unparsed and (index not in self.open or is_server_result(block)):
+                content.append(block)
+        return {**(self.message or {}), "content": content}
+
+    def pieces(self) -> list[Block]:
+        """As text, what has come of the unfinished blocks that `response` leaves out."""
+        left_out = (self.open[at] for at in self.open if self.content[at]["type"] != "text")
+        return [{"text": "".join(block.pieces)} for block in left_out]
+
+    def so_far(self, model: str, *, whole: bool) -> Response | None:
+        """`response`, read for its cost. It never raises, so nothing can block `fail`."""
+        if not self.has_begun:
+            return None
+        data = without(self.response(), "role", "type")
+        stop_reason = data.get("stop_reason")
+        data["stop_reason"] = stop_reason if whole and isinstance(stop_reason, str) else None
+        try:
+            return read_response(data, model, streamed=True)
+        except ProtocolError:
+            content = [block for block in data["content"] if block["type"] == ADVISOR_RESULT]
+            return read_response({"content": content}, model, streamed=True)
+
+    def copy(self) -> Self:
+        still_open = {index: copy_fields(block) for index, block in self.open.items()}
+        return evolve(copy_fields(self), open=still_open)
+
+
+def _part(event: Block, name: str) -> Any:
+    if not isinstance(part := as_data(event.get(name)), dict):
+        raise ProtocolError(f"The event {event['type']} has no {name}.")
+    return frozen_from_server(part, MAX_DEPTH - 1)
+
+
+def _type_of(event: Any) -> Any:
+    return event.get("type") if isinstance(event, dict) else getattr(event, "type", None)
+
+
+def is_ignored(event: Any) -> bool:
+    """Whether this is a ping, one of the SDK's own events, or of a type that is not known yet."""
+    kind = _type_of(event)
+    return isinstance(kind, str) and kind not in EVENTS and kind != "message"
+
+
+def read_event(event: Any) -> Block:
+    if not isinstance(kind := _type_of(event), str):
+        raise ProtocolError(f"Expected a stream event with a type, found {type(event).__name__}.")
+    if kind == "message":
+        raise ProtocolError("This is a whole response, not a stream event. Pass it to receive().")
+    if isinstance(event, dict):
+        return event
+    # Not `to_dict()`: the SDK hangs a snapshot of the whole message on some events.
+    parts = {name: as_data(vars(event)[name]) for name in _PARTS if name in vars(event)}
+    return {"type": kind, **parts}

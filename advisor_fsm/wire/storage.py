@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict, TypeVar
 
 from ..errors import AdvisorError, SnapshotError
 from .blocks import Block, without
-from .frozen import MAX_DEPTH, freeze
+from .values import MAX_DEPTH, freeze
 
 if TYPE_CHECKING:
     from cattrs import Converter

@@ -37,7 +37,7 @@ from advisor_fsm import Budget, Conversation, Scope, Store, charged, check, repa
 from advisor_fsm.governor import Governor
 from advisor_fsm.sdk import AdvisorMiddleware, run
 from advisor_fsm.testing import FakeAPI
-from advisor_fsm.testing.events import events_of
+from advisor_fsm.testing.simulator.composer import events_of
 
 sys.path.append(str(Path(__file__).parents[1]))
 import postgres

@@ -11,7 +11,7 @@ import anthropic
 import httpx2
 
 from advisor_fsm import Advisor
-from advisor_fsm.testing.pictures import picture
+from advisor_fsm.testing.proofs.judge import picture
 
 MODEL = "claude-sonnet-5-6"
 ADVISOR = Advisor("claude-opus-5-6", max_uses=2)

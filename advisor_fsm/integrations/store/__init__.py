@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any
 
 from ...errors import ConfigError
-from ...governor.lineage import name_key
-from ...governor.shelf import Shelf, callers_key
-from ...spend.account import Account, Claim, scope_key
+from ...governor.identify import name_key
+from ...governor.memory import Shelf, callers_key
+from ...spend.accounts import Account, Claim, scope_key
 
 
 class Store:
@@ -48,7 +48,7 @@ class Store:
         Returns:
             Whether the store knew it. What it spent in a scope stays there.
         """
-        from .shelf import conversation_key
+        from .rows import conversation_key
 
         if not isinstance(name, str):
             raise ConfigError("A conversation's name must be a string.")
@@ -74,7 +74,7 @@ class Store:
         Returns:
             How many were deleted.
         """
-        from .shelf import conversation_key
+        from .rows import conversation_key
 
         if not isinstance(older_than, timedelta) or older_than < timedelta():
             raise ConfigError("older_than must be a timedelta, such as timedelta(days=30).")
@@ -85,17 +85,17 @@ class Store:
         self._database.close()
 
     def _claim(self, accounts: Iterable[Account]) -> Claim:
-        from .claim import StoredClaim
+        from .rows import StoredClaim
 
         return StoredClaim(accounts, self._database)
 
     def _shelf(self, claim: Any) -> Shelf:
-        from .shelf import StoredShelf
+        from .rows import StoredShelf
 
         return StoredShelf(claim.transaction, self)
 
     def _read(self, key: str) -> Account:
-        from .transaction import Transaction
+        from .rows import Transaction
 
         with Transaction(self._database).opened() as transaction:
             return transaction.read(key) or Account()

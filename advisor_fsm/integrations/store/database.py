@@ -1,22 +1,226 @@
-"""Transactions on a store's database, what a failure of one means, and the work that waits."""
+"""A store's database: its tables, its connections, its transactions, and the work that waits.
+
+docs/scopes.md says what each table holds. No wait is without a limit.
+"""
 
 import os
+import sqlite3
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from time import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
+from math import ceil
+from time import monotonic, time
 from typing import Any
+from weakref import WeakSet
 
-from sqlalchemy import URL, Connection, select
+from sqlalchemy import (
+    URL,
+    BigInteger,
+    Column,
+    Connection,
+    Double,
+    Engine,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    QueuePool,
+    Table,
+    Text,
+    create_engine,
+    event,
+    func,
+    make_url,
+    select,
+)
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from ...errors import ConfigError, StoreError
 from ...machine.events import log
-from ...spend.account import LOCK
-from . import engines, tables
-from .tables import accounts
+from ...spend.accounts import LOCK
+
+_metadata = MetaData()
+versions = Table("advisor_fsm_version", _metadata, Column("version", Integer, nullable=False))
+accounts = Table(
+    "advisor_fsm_accounts",
+    _metadata,
+    Column("key", Text, primary_key=True),
+    Column("ledger", Text, nullable=False),
+    Column("reserved", Text, nullable=False),
+    Column("used", Double, nullable=False),
+)
+claims = Table(
+    "advisor_fsm_claims",
+    _metadata,
+    Column("id", Text, primary_key=True),
+    Column("account", ForeignKey(accounts.c.key, ondelete="CASCADE"), primary_key=True, index=True),
+    sqlite_with_rowid=False,
+)
+entries = Table(
+    "advisor_fsm_entries",
+    _metadata,
+    Column("key", Text, primary_key=True),
+    Column("account", ForeignKey(accounts.c.key, ondelete="CASCADE"), index=True),
+    Column("kind", Text, nullable=False),
+    Column("value", Text, nullable=False),
+)
+members = Table(
+    "advisor_fsm_groups",
+    _metadata,
+    Column("entry", ForeignKey(entries.c.key, ondelete="CASCADE"), primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("added", BigInteger, nullable=False),
+    Index("ix_advisor_fsm_groups_name", "name", "added"),
+)
+
+MIGRATIONS: list[Callable[[Connection], object]] = []
+"""The first turns version 1 into version 2, and so on."""
+_ONE_AT_A_TIME = 0xAD715012
+
+
+def prepare(connection: Connection) -> int | None:
+    """Create or migrate the tables. Returns their version if that is too new to use."""
+    if connection.dialect.name == "postgresql":
+        # Workers start together. On SQLite, any transaction keeps the others out.
+        connection.execute(select(func.pg_advisory_xact_lock(_ONE_AT_A_TIME)))
+    newest = len(MIGRATIONS) + 1
+    versions.create(connection, checkfirst=True)
+    version: int | None = connection.scalar(select(versions))
+    if version is None:
+        _metadata.create_all(connection)
+        connection.execute(versions.insert().values(version=newest))
+    elif version < newest:
+        for migrate in MIGRATIONS[version - 1 :]:
+            migrate(connection)
+        connection.execute(versions.update().values(version=newest))
+    return version if version and version > newest else None
+
+
+IN_MEMORY = ":memory:"
+_POSTGRESQL = "postgresql+psycopg"
+_DRIVERS = {"sqlite": "sqlite", "postgresql": _POSTGRESQL, "postgres": _POSTGRESQL}
+_BAD_URL = (
+    "A store's URL is like sqlite:///budgets.db or postgresql://user:password@host/database, "
+    "with any other @ written as %40."
+)
+_ON_FILES = WeakSet[Engine]()
+
+
+def _close_files() -> None:
+    """A child that inherits an open SQLite file takes its parent's locks for its own."""
+    for engine in list(_ON_FILES):
+        engine.dispose()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_close_files)
+
+
+def read_url(text: Any) -> URL:
+    """No error quotes it, since a password in a malformed URL could be anywhere."""
+    url = None
+    with suppress(ArgumentError, ValueError):
+        url = make_url(text)
+    if not url or not (driver := _DRIVERS.get(url.get_backend_name())):
+        raise ConfigError(_BAD_URL)
+    if driver == _POSTGRESQL:
+        if isinstance(text, str) and text.count("@") > 1:
+            raise ConfigError(_BAD_URL)
+        return url.set(drivername=driver)
+    if url.host or url.username or url.query:
+        raise ConfigError(_BAD_URL)
+    path = url.database or IN_MEMORY
+    return URL.create(driver, database=path if path == IN_MEMORY else os.path.abspath(path))
+
+
+class _FairPool(QueuePool):
+    """A thread that has just used the connection waits behind those that are asking for it."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._turnstile = threading.Lock()
+
+    def connect(self) -> Any:
+        if not self._turnstile.acquire(timeout=self.timeout()):
+            raise SQLAlchemyError("its connection is busy")
+        try:
+            return super().connect()
+        finally:
+            self._turnstile.release()
+
+
+def sqlite_engine(url: URL, timeout: float) -> Engine:
+    # It has one writer at a time, so threads do better to queue for one connection.
+    engine = create_engine(
+        url,
+        paramstyle="named",
+        poolclass=_FairPool,
+        pool_size=1,
+        max_overflow=0,
+        pool_timeout=timeout,
+        hide_parameters=True,
+        connect_args={"timeout": timeout, "check_same_thread": False, "isolation_level": None},
+    )
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _: object) -> None:
+        connection.execute("PRAGMA foreign_keys = ON")
+        with suppress(sqlite3.OperationalError):  # Another process is setting it, and it lasts.
+            connection.execute("PRAGMA journal_mode = WAL")
+
+    @event.listens_for(engine, "begin")
+    def lock(connection: Any) -> None:
+        connection.connection.driver_connection.execute("BEGIN IMMEDIATE")
+
+    if url.database != IN_MEMORY:
+        _ON_FILES.add(engine)
+    return engine
+
+
+def postgresql_engine(url: URL, timeout: float) -> Engine:
+    import psycopg
+
+    class Impatient(psycopg.Connection[Any]):
+        """libpq waits for ever on a server that has stalled, and the server's limits stall too."""
+
+        def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
+            return super().wait(self._until(monotonic() + timeout + 1, gen), *args, **kwargs)
+
+        def _until(self, deadline: float, steps: Any) -> Generator[Any, Any, Any]:
+            try:
+                wanted = next(steps)
+                while (ready := (yield wanted)) or monotonic() < deadline:
+                    wanted = steps.send(ready)
+            except StopIteration as done:
+                return done.value
+            self.pgconn.finish()
+            raise psycopg.OperationalError("the server does not answer")
+
+    engine = None
+    with suppress(ArgumentError, ValueError):
+        engine = create_engine(
+            url.set(query={"connect_timeout": str(ceil(timeout)), **url.query}),
+            isolation_level="READ COMMITTED",
+            pool_pre_ping=True,
+            pool_timeout=timeout,
+            hide_parameters=True,
+        )
+    if not engine:
+        raise ConfigError(_BAD_URL)
+
+    @event.listens_for(engine, "do_connect")
+    def connect(_dialect: object, _record: object, args: Any, options: Any) -> Any:
+        connection, milliseconds = Impatient.connect(*args, **options), ceil(timeout * 1000)
+        connection.execute(f"SET lock_timeout = {milliseconds}")
+        # A worker that freezes inside a transaction must not keep its locks.
+        connection.execute(f"SET idle_in_transaction_session_timeout = {milliseconds}")
+        connection.commit()
+        return connection
+
+    return engine
+
 
 _BATCH = 200
 _thread = threading.local()
@@ -27,19 +231,17 @@ class Database:
         if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
             raise ConfigError("timeout must be a number of seconds above 0.")
         self.timeout = timeout
-        self.url = url = engines.read_url(url)
+        self.url = url = read_url(url)
         hidden = (value for key, value in url.query.items() if "password" in key)
         self.secrets = [str(each) for each in (url.password, *hidden) if each]
         self.name = str(
             URL.create(url.get_backend_name(), None, None, url.host, url.port, url.database)
         )
         is_sqlite = url.drivername == "sqlite"
-        self.is_in_memory = is_sqlite and url.database == engines.IN_MEMORY
+        self.is_in_memory = is_sqlite and url.database == IN_MEMORY
         self.identity = id(self) if self.is_in_memory else url
         self.insert: Any = sqlite.insert if is_sqlite else postgresql.insert
-        self._engine = (engines.sqlite_engine if is_sqlite else engines.postgresql_engine)(
-            url, timeout
-        )
+        self._engine = (sqlite_engine if is_sqlite else postgresql_engine)(url, timeout)
         self._compiled: dict[Any, str] = {}
         self._is_prepared, self._process = False, os.getpid()
         self._backlog, self._catching_up = deque[Callable[[], object]](), threading.Lock()
@@ -77,7 +279,7 @@ class Database:
 
     def _prepare(self) -> None:
         with self._engine.begin() as connection:
-            if version := tables.prepare(connection):
+            if version := prepare(connection):
                 raise self.failure(f"its schema has version {version}. Upgrade advisor_fsm.")
         self._is_prepared = True
 

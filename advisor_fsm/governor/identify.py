@@ -1,0 +1,321 @@
+"""Whose conversation a request is, and so what it has spent and which edits are in force.
+
+A request carries no conversation id, and a wrong guess leaks advice or resets a budget.
+
+- A name is certain. Without one, the longest match wins (`matching.py`).
+- Spend follows the match. Branches share an account only where their common history has shown an
+  id or a signature. Others go on from a copy, since many users may say the very same.
+- A retry of a request that brought no reply is the same conversation.
+- What a history shows and no record holds is adopted, and its advice is counted.
+
+Content needs more proof than spend does: see `restoring.py`.
+"""
+
+from collections.abc import Callable, Sequence
+from math import inf
+from typing import Any, NamedTuple
+
+from attrs import define, evolve
+
+from ..history.cleanup import signed
+from ..spend.accounts import Account
+from ..spend.ledger import Ledger
+from ..wire.blocks import Block, all_blocks, is_advice, is_advisor_block
+from .memory import ENTRY_BYTES, Key
+from .records import Record, Records, Standing, likeness, past_after
+from .rounds import Round, Rounds, aliases_of, canonical, digest, marks_in, wording_of
+
+LOOK_BACK = 16
+"""How many replies at the end may be unknown, and how many rounds are compared to break a tie."""
+_ENOUGH = 3
+"""How many are compared where only one record has the same last reply, and no id confirms it."""
+_CERTAIN = 1000
+
+
+class Match(NamedTuple):
+    record: Record
+    at: int
+    """The index of its round in the request."""
+    score: int
+    """One for each question and each reply that is the same. A mark outweighs all."""
+    start: int = 0
+    """The index of the first round that its ancestry does not contradict."""
+    is_tied: bool = False
+
+    @classmethod
+    def certain(cls, record: Record, at: int) -> "Match":
+        return cls(record, at, _CERTAIN)
+
+    @property
+    def is_certain(self) -> bool:
+        return self.score >= _CERTAIN
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it rests on more than one reply, and nothing speaks against it."""
+        return self.is_certain or (self.score > 1 and not self.start)
+
+
+def find(records: Records, rounds: Rounds, name: str | None) -> Match | None:
+    best = None
+    last = len(rounds) - 1 if rounds[-1].reply else len(rounds) - 2
+    for at in range(last, max(last - LOOK_BACK, -1), -1):
+        match = _match_at(records, rounds, name, at)
+        if not match or match.score < 2:
+            alias = next(filter(None, map(records.by_key, aliases_of(rounds[at], name))), None)
+            match = Match(alias, at, score=2, start=at) if alias else match
+        # A reply alone is enough only at the end, where a summary may be all that precedes it.
+        if match and (match.score > 1 or _may_stand_alone(rounds, match)):
+            best = match if not best or _is_better(records, match, best) else best
+        is_settled = best and (best.is_complete or (best.score > 1 and not best.record.is_adopted))
+        if is_settled or (best and at <= last - 2):
+            break
+    return best
+
+
+def _is_better(records: Records, earlier: Match, later: Match) -> bool:
+    """A host may pin its opening before a summary, and going back to that would lose spend."""
+    is_ancestor = not later.record.is_adopted and _descends(records, later.record, earlier.record)
+    return earlier.score > later.score and not is_ancestor
+
+
+def _descends(records: Records, record: Record | None, other: Record) -> bool:
+    """Whether a record's history begins just as the whole history of the `other` does."""
+    while record and record.depth > other.depth:
+        record = records.get(record.parent)
+    return record is not None and record.chain == other.chain
+
+
+def _may_stand_alone(rounds: Rounds, match: Match) -> bool:
+    is_resumed = match.at == len(rounds) - 1 and match.record.standing.edits.has_paused
+    return (is_resumed or match.at == len(rounds) - 2) and not rounds[match.at].is_wordless
+
+
+def _match_at(records: Records, rounds: Rounds, name: str | None, at: int) -> Match | None:
+    shown = rounds[at]
+    if owner := records.owner(shown):
+        return Match.certain(owner, at)
+    if shown.is_signed and not any(map(records.knows, shown.marks)):
+        return None
+    alike = records.alike(name, shown.said)
+    if len(alike) > 1 and at:
+        alike = records.alike(name, digest(rounds[at - 1].said, shown.asked, shown.said)) or alike
+    host = records.host
+    may_be_trimmed = host.shortest_window and host.shortest_window <= len(rounds) <= LOOK_BACK
+    if len(alike) > 1 and not may_be_trimmed:
+        # In a crowd, a whole history that waits to be continued is found without a search.
+        chain = _chain(rounds, at)
+        keys = [likeness(name, chain, has_marks=has_marks) for has_marks in (False, True)]
+        exact = list(filter(None, map(records.twins, keys)))
+        if any(twins.waiting for twins in exact) and (own := records.get(exact[0].record_id)):
+            # But it may be the first window that the host cuts, of one that began in another way.
+            waiting = (twins for twins in alike if twins.waiting and 0 < at < LOOK_BACK)
+            alike = [
+                *exact,
+                *(t for t in waiting if not _descends(records, records.get(t.record_id), own)),
+            ]
+    records.shelf.expect(ids := [twins.record_id for twins in alike])
+    depth = LOOK_BACK if len(ids) > 1 else 1 if shown.marks else _ENOUGH
+    candidates = filter(None, map(records.get, ids))
+    found = [_compare(records, rounds, record, at, depth) for record in candidates]
+    matches = [match for match in found if match]
+    if len(matches) < 2:
+        return next(iter(matches), None)
+    # A host that keeps the advisor's blocks shows a reply without them only if it had none.
+    is_faithful = bool(host.keeps) and not host.drops
+    ranks = {match: (match.score, is_faithful and not match.record.dropped) for match in matches}
+    # Where nothing tells two apart, the one that spent more is the safe guess.
+    best = max(matches, key=lambda each: (ranks[each], each.record.standing.spent, each.record.id))
+    return best._replace(is_tied=sum(rank == ranks[best] for rank in ranks.values()) > 1)
+
+
+def _chain(rounds: Rounds, at: int) -> bytes:
+    """The `chain` that round `at` has if the history is whole."""
+    chain = digest(b"", rounds[0].asked, rounds[0].said)
+    for index in range(1, at + 1):
+        past = past_after(chain, rounds[index - 1])
+        chain = digest(past, rounds[index].asked, rounds[index].said)
+    return chain
+
+
+def _compare(records: Records, rounds: Rounds, record: Record, at: int, depth: int) -> Match | None:
+    """Walk back through the request and the record's ancestry together, for `depth` rounds."""
+    score, start, shift = 0, 0, record.depth - at
+    ancestor: Record | None = record
+    while ancestor and at - depth < (index := ancestor.depth - shift) and index >= 0:
+        shown = rounds[index]
+        if shown.marks and (owner := records.owner(shown)):
+            if owner.id != ancestor.id and owner.standing.account is not record.standing.account:
+                return None
+            return Match(record, at, _CERTAIN + score, 0 if owner.id == ancestor.id else index + 1)
+        if shown.said != ancestor.said:
+            start = index + 1
+            break
+        score += 1 + (shown.asked == ancestor.asked)
+        ancestor = records.get(ancestor.parent)
+    # One round in common with a shorter conversation is chance.
+    return None if shift < 0 and score <= 2 else Match(record, at, score, max(start, -shift))
+
+
+Retry = tuple[Key, Standing]
+"""Where a conversation stands after an attempt, and the key under which that waits for the next."""
+
+
+@define
+class Lineage:
+    """One request's place among the records. The caller has opened their shelf."""
+
+    records: Records
+    rounds: Rounds
+    name: str | None
+    standing: Standing
+    record: Record | None = None
+    """The response that the request continues."""
+    shift: int = 0
+    """The rounds that the host has trimmed: a round's depth, less its index in the request."""
+    start: int = 0
+    """The index of the first round that is known to be of this conversation."""
+    is_retry: bool = False
+    sender: str = ""
+    """Whatever else tells a retry from a stranger's request."""
+
+    @classmethod
+    def of(
+        cls, records: Records, rounds: Rounds, name: str | None, match: Match | None
+    ) -> "Lineage":
+        if match is None:
+            return cls(records, rounds, name, _with_account(records, name, Standing(), is_new=True))
+        record, standing = match.record, match.record.standing
+        records.use(record.id)
+        if match.is_certain:
+            standing = standing if standing.is_marked else evolve(standing, is_marked=True)
+        elif not (standing.is_marked and match.is_complete):
+            standing = standing.forked()
+        standing = _with_account(records, name, standing, is_new=False)
+        return cls(records, rounds, name, standing, record, record.depth - match.at, match.start)
+
+    @property
+    def depth(self) -> int:
+        """Of the round to be answered."""
+        return self.shift + len(self.rounds) - 1
+
+    @property
+    def shown(self) -> Round | None:
+        """`record`, as the request shows it."""
+        return self.rounds[self.record.depth - self.shift] if self.record else None
+
+    @property
+    def first_new(self) -> int:
+        """The index of the round after `record`."""
+        return self.record.depth - self.shift + 1 if self.record else 0
+
+    def _retry_group(self) -> bytes:
+        """What stays the same in a retry, even one that adds a message: its first new one."""
+        record, after = self.record, self.first_new
+        question = self.rounds[after].question[:1] if after < len(self.rounds) else ()
+        parent = (str(record.id) if self.standing.is_marked else record.chain) if record else None
+        content = [signed(block) for block in all_blocks(question) if block["type"] != "text"]
+        asked = wording_of(question), canonical(content)
+        return digest("retry", self.name, self.sender, parent, *asked)
+
+    def take_up_retry(self, own: Retry | None = None) -> None:
+        """Go on from an earlier attempt at this request, if there was one: `own`, or the newest."""
+        shelf = self.records.shelf
+        if self.record and self.record.retry:
+            # The host has kept what there was of a broken reply, so no retry of that will come.
+            shelf.forget(self.record.retry)
+        waiting = (
+            shelf.group(self._retry_group()) if self.records.host.has_retries and not own else {}
+        )
+        if retry := own or next(reversed(waiting.items()), None):
+            key, self.standing = retry
+            self.is_retry = True
+            shelf.forget(key)
+
+    def leave_for_retry(self, retry: Retry) -> None:
+        (key, standing), shelf = retry, self.records.shelf
+        self.records.learn(has_retries=True)
+        shelf.put(key, standing, standing.account, ENTRY_BYTES, (self._retry_group(),))
+
+    def adopt(self, advice: int, price: Callable[[int], Ledger], *, is_incomplete: bool) -> None:
+        """Count the advice that no record holds, and make records of the last unknown rounds.
+
+        `advice` is how much the request shows, and `price` makes a ledger entry of some of it.
+        """
+        # A final reply of text alone is the host's prefill, which is no part of the history yet.
+        end = len(self.rounds) - (not self.rounds[-1].is_signed)
+        unknown = range(max(self.first_new, end - LOOK_BACK), end)
+        standing, unseen = self.standing, advice - self.standing.branch.advisor_calls
+        if self.record and not self.is_retry:
+            unseen = max(unseen, sum(sum(map(is_advice, self.rounds[i].content)) for i in unknown))
+        if unseen > 0:
+            earlier = price(unseen)
+            with self.records.shelf.changing(standing.account):
+                standing.account.ledger.add(earlier)
+            standing = evolve(standing, branch=standing.branch.plus(earlier))
+        host = self.records.host
+        if not self.record and (
+            is_incomplete or (unknown and (host.drops or host.shortest_window))
+        ):
+            standing = evolve(standing, is_unknown=True)
+        for index in unknown:
+            shown = self.rounds[index]
+            if not standing.is_marked and (shown.is_signed or advice):
+                standing = evolve(standing, is_marked=True)
+            keys = marks_in(block for block in shown.content if block["type"] != "tool_use")
+            self.records.keep(record := self._next_record(index, shown, standing, keys=tuple(keys)))
+            self.record = record
+        self.standing = standing
+
+    def remember(
+        self, whole: Round, content: Sequence[Block], standing: Standing, size: int, **parts: Any
+    ) -> Record:
+        """Record a response. `whole` is its round, and `size` the bytes of what `parts` hold."""
+        record = self._next_record(len(self.rounds) - 1, whole, standing, **parts)
+        self.records.keep(record, marks_in(content), size)
+        return record
+
+    def _next_record(self, index: int, shown: Round, standing: Standing, **parts: Any) -> Record:
+        records, last, depth = self.records, self.record, self.shift + index
+        record_id = records.shelf.new_id()
+        parent, past, asked = None, b"" if not depth else digest(str(record_id)), shown.asked
+        if last and last.depth == depth:  # A resumed reply takes the place of its beginning.
+            parent, past, asked = last.parent, last.past, last.asked
+        elif last:
+            parent, past = last.id, past_after(last.chain, self.rounds[last.depth - self.shift])
+        if last:
+            records.continued(last)
+        before = records.get(parent)
+        recent = digest(before.said, asked, shown.said) if before else b""
+        parts["last_advised"] = before and (before.id if before.dropped else before.last_advised)
+        place = record_id, parent, depth, self.name, past
+        return Record(*place, asked, shown.said, standing, recent=recent, **parts)
+
+
+def trace(records: Records, rounds: Rounds, name: str | None, *, learns: bool) -> Lineage:
+    """Find a request's conversation, and if it `learns`, what this host does to histories."""
+    match = find(records, rounds, name)
+    lineage = Lineage.of(records, rounds, name, match)
+    if learns and match and match.score > 1 and not match.is_tied:
+        if lineage.shift > 0:
+            records.learn(shortest_window=min(records.host.shortest_window or inf, len(rounds)))
+        if match.record.dropped:
+            is_kept = any(map(is_advisor_block, rounds[match.at].content))
+            records.learn(keeps=is_kept, drops=not is_kept)
+    return lineage
+
+
+def _with_account(
+    records: Records, name: str | None, standing: Standing, *, is_new: bool
+) -> Standing:
+    """A name has an account of its own. A new name starts from its history's spend."""
+    if name is None:
+        records.shelf.account(None, standing.account)
+        return standing
+    account = records.shelf.account(name_key(name), Account(standing.branch.copy()))
+    branch = account.ledger.copy() if is_new else standing.branch
+    return evolve(standing, account=account, branch=branch)
+
+
+def name_key(name: str) -> bytes:
+    return digest("name", name)

@@ -1,0 +1,190 @@
+"""Where the governor's records are kept. This shelf is in memory, and a store has one like it."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, Protocol
+
+from attrs import Factory, define
+
+from ..spend.accounts import LOCK, Account, Claim, Keeper
+from .rounds import digest
+
+Key = bytes | int | str
+Groups = tuple[bytes, ...]
+
+ENTRY_BYTES = 4700
+"""What an entry holds at most, apart from content and marks. Measured with `tracemalloc`."""
+
+
+class Shelf(Protocol):
+    """Values by key. Most belong to a conversation's account, and some are in groups."""
+
+    def opened(self) -> AbstractContextManager[object]:
+        """All else happens inside this. It may be nested."""
+
+    def reading(self) -> AbstractContextManager[object]:
+        """`opened`, for long work that only gets and uses values, and need not keep others out."""
+
+    def new_id(self) -> int:
+        """A number that no record has. A later one is higher."""
+
+    def account(self, key: bytes | None, new: Account) -> Account:
+        """The account under this key, which `new` becomes if there is none, or no key."""
+
+    def changing(self, account: Account) -> AbstractContextManager[object]:
+        """An account is changed inside this."""
+
+    def expect(self, keys: Iterable[Key]) -> None:
+        """A hint that these will be asked for."""
+
+    def get(self, key: Key) -> Any: ...
+
+    def use(self, key: Key) -> Any:
+        """`get`, which also puts off forgetting it."""
+
+    def group(self, name: bytes) -> dict[Key, Any]:
+        """The values in a group, oldest first."""
+
+    def put(
+        self, key: Key, value: Any, account: Account | None, size: int, groups: Groups = ()
+    ) -> None:
+        """`size` is the memory that it holds."""
+
+    def attach(self, key: Key, value: Any, owner: Key, groups: Groups = ()) -> None:
+        """Put a small value that lasts as long as the one under `owner`."""
+
+    def forget(self, key: Key) -> None: ...
+
+
+class Shelver(Keeper, Protocol):
+    """What the governor knows of a store."""
+
+    def _shelf(self, claim: Claim) -> Shelf:
+        """A shelf for one request, which shares the transactions of its `claim`."""
+
+
+def callers_key(caller: str | None, key: Any) -> Any:
+    """Only keys that are made from a request could be the same for two callers."""
+    return digest("caller", caller, key) if caller and isinstance(key, bytes) else key
+
+
+class CallersShelf:
+    """The part of a shelf that one caller sees."""
+
+    def __init__(self, shelf: Shelf, caller: str) -> None:
+        self._shelf, self._own = shelf, partial(callers_key, caller)
+        self.opened, self.reading = shelf.opened, shelf.reading
+        self.new_id, self.changing = shelf.new_id, shelf.changing
+
+    def account(self, key: bytes | None, new: Account) -> Account:
+        return self._shelf.account(self._own(key), new)
+
+    def expect(self, keys: Iterable[Key]) -> None:
+        self._shelf.expect(map(self._own, keys))
+
+    def get(self, key: Key) -> Any:
+        return self._shelf.get(self._own(key))
+
+    def use(self, key: Key) -> Any:
+        return self._shelf.use(self._own(key))
+
+    def group(self, name: bytes) -> dict[Key, Any]:
+        return self._shelf.group(self._own(name))
+
+    def put(
+        self, key: Key, value: Any, account: Account | None, size: int, groups: Groups = ()
+    ) -> None:
+        self._shelf.put(self._own(key), value, account, size, tuple(map(self._own, groups)))
+
+    def attach(self, key: Key, value: Any, owner: Key, groups: Groups = ()) -> None:
+        self._shelf.attach(self._own(key), value, owner, tuple(map(self._own, groups)))
+
+    def forget(self, key: Key) -> None:
+        self._shelf.forget(self._own(key))
+
+
+@define(repr=False)
+class MemoryShelf:
+    """What was used longest ago is forgotten first."""
+
+    max_entries: int
+    max_bytes: int
+    size: int = 0
+    _last_id: int = 0
+    _entries: dict[Key, tuple[Any, Key | None, Groups]] = Factory(dict)
+    """Each value, with its owner and its groups."""
+    _by_age: OrderedDict[Key, tuple[int, list[Key]]] = Factory(OrderedDict)
+    """For each value that has no owner, its size and the keys that were attached to it."""
+    _groups: dict[bytes, dict[Key, Any]] = Factory(dict)
+
+    def __len__(self) -> int:
+        return len(self._by_age)
+
+    def opened(self) -> AbstractContextManager[object]:
+        return LOCK
+
+    def reading(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def new_id(self) -> int:
+        self._last_id += 1
+        return self._last_id
+
+    def account(self, key: bytes | None, new: Account) -> Account:
+        if key and not self.use(key):
+            self.put(key, new, new, ENTRY_BYTES)
+        return (self.get(key) if key else None) or new
+
+    def changing(self, account: Account) -> AbstractContextManager[object]:
+        return LOCK
+
+    def expect(self, keys: Iterable[Key]) -> None:
+        pass
+
+    def get(self, key: Key) -> Any:
+        return self._entries.get(key, (None,))[0]
+
+    def use(self, key: Key) -> Any:
+        with LOCK:
+            if key in self._by_age:
+                self._by_age.move_to_end(key)
+        return self.get(key)
+
+    def group(self, name: bytes) -> dict[Key, Any]:
+        return self._groups.get(name, {})
+
+    def put(
+        self, key: Key, value: Any, account: Account | None, size: int, groups: Groups = ()
+    ) -> None:
+        self._set(key, value, None, groups)
+        self._by_age[key] = size, []
+        self.size += size
+        while self._by_age and (len(self) > self.max_entries or self.size > self.max_bytes):
+            self.forget(next(iter(self._by_age)))
+
+    def attach(self, key: Key, value: Any, owner: Key, groups: Groups = ()) -> None:
+        if owner in self._by_age:
+            if self._entries.get(key, (None, None))[1] != owner:
+                self._by_age[owner][1].append(key)
+            self._set(key, value, owner, groups)
+
+    def _set(self, key: Key, value: Any, owner: Key | None, groups: Groups) -> None:
+        self.forget(key)
+        self._entries[key] = value, owner, groups
+        for name in groups:
+            self._groups.setdefault(name, {})[key] = value
+
+    def forget(self, key: Key) -> None:
+        if key not in self._entries:
+            return
+        for name in self._entries.pop(key)[2]:
+            del self._groups[name][key]
+            if not self._groups[name]:
+                del self._groups[name]
+        size, attached = self._by_age.pop(key, (0, ()))
+        self.size -= size
+        for each in attached:
+            if self._entries.get(each, (None, None))[1] == key:
+                self.forget(each)

@@ -1,0 +1,140 @@
+"""Finding things in a history: the open server calls, and the messages that an edit concerns.
+
+A server call, such as the advisor's, is *open* until a result names its id. That result may come
+in a later message, so the two are paired by id and never by position.
+"""
+
+from collections.abc import Container, Iterable, Sequence
+
+from ..errors import ProtocolError
+from ..wire import blocks
+from ..wire.blocks import (
+    SERVER_CALLS,
+    At,
+    Block,
+    Message,
+    is_server_result,
+    reply_start,
+    starts_turn,
+)
+
+Call = tuple[Block, At]
+"""A call, and where it stands."""
+
+
+class OpenCalls(dict[str, Call]):
+    __slots__ = ()
+
+    def see(self, block: Block, at: At = (0, 0)) -> Call | None:
+        """Take the next block, and return the open call that it answers or whose id it repeats."""
+        if block["type"] in SERVER_CALLS:
+            earlier, self[block["id"]] = self.get(block["id"]), (block, at)
+            return earlier
+        return self.pop(block["tool_use_id"], None) if is_server_result(block) else None
+
+    def after(self, content: Iterable[Block]) -> "OpenCalls":
+        calls = self.copy()
+        for block in content:
+            calls.see(block)
+        return calls
+
+    def after_response(self, content: Iterable[Block], taken: Container[str] = ()) -> "OpenCalls":
+        """`after`, refusing what no request could carry back. `taken` are its message's ids."""
+        calls, seen = self.copy(), set[str]()
+        for block in content:
+            kind = block["type"]
+            if kind == "tool_use" or kind in SERVER_CALLS:
+                call_id, pattern = block["id"], blocks.ID_PATTERNS.get(kind)
+                if call_id in seen or call_id in taken or call_id in calls:
+                    raise ProtocolError(f"The response repeats the call id {call_id!r}.")
+                if pattern and not pattern.fullmatch(call_id):
+                    raise ProtocolError(f"The id {call_id!r} does not match {pattern.pattern}.")
+                seen.add(call_id)
+            elif kind == "tool_result" or kind in blocks.TOOL_CHANGES:
+                raise ProtocolError(f"A response cannot hold a {kind} block.")
+            is_local = kind in ("text", "tool_use")
+            if not is_local and not calls.see(block) and is_server_result(block):
+                raise ProtocolError(f"The result for {block['tool_use_id']!r} has no open call.")
+        return calls
+
+    @property
+    def advisor_ids(self) -> list[str]:
+        return [call_id for call_id, (call, _) in self.items() if blocks.is_advisor_call(call)]
+
+    def copy(self) -> "OpenCalls":
+        return OpenCalls(self)
+
+    def to_stored(self) -> dict[str, Call]:
+        return dict(self)
+
+    @staticmethod
+    def from_stored(calls: dict[str, Call]) -> "OpenCalls":
+        return OpenCalls().after(call for call, _ in calls.values())
+
+
+_PLAIN = frozenset({"text", "thinking", "tool_use", "tool_result"})
+_TEXT = [{"type": "text"}]
+
+
+def kinds_in(messages: Sequence[Message]) -> list[str]:
+    """The type of each block, in order."""
+    contents = [message.get("content") or () for message in messages]
+    return [
+        block["type"] for each in contents for block in (_TEXT if isinstance(each, str) else each)
+    ]
+
+
+def holding(
+    messages: Sequence[Message], kinds: Container[str], *, inverse: bool = False
+) -> list[int]:
+    """The indexes of the messages with a block of these kinds, or of another. Strings have none."""
+    found = [
+        index
+        for index, message in enumerate(messages)
+        if not isinstance(content := message.get("content"), str)
+        for block in content or ()
+        if (block["type"] in kinds) is not inverse
+    ]
+    return list(dict.fromkeys(found))
+
+
+def unusual(messages: Sequence[Message]) -> list[int]:
+    """The indexes of the messages that hold more than text, thinking, client calls and results."""
+    return holding(messages, _PLAIN, inverse=True)
+
+
+def free_form(messages: Sequence[Message]) -> list[object]:
+    """What may hold values of any type: the input of each call, and all blocks but plain text."""
+    return [
+        block["input"] if kind == "tool_use" else block
+        for message in messages
+        if type(content := message.get("content")) is not str
+        for block in content or ()
+        if (kind := block["type"]) != "text"
+        and (kind != "tool_result" or type(block.get("content")) is not str)
+    ]
+
+
+def turn_starts(messages: Sequence[Message]) -> list[int]:
+    return [
+        index
+        for index, message in enumerate(messages)
+        if message["role"] == "user"
+        and not (
+            len(content := message["content"]) == 1
+            and type(content) is list
+            and content[0]["type"] == "tool_result"
+        )
+        and starts_turn(message)
+    ]
+
+
+def rounds_around(messages: Sequence[Message], first: int, last: int) -> slice:
+    """From the reply before message `first`, up to the second reply after message `last`."""
+    start, end = first, last + 1
+    while start and messages[start - 1]["role"] != "assistant":
+        start -= 1
+    for is_reply in (True, False, True, False):
+        while end < len(messages) and (messages[end]["role"] == "assistant") == is_reply:
+            end += 1
+    return slice(reply_start(messages, start), end)

@@ -1,0 +1,1 @@
+"""A simulated API, which refuses what the real one refuses."""
