@@ -46,7 +46,7 @@ def cases():
 
 
 @pytest.fixture(params=["in memory", "in a store"])
-def either_shelf(request, monkeypatch):
+def either_store(request, monkeypatch):
     """Each governor must behave the same if it keeps nothing in the process."""
     if request.param == "in a store":
         start = Governor.__init__

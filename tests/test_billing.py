@@ -196,7 +196,7 @@ def test_subagents_and_their_copies_keep_to_the_parents_total():
     assert children[1].budget.max_total_cost == Decimal("0.05") - parent.usage.cost > 0
 
 
-@pytest.mark.usefixtures("either_shelf")
+@pytest.mark.usefixtures("either_store")
 @pytest.mark.parametrize("advisor", [ADVISOR, None])
 @pytest.mark.parametrize("headers", [{}, {"advisor-conversation": "a"}])
 def test_the_middleware_holds_each_conversations_total(advisor, headers):

@@ -26,7 +26,7 @@ from advisor_fsm.governor import Governor
 from advisor_fsm.testing import FakeAPI, Reading, Reply
 from advisor_fsm.testing.simulator.view import ServerView, count_advice, every_block
 
-pytestmark = pytest.mark.usefixtures("either_shelf")
+pytestmark = pytest.mark.usefixtures("either_store")
 
 LIMIT = 2
 HABITS = ("drops", "merges", "trims", "summarises", "has a clock")

@@ -37,7 +37,7 @@ from advisor_fsm.governor import Governor
 from advisor_fsm.sdk import AdvisorMiddleware
 from advisor_fsm.testing import FakeAPI, Reply
 
-pytestmark = pytest.mark.usefixtures("either_shelf")
+pytestmark = pytest.mark.usefixtures("either_store")
 
 ADVISOR = Advisor(STRONG, max_uses=1)
 NAMED = {"extra_headers": {"advisor-conversation": "a"}}
@@ -343,7 +343,7 @@ def retained_by(governor, turns, users=1, size=100):
     return held
 
 
-@pytest.mark.parametrize("either_shelf", ["in memory"], indirect=True)
+@pytest.mark.parametrize("either_store", ["in memory"], indirect=True)
 def test_memory_is_linear_and_within_what_the_governor_reckons():
     retained_by(Governor(ADVISOR, Budget(9999)), 2)
     governors = [Governor(ADVISOR, Budget(9999)) for _ in range(2)]
@@ -352,7 +352,7 @@ def test_memory_is_linear_and_within_what_the_governor_reckons():
     assert long < governors[1]._memory.size
 
 
-@pytest.mark.parametrize("either_shelf", ["in memory"], indirect=True)
+@pytest.mark.parametrize("either_store", ["in memory"], indirect=True)
 def test_memory_is_bounded_in_bytes():
     governor = Governor(ADVISOR, Budget(9999), memory_bytes=1_000_000)
     assert 500_000 < retained_by(governor, turns=3, users=100, size=20_000) < 1_000_000

@@ -45,7 +45,7 @@ from advisor_fsm.testing import FakeAPI, Reading, Reply, attack
 from advisor_fsm.testing.proofs.judge import picture
 from advisor_fsm.testing.simulator.composer import events_of
 
-pytestmark = pytest.mark.usefixtures("either_shelf")
+pytestmark = pytest.mark.usefixtures("either_store")
 
 ADVISOR = Advisor(STRONG, max_uses=1)
 ADAPTIVE = {"thinking": {"type": "adaptive"}}
@@ -187,7 +187,7 @@ def test_the_middleware_cures_what_a_conversation_cures(model, words, last):
 
 
 def test_one_requests_repair_holds_up_no_other(monkeypatch):
-    client, honest = governed(greedy())[0], repairing.mend
+    client, honest = governed(greedy())[0], repairing.repair_and_scan
 
     def mend(*arguments, **keywords):
         with ThreadPoolExecutor() as pool:
@@ -195,7 +195,7 @@ def test_one_requests_repair_holds_up_no_other(monkeypatch):
         return honest(*arguments, **keywords)
 
     others = []
-    monkeypatch.setattr(repairing, "mend", mend)
+    monkeypatch.setattr(repairing, "repair_and_scan", mend)
     talk(client, list(BROKEN))
     assert len(others) == 1
 
@@ -305,7 +305,7 @@ def test_a_stream_closed_mid_consultation_counts():
     assert middleware.usage.unconfirmed_calls == 1
 
 
-@pytest.mark.parametrize("either_shelf", ["in memory"], indirect=True)
+@pytest.mark.parametrize("either_store", ["in memory"], indirect=True)
 def test_memory_is_bounded_and_a_forgotten_conversation_keeps_its_count():
     api = greedy()
     client, middleware = governed(api, memory=10)

@@ -36,7 +36,7 @@ from advisor_fsm import Advisor, Budget, BudgetError, ConfigError, Conversation,
 from advisor_fsm.sdk import AdvisorMiddleware, arun, run
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reply
 
-pytestmark = pytest.mark.usefixtures("either_shelf")
+pytestmark = pytest.mark.usefixtures("either_store")
 
 HTTP = httpx2.Request("POST", "https://example.com")
 

@@ -9,7 +9,7 @@ from advisor_fsm.cli import main
 from advisor_fsm.conversation import Conversation, rewind, send
 from advisor_fsm.conversation.data import ConversationData
 from advisor_fsm.governor import prepare as governor_building
-from advisor_fsm.governor.draft import Outgoing
+from advisor_fsm.governor.draft import Draft
 from advisor_fsm.history import edits
 from advisor_fsm.history.messages import History
 from advisor_fsm.machine import offer, tables
@@ -121,7 +121,7 @@ def charge_no_conversation(patch):
 
 
 def send_without_repair(patch):
-    patch.setattr(Outgoing, "repair", lambda *_, **__: None)
+    patch.setattr(Draft, "repair", lambda *_, **__: None)
 
 
 FAITHFUL, DROPS = "faithful host on claude-sonnet-5-6", "drops host on claude-sonnet-5-6"

@@ -77,7 +77,7 @@ def test_a_400_is_cured_before_the_client_sees_it():
     assert (answer.status_code, [each.rule for each in api.refusals]) == (200, ["foreign-advice"])
 
 
-@pytest.mark.usefixtures("either_shelf")
+@pytest.mark.usefixtures("either_store")
 @pytest.mark.parametrize("name", [{}, {"advisor-conversation": "same"}])
 @pytest.mark.parametrize("header", ["x-api-key", "authorization"])
 def test_callers_share_neither_budget_nor_advice(name, header):

@@ -104,7 +104,7 @@ class Plan:
     params: Block = field(repr=False)
 
 
-@stored("requests bound stop_reason container distrust")
+@stored("requests bound stop_reason container", changes_refused="distrust")
 @define
 class Sent:
     """What has been sent, and what the server has said of it."""
@@ -119,7 +119,7 @@ class Sent:
     stop_reason: str | None = None
     container: str | None = None
     context_tokens: int = 0
-    distrust: bool = False
+    changes_refused: bool = False
     """Whether the server has refused or ignored a system message that switches a tool."""
 
     def declare(self, prefix: Prefix, *, has_lost_thinking: bool = False) -> None:
@@ -147,8 +147,8 @@ class Sent:
     def leave_container(self) -> None:
         self.container = None
 
-    def note_distrust(self) -> None:
-        self.distrust, self.plan = True, None
+    def note_changes_refused(self) -> None:
+        self.changes_refused, self.plan = True, None
 
     def scale_context(self, before: list[Message]) -> None:
         """Estimate the context after a cut, from the last count and the share that is left."""
@@ -212,7 +212,7 @@ class Journal:
 def _block_keys(message: Message) -> list[tuple[str, str | bytes]]:
     """Name each block in a way that outlasts an edit, which makes new messages."""
     return [
-        (message["role"], block.get("text") or blocks.mark_of(block) or encode(block))
+        (message["role"], block.get("text") or blocks.server_id_of(block) or encode(block))
         for block in blocks.blocks_of(message)
         if block["type"] not in blocks.THINKING
     ]
@@ -292,7 +292,9 @@ class ConversationData:
     @property
     def terms(self) -> Terms:
         advisor = self.settings.advisor if self.settings.enabled else None
-        return Terms(advisor, self.accounts.limits, self.settings.executor, self.sent.distrust)
+        return Terms(
+            advisor, self.accounts.limits, self.settings.executor, self.sent.changes_refused
+        )
 
     def decide(self, stage: Stage, *, reserved: bool = True) -> Offer:
         """Decide on the advisor at this `stage`. A request must leave what others `reserved`."""
@@ -305,7 +307,9 @@ class ConversationData:
         """Whether a new turn could not afford the advisor, after `more` and under `settings`."""
         settings = settings or self.settings
         accounts = self.accounts.without_scopes(settings.budget)
-        terms = Terms(settings.advisor, accounts.limits, settings.executor, self.sent.distrust)
+        terms = Terms(
+            settings.advisor, accounts.limits, settings.executor, self.sent.changes_refused
+        )
         return settings.advisor is not None and not offer.is_affordable(terms, accounts.left(*more))
 
     @property

@@ -10,9 +10,9 @@ from ..errors import InvalidInput
 from ..history import cuts, edits
 from ..history.attachments import attachments_in, data_of, map_attachments, relabelled
 from ..history.content import (
-    corrected,
     mixes_references,
     paths_to_surrogates,
+    repaired_block,
     without_citations,
     without_stray_fields,
 )
@@ -89,7 +89,7 @@ def tool_result(call: Block, content: Any, is_error: bool, settings: Settings) -
     if type(content) is not str and mixes_references(result):
         raise InvalidInput("A tool result that holds a tool_reference can hold nothing else.")
     if is_error:
-        result = dict(freeze(corrected(result | {"is_error": True})))
+        result = dict(freeze(repaired_block(result | {"is_error": True})))
     if call.get("toolset_name"):
         result["toolset_name"] = call["toolset_name"]
     return FrozenDict(result)
@@ -110,8 +110,8 @@ def take_in(data: ConversationData, messages: Iterable[Message], problems: list[
             RULES[name],
             data.settings.request() | {"messages": data.sent.history.messages},
         )
-        mended = rule.mend_on(data.settings.platform, request)["messages"]
-        data.edit(lambda _: mended, f"{rule.repaired} [{name}]")  # noqa: B023 (called at once)
+        repaired = rule.repair_on(data.settings.platform, request)["messages"]
+        data.edit(lambda _: repaired, f"{rule.repaired} [{name}]")  # noqa: B023 (called at once)
 
 
 def adopt(request: Any, budget: Budget, platform: str | None) -> ConversationData:

@@ -8,7 +8,7 @@ from attrs import evolve
 from .. import prompts
 from ..errors import ProtocolError
 from ..history import cleanup, edits
-from ..history.content import correct_blocks, corrected, without_stray_fields
+from ..history.content import repair_blocks, repaired_block, without_stray_fields
 from ..history.cursor import ending_of
 from ..history.messages import History, frozen_message
 from ..machine import tables
@@ -109,10 +109,12 @@ def fail(data: ConversationData, error: Any) -> bool:
     if flight.consults:
         return _fail_consultation(data, flight.consults, error)
     request = {"container": sent.container} | flight.request | {"messages": sent.history.messages}
-    verdict = diagnose(error, request, distrust=sent.distrust, began=flight.stream.has_begun)
+    verdict = diagnose(
+        error, request, changes_refused=sent.changes_refused, began=flight.stream.has_begun
+    )
     response = _so_far(data, error)
     settlement = settle(flight, response, data.request_size, lost=verdict.lost)
-    rule = None if verdict.distrusts else verdict.cure
+    rule = None if verdict.refuses_changes else verdict.rule
     edit = repair(request, flight.cursor, sent.bound, rule) if rule else Edit(request)
     ends_pause = edit.appended or (
         rule and ending_of(edit.request["messages"]).role != flight.cursor.role
@@ -122,9 +124,9 @@ def fail(data: ConversationData, error: Any) -> bool:
     _land(data, response, settlement)
     data.pending.set_force(data.pending.force or flight.forced)
     data.journal.log("Left out a broken stream." if response else "The request failed.")
-    is_repaired = verdict.distrusts
-    if verdict.distrusts:
-        _distrust(data, "The API refused the way in which a tool was switched.")
+    is_repaired = verdict.refuses_changes
+    if verdict.refuses_changes:
+        _stop_appending(data, "The API refused the way in which a tool was switched.")
     elif rule:
         is_repaired = bool(edit.appended) or edit.request["messages"] != request["messages"]
         data.commit(edit)
@@ -232,12 +234,12 @@ def _land(data: ConversationData, response: Response | None, settlement: Settlem
     if response:
         content, stop = response.content, response.stop_reason
         data.journal.add(FrozenDict(role=role, content=content, id=response.id, stop_reason=stop))
-    if settlement.removal_was_ignored and not data.sent.distrust:
-        _distrust(data, "A consultation followed the advisor's tool_removal.")
+    if settlement.removal_was_ignored and not data.sent.changes_refused:
+        _stop_appending(data, "A consultation followed the advisor's tool_removal.")
 
 
-def _distrust(data: ConversationData, why: str) -> None:
-    data.sent.note_distrust()
+def _stop_appending(data: ConversationData, why: str) -> None:
+    data.sent.note_changes_refused()
     data.journal.log(f"{why} From now on, tools are switched off by leaving them out.")
 
 
@@ -256,7 +258,7 @@ def _as_sent_back(
 
     def after(earlier: list[Message]) -> _Kept:
         signed = edits.as_the_server_kept_it([*earlier, {"role": "assistant", "content": content}])
-        run = edits.leave_out_empty_text(correct_blocks(without_stray_fields(signed)))
+        run = edits.leave_out_empty_text(repair_blocks(without_stray_fields(signed)))
         if not runs_tools:
             run = edits.leave_out_client_calls(run)
         if data.prefix.settings.executor.text_after_calls == "no":
@@ -283,7 +285,7 @@ def _needs_no_edit(content: Sequence[Block], runs_tools: bool) -> bool:
         has_call = has_call or kind == "tool_use"
         is_late_or_blank = kind == "text" and (has_call or is_blank(block))
         is_odd = kind == "fallback" or "parsed_output" in block or "index" in block
-        if is_late_or_blank or is_odd or (kind != "text" and corrected(block) is not block):
+        if is_late_or_blank or is_odd or (kind != "text" and repaired_block(block) is not block):
             return False
     return (
         bool(content)

@@ -264,7 +264,7 @@ def load(saved: Mapping[str, Any]) -> ConversationData:
 def _load_settings(stored: Block) -> Settings:
     # An earlier release let through what these two correct.
     stored = without_surrogates(stored)
-    stored |= {"params": steps.mend_thinking(stored["params"]), "tools": freeze(stored["tools"])}
+    stored |= {"params": steps.repair_thinking(stored["params"]), "tools": freeze(stored["tools"])}
     stored |= {name: tuple(stored[name]) for name in ("tools", "instructions")}
     advisor, client_side = stored["advisor"], stored.pop("is_client_side")
     advisor = None if advisor is None else Advisor.from_tool(advisor, client_side=client_side)

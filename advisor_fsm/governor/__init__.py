@@ -14,7 +14,15 @@ from attrs import define
 from ..errors import ConfigError, InvalidInput
 from ..machine.events import Listener, UsageListener, log
 from ..rules.catalog import Problem
-from ..spend.accounts import LOCK, Claim, HasAccount, check_store, claim_on, scopes_around
+from ..spend.accounts import (
+    LOCK,
+    Claim,
+    HasAccount,
+    StoreBackend,
+    check_store,
+    claim_on,
+    scopes_around,
+)
 from ..spend.budget import Budget, check_types
 from ..spend.ledger import Ledger, Usage
 from ..wire.blocks import continues_thread
@@ -22,10 +30,10 @@ from ..wire.models import Advisor, platform_of
 from . import prepare, threads
 from .attempt import Attempt
 from .draft import Policy
-from .memory import CallersShelf, MemoryShelf, Shelver
+from .memory import CallersStore, MemoryStore
 from .prepare import hold_budget, reserve
 from .records import Records
-from .state import State
+from .state import ConversationState
 
 
 class Options(TypedDict, total=False):
@@ -34,7 +42,7 @@ class Options(TypedDict, total=False):
     repair: bool
     listener: Listener | None
     on_usage: UsageListener | None
-    store: Shelver | None
+    store: StoreBackend | None
     platform: str | None
     memory: int
     memory_bytes: int
@@ -80,7 +88,7 @@ class Governor:
         repair: bool = True,
         listener: Listener | None = None,
         on_usage: UsageListener | None = None,
-        store: Shelver | None = None,
+        store: StoreBackend | None = None,
         platform: str | None = None,
         memory: int = 50_000,
         memory_bytes: int = 64 * 1024 * 1024,
@@ -94,7 +102,7 @@ class Governor:
             raise ConfigError("memory and memory_bytes must be whole numbers of 1 or more.")
         warn_once = cache(partial(log.warning, "%s"))
         self._policy = Policy(advisor, budget, repair, platform, listener, warn_once, on_usage)
-        self._store, self._memory, self._total = store, MemoryShelf(memory, memory_bytes), Ledger()
+        self._store, self._memory, self._total = store, MemoryStore(memory, memory_bytes), Ledger()
 
     @property
     def usage(self) -> Usage:
@@ -175,7 +183,7 @@ class Governor:
         for key in ("name", "caller"):
             if not isinstance(options.get(key), str | None) or options.get(key) == "":
                 raise ConfigError(f"{key} must be a string that is not empty.")
-        state = State.from_dict(options["state"]) if options.get("state") else None
+        state = ConversationState.from_dict(options["state"]) if options.get("state") else None
         own: dict[str, Any] = {
             "name": options.get("name") or (state and state.id),
             "state": state,
@@ -190,27 +198,27 @@ class Governor:
         if not isinstance(request, Mapping) or not isinstance(request.get("betas") or [], list):
             raise InvalidInput("Expected a request as a mapping, with any betas as a list.")
         request = {**request, "betas": request.get("betas") or []}
-        shelf = self._store._shelf(claim) if self._store else self._memory
-        records = Records(CallersShelf(shelf, policy.caller) if policy.caller else shelf)
+        store = self._store._records(claim) if self._store else self._memory
+        records = Records(CallersStore(store, policy.caller) if policy.caller else store)
         if policy.state and policy.name:
-            with shelf.opened():
-                policy.state.shelve(records, policy.name)
+            with store.opened():
+                policy.state.add_to(records, policy.name)
         arguments = request, policy, claim, records, after._retry if after else None
         if continues_thread(request):
-            out, problems = threads.identify(*arguments), list[Problem]()
+            draft, problems = threads.identify(*arguments), list[Problem]()
         else:
-            out, problems = prepare.identify(*arguments)
-        claim.draw_on(out.lineage.standing.account)
+            draft, problems = prepare.identify(*arguments)
+        claim.draw_on(draft.lineage.inherited.account)
         try:
-            if not out.is_thread:
-                prepare.govern(out, problems)
-            elif out.advisor and (out.edits.offer or not out.cursor.advisor_removed):
-                hold_budget(out, out.advisor)
-            reserve(out)
+            if not draft.is_thread:
+                prepare.govern(draft, problems)
+            elif draft.advisor and (draft.edits.offer or not draft.cursor.advisor_removed):
+                hold_budget(draft, draft.advisor)
+            reserve(draft)
         except BaseException:
-            Attempt(out, self._total, 0).cancel()
+            Attempt(draft, self._total, 0).cancel()
             raise
-        attempt = Attempt(out, self._total, after._number + 1 if after else 1)
+        attempt = Attempt(draft, self._total, after._number + 1 if after else 1)
         if policy.counts_tokens:
             attempt.cancel()
         return attempt

@@ -27,12 +27,12 @@ from ..wire.responses import (
     read_response,
 )
 from . import prepare, restore, threads
-from .draft import Outgoing
+from .draft import Draft
 from .identify import Retry
 from .memory import ENTRY_BYTES
-from .records import Record, Standing, bytes_of
-from .rounds import Round, TurnText, marks_in
-from .state import State, new_id
+from .records import Inherited, Record, bytes_of
+from .rounds import Round, TurnText, server_ids_in
+from .state import ConversationState, new_id
 
 
 class Attempt:
@@ -46,10 +46,12 @@ class Attempt:
     another attempt follows.
     """
 
-    def __init__(self, out: Outgoing, total: Ledger, number: int) -> None:
+    def __init__(self, draft: Draft, total: Ledger, number: int) -> None:
         self._number, self._goes_on = number, False
-        self.request = out.request if out.request["betas"] else blocks.without(out.request, "betas")
-        self.is_over, self._out, self._total, self._is_async = False, out, total, False
+        self.request = (
+            draft.request if draft.request["betas"] else blocks.without(draft.request, "betas")
+        )
+        self.is_over, self._draft, self._total, self._is_async = False, draft, total, False
         self._spent: Ledger | None = None
         self._record: Record | None = None
         self._retry: Retry | None = None
@@ -58,9 +60,9 @@ class Attempt:
         """Whether the host's next request may hold no trace of it."""
         self._unread: list[bytes] = []
         self._state: tuple[object, dict[str, Any]] = None, {}
-        tool = out.advisor or advisor_in(out.asked.get("tools"))
-        model = out.advisor_model or field(tool, "model")
-        self._exchange = Exchange(out.request, out.advisor, out.cursor, model)
+        tool = draft.advisor or advisor_in(draft.asked.get("tools"))
+        model = draft.advisor_model or field(tool, "model")
+        self._exchange = Exchange(draft.request, draft.advisor, draft.cursor, model)
 
     @property
     def usage(self) -> Usage | None:
@@ -77,19 +79,21 @@ class Attempt:
         """JSON data for the host to keep, and give to `start` with the next request."""
         stage, data = self._state
         if stage != (self.is_over, self._record):
-            state = self._out.policy.state or State(data.get("id") or new_id(uuid4()), NOTHING)
+            state = self._draft.policy.state or ConversationState(
+                data.get("id") or new_id(uuid4()), NOTHING
+            )
             record, retry = (
                 self._record,
                 self._retry[1] if self._retry and self._may_not_show else None,
             )
-            state = state.after(self._out.lineage, record, retry)
+            state = state.after(self._draft.lineage, record, retry)
             self._state = (self.is_over, record), evolve(state, ledger=self._ledger()).to_dict()
         return self._state[1]
 
     def _ledger(self) -> Ledger:
         with LOCK:
-            held = None if self.is_over else self._out.claim.reservation
-            return self._out.lineage.standing.account.ledger.plus(
+            held = None if self.is_over else self._draft.claim.reservation
+            return self._draft.lineage.inherited.account.ledger.plus(
                 held.as_spent() if held else NOTHING
             )
 
@@ -107,7 +111,7 @@ class Attempt:
         if self.is_over or exchange.stream.add_piece(event) or is_ignored(event):
             return
         with suppress(ProtocolError):
-            announce(exchange.add(event := read_event(event)), self._out.policy.listener)
+            announce(exchange.add(event := read_event(event)), self._draft.policy.listener)
             if event["type"] == "message_stop":
                 self._settle(exchange.stream.so_far(exchange.model, whole=True), lost=False)
 
@@ -141,15 +145,17 @@ class Attempt:
         """
         if self.is_over:
             return False
-        out, stream = self._out, self._exchange.stream
-        verdict = diagnose(error, self.request, distrust=out.edits.distrust, began=stream.has_begun)
+        draft, stream = self._draft, self._exchange.stream
+        verdict = diagnose(
+            error, self.request, changes_refused=draft.edits.changes_refused, began=stream.has_begun
+        )
         if not verdict.lost:
             # What this request added to the edits never took effect.
-            out.edits = out.lineage.standing.edits
-        may_repair = out.policy.repair and not out.is_thread and self._number < MAX_STEPS
+            draft.edits = draft.lineage.inherited.edits
+        may_repair = draft.policy.repair and not draft.is_thread and self._number < MAX_STEPS
         self._goes_on = may_repair and self._learn(verdict)
         self._settle(self._exchange.so_far(error), lost=verdict.lost)
-        if out.policy.repair and out.is_thread and verdict.is_history_fault:
+        if draft.policy.repair and draft.is_thread and verdict.is_history_fault:
             raise ReplayNeeded("the thread's history needs a repair")
         return self._goes_on
 
@@ -170,58 +176,61 @@ class Attempt:
 
     def cancel(self) -> None:
         """End an attempt that was never sent."""
-        self._out.edits = self._out.lineage.standing.edits
+        self._draft.edits = self._draft.lineage.inherited.edits
         self._settle(None, lost=False)
 
     async def asave(self) -> None:
         """After `astart`, write the settlement to any store. This never raises."""
-        await self._out.claim.asave()
+        await self._draft.claim.asave()
 
     def _save_later(self) -> None:
         """For where nothing can be awaited. The store writes it with its next work."""
-        self._out.claim.save(later=True)
+        self._draft.claim.save(later=True)
 
     def _learn(self, verdict: Verdict) -> bool:
         """Note the repair, which later requests need as well. Returns whether it is a new one."""
-        out, edits, rule = self._out, self._out.edits, verdict.cure
+        draft, edits, rule = self._draft, self._draft.edits, verdict.rule
         if not rule:
             return False
-        edit = request.repair(*out.editing, rule)
+        edit = request.repair(*draft.editing, rule)
         if rule.name != "bound-thinking":
-            out.remember(edit)
-            changes_params = without(edit.request, "messages") != without(out.request, "messages")
-            if verdict.distrusts or changes_params or not (edit.left_out or edit.appended):
-                out.note(distrust=edits.distrust or verdict.distrusts, cures=edits.cures | {rule})
-        elif out.can_drop_blocks and not blocks.drops_invalid_thinking(out.request):
-            out.note(drop_block=True)
+            draft.remember(edit)
+            changes_params = without(edit.request, "messages") != without(draft.request, "messages")
+            if verdict.refuses_changes or changes_params or not (edit.left_out or edit.appended):
+                draft.note(
+                    changes_refused=edits.changes_refused or verdict.refuses_changes,
+                    repairs=edits.repairs | {rule},
+                )
+        elif draft.can_drop_blocks and not blocks.drops_invalid_thinking(draft.request):
+            draft.note(drop_block=True)
         else:
-            prepare.void_all_thinking(out)
-        if out.edits != edits:  # Otherwise the same request would only be refused again.
+            prepare.void_all_thinking(draft)
+        if draft.edits != edits:  # Otherwise the same request would only be refused again.
             log.warning("Retrying after a 400: %s", rule.repaired)
-        return out.edits != edits
+        return draft.edits != edits
 
     @uninterrupted
     def _settle(self, response: Response | None, *, lost: bool) -> None:
-        out = self._out
-        before, shelf = out.lineage.standing, out.lineage.records.shelf
-        spent, events, ended, was_ignored = settle(self._exchange, response, out.size, lost=lost)
-        out.note(distrust=out.edits.distrust or was_ignored)
-        kept = Reply(out, response) if response and (response.content or not lost) else None
+        draft = self._draft
+        before, store = draft.lineage.inherited, draft.lineage.records.store
+        spent, events, ended, was_ignored = settle(self._exchange, response, draft.size, lost=lost)
+        draft.note(changes_refused=draft.edits.changes_refused or was_ignored)
+        kept = NewRecord(draft, response) if response and (response.content or not lost) else None
         learnt: dict[str, Any] = {"context_tokens": spent.context_tokens or before.context_tokens}
         if kept and not lost:
             learnt["turn"] = kept.turn
-        counts_all = out.policy.budget.max_total_cost is not None and spent != NOTHING
+        counts_all = draft.policy.budget.max_total_cost is not None and spent != NOTHING
         counted = spent if counts_all else spent.of_the_advisor()
         branch = before.branch if counted is NOTHING else before.branch.plus(counted)
-        after = evolve(before, branch=branch, edits=out.edits, **learnt)
-        is_news = out.lineage.is_retry or counted is not NOTHING or out.edits != before.edits
+        after = evolve(before, branch=branch, edits=draft.edits, **learnt)
+        is_news = draft.lineage.is_retry or counted is not NOTHING or draft.edits != before.edits
         may_not_show = lost or not kept or kept.will_not_show
         may_be_retried = is_news and may_not_show
 
         def remember(key: int) -> None:
-            with shelf.opened():
+            with store.opened():
                 if may_be_retried:
-                    out.lineage.leave_for_retry((key, after))
+                    draft.lineage.leave_for_retry((key, after))
                 if kept:
                     retry = key if may_be_retried else None
                     is_intact = not (lost or was_ignored)
@@ -230,16 +239,16 @@ class Attempt:
         with LOCK:
             if self.is_over:
                 return
-            self.is_over, key = True, shelf.new_id()
+            self.is_over, key = True, store.new_id()
             self._retry, self._spent = (key, after), spent
             self._may_not_show = may_not_show
             self._total.add(spent)
-            out.claim.settle(spent, partial(remember, key) if kept or may_be_retried else None)
+            draft.claim.settle(spent, partial(remember, key) if kept or may_be_retried else None)
         if not self._is_async:
-            out.claim.save()
-        announce(events, out.policy.listener)
-        if out.policy.on_usage and (response or lost):
-            tell(out.policy.on_usage, spent.summary(), list(ended))
+            draft.claim.save()
+        announce(events, draft.policy.listener)
+        if draft.policy.on_usage and (response or lost):
+            tell(draft.policy.on_usage, spent.summary(), list(ended))
 
 
 def _parsed(data: bytes) -> Any:
@@ -248,46 +257,46 @@ def _parsed(data: bytes) -> Any:
         return json.loads(data)
 
 
-class Reply:
+class NewRecord:
     """Reading the content takes time, so it is done here, and only `remember` needs the shelf."""
 
-    def __init__(self, out: Outgoing, response: Response) -> None:
-        self._out, self._response, content = out, response, list(response.content)
-        current, stop = out.lineage.rounds[-1], response.stop_reason
-        if stop in CUT_OFF and blocks.field(out.request, "resumption", "type") != "enabled":
+    def __init__(self, draft: Draft, response: Response) -> None:
+        self._draft, self._response, content = draft, response, list(response.content)
+        current, stop = draft.lineage.rounds[-1], response.stop_reason
+        if stop in CUT_OFF and blocks.field(draft.request, "resumption", "type") != "enabled":
             cut = {block["id"] for block in content if block["type"] == "tool_use"}
-            out.note(left_out=out.edits.left_out | cut)
+            draft.note(left_out=draft.edits.left_out | cut)
             content = [block for block in content if block["type"] != "tool_use"]
         if stop not in (None, *DISCARDED):
-            out.note(has_paused=stop in PAUSES)
+            draft.note(has_paused=stop in PAUSES)
         reply = [*current.reply, {"role": "assistant", "content": content}]
-        self._round, whole = Round(current.question, reply), [*out.begun, *response.content]
+        self._round, whole = Round(current.question, reply), [*draft.begun, *response.content]
         is_wordless = all(b["type"] != "tool_use" and not b.get("text") for b in content)
         # The host may or may not keep a reply that broke off or was refused. Only words would show.
         is_whole = stop not in (None, *DISCARDED)
-        self._dropped = restore.dropped_from(whole if is_whole or not is_wordless else out.begun)
+        self._dropped = restore.dropped_from(whole if is_whole or not is_wordless else draft.begun)
         self._shape = prepare.shape_of(whole) if is_whole else b""
-        self._keys = marks_in(whole)
+        self._keys = server_ids_in(whole)
         if self._dropped:
-            asked = None if out.is_thread else out.asked
-            self._keys += restore.keys_to(self._dropped, self._keys, asked, out.lineage)
-        turn = out.lineage.standing.turn
+            asked = None if draft.is_thread else draft.asked
+            self._keys += restore.keys_to(self._dropped, self._keys, asked, draft.lineage)
+        turn = draft.lineage.inherited.turn
         if not turn or (not current.reply and any(map(blocks.starts_turn, current.question))):
             turn = TurnText(self._round.asked)
         self.turn = turn.after(content)
         self.will_not_show = is_wordless or stop in DISCARDED
         """Whether the host's next request may hold no trace of it."""
 
-    def remember(self, standing: Standing, retry: int | None, *, is_intact: bool) -> Record:
-        out, response, lineage, turn = self._out, self._response, self._out.lineage, self.turn
+    def remember(self, inherited: Inherited, retry: int | None, *, is_intact: bool) -> Record:
+        draft, response, lineage, turn = self._draft, self._response, self._draft.lineage, self.turn
         size = 0
-        if standing.edits is not lineage.standing.edits:
-            size += 8 * len(standing.edits.inserted) + 100 * len(standing.edits.left_out)
+        if inherited.edits is not lineage.inherited.edits:
+            size += 8 * len(inherited.edits.inserted) + 100 * len(inherited.edits.left_out)
         is_final = response.stop_reason != "tool_use"
         record = lineage.remember(
             self._round,
             response.content,
-            standing,
+            inherited,
             size,
             shape=self._shape,
             dropped=self._dropped,
@@ -295,11 +304,11 @@ class Reply:
             aliases=turn.aliases(lineage.name, self._round, is_final=is_final),
             retry=retry,
         )
-        if is_intact and response.id and out.request.get("thread"):
-            shelf = lineage.records.shelf
-            shelf.forget(threads.key_continued_by(out.request))
-            if lineage.record or not out.is_thread:
-                thread = threads.Thread.after(out, record, list(response.content))
+        if is_intact and response.id and draft.request.get("thread"):
+            store = lineage.records.store
+            store.forget(threads.key_continued_by(draft.request))
+            if lineage.record or not draft.is_thread:
+                thread = threads.Thread.after(draft, record, list(response.content))
                 size = 2 * ENTRY_BYTES + bytes_of(thread.reply)
-                shelf.put(threads.thread_key(response.id), thread, standing.account, size)
+                store.put(threads.thread_key(response.id), thread, inherited.account, size)
         return record

@@ -20,8 +20,8 @@ from ..wire import blocks, models
 from ..wire.blocks import Block, Request
 from ..wire.models import Advisor, traits_of
 from .identify import Lineage
-from .records import Insertion, Recurring
-from .state import State
+from .records import Insertion, ReplayedEdits
+from .state import ConversationState
 
 _NOBODY = Account()
 
@@ -37,7 +37,7 @@ class Policy(NamedTuple):
     warn_once: Callable[[str], object]
     on_usage: UsageListener | None
     name: str | None = None
-    state: State | None = None
+    state: ConversationState | None = None
     caller: str | None = None
     scopes: tuple[Account, ...] = ()
     advise: bool = True
@@ -74,7 +74,7 @@ class Policy(NamedTuple):
         rules = {problem.rule: problem for problem in problems}
         if "advisor-pair" in rules and "platform" not in rules:
             raise ConfigError(str(rules["advisor-pair"]))
-        repair.refuse_unmendable(problems)
+        repair.refuse_beyond_repair(problems)
         if scan and scan.messages is not request["messages"]:
             request["messages"] = scan.messages  # With SDK objects as data.
         return problems, scan.cursor() if scan else Cursor()
@@ -85,7 +85,7 @@ class Policy(NamedTuple):
 
 
 @define(eq=False, repr=False)
-class Outgoing:
+class Draft:
     policy: Policy
     claim: Claim
     lineage: Lineage
@@ -93,7 +93,7 @@ class Outgoing:
     """The request as the host sent it."""
     request: Request
     cursor: Cursor
-    edits: Recurring
+    edits: ReplayedEdits
     begun: list[Block]
     """The reply that the request resumes, with any blocks that the host dropped."""
     advisor: Block | None = None
@@ -106,13 +106,13 @@ class Outgoing:
     @property
     def accounts(self) -> Accounts:
         """Those that limit it. Inside a scope, a guessed conversation counts this branch alone."""
-        standing, is_guessed = self.lineage.standing, self.policy.scopes and not self.lineage.name
-        return self.policy.accounts(Account(standing.branch) if is_guessed else standing.account)
+        inherited, is_guessed = self.lineage.inherited, self.policy.scopes and not self.lineage.name
+        return self.policy.accounts(Account(inherited.branch) if is_guessed else inherited.account)
 
     def size(self) -> int:
         lineage, record = self.lineage, self.lineage.record
         is_known = record and not record.is_adopted and lineage.first_new >= len(lineage.rounds) - 1
-        known = lineage.standing.context_tokens if is_known else 0
+        known = lineage.inherited.context_tokens if is_known else 0
         size = request_size(self.request, lineage.rounds.messages, known)
         if known and self.policy.limits.limits_cost:
             # The host may have made an earlier message larger, which only reading all can show.
@@ -174,7 +174,7 @@ class Outgoing:
             problems, self.cursor = self.policy.examine(self.request)
         if problems:
             before, cursor, bound = self.editing
-            repaired, scan = repair.mend(
+            repaired, scan = repair.repair_and_scan(
                 self.dropping_blocks(before), None, self.policy.platform, bound=bound
             )
             for change in repaired.changes:

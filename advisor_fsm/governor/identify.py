@@ -22,8 +22,8 @@ from ..spend.accounts import Account
 from ..spend.ledger import Ledger
 from ..wire.blocks import Block, all_blocks, is_advice, is_advisor_block
 from .memory import ENTRY_BYTES, Key
-from .records import Record, Records, Standing, likeness, past_after
-from .rounds import Round, Rounds, aliases_of, canonical, digest, marks_in, wording_of
+from .records import Inherited, Record, Records, likeness, past_after
+from .rounds import Round, Rounds, aliases_of, canonical, digest, server_ids_in, wording_of
 
 LOOK_BACK = 16
 """How many replies at the end may be unknown, and how many rounds are compared to break a tie."""
@@ -87,7 +87,7 @@ def _descends(records: Records, record: Record | None, other: Record) -> bool:
 
 
 def _may_stand_alone(rounds: Rounds, match: Match) -> bool:
-    is_resumed = match.at == len(rounds) - 1 and match.record.standing.edits.has_paused
+    is_resumed = match.at == len(rounds) - 1 and match.record.inherited.edits.has_paused
     return (is_resumed or match.at == len(rounds) - 2) and not rounds[match.at].is_wordless
 
 
@@ -95,7 +95,7 @@ def _match_at(records: Records, rounds: Rounds, name: str | None, at: int) -> Ma
     shown = rounds[at]
     if owner := records.owner(shown):
         return Match.certain(owner, at)
-    if shown.is_signed and not any(map(records.knows, shown.marks)):
+    if shown.is_signed and not any(map(records.knows, shown.server_ids)):
         return None
     alike = records.alike(name, shown.said)
     if len(alike) > 1 and at:
@@ -105,17 +105,17 @@ def _match_at(records: Records, rounds: Rounds, name: str | None, at: int) -> Ma
     if len(alike) > 1 and not may_be_trimmed:
         # In a crowd, a whole history that waits to be continued is found without a search.
         chain = _chain(rounds, at)
-        keys = [likeness(name, chain, has_marks=has_marks) for has_marks in (False, True)]
-        exact = list(filter(None, map(records.twins, keys)))
-        if any(twins.waiting for twins in exact) and (own := records.get(exact[0].record_id)):
+        keys = [likeness(name, chain, has_ids=has_ids) for has_ids in (False, True)]
+        exact = list(filter(None, map(records.same, keys)))
+        if any(same.waiting for same in exact) and (own := records.get(exact[0].record_id)):
             # But it may be the first window that the host cuts, of one that began in another way.
-            waiting = (twins for twins in alike if twins.waiting and 0 < at < LOOK_BACK)
+            waiting = (same for same in alike if same.waiting and 0 < at < LOOK_BACK)
             alike = [
                 *exact,
                 *(t for t in waiting if not _descends(records, records.get(t.record_id), own)),
             ]
-    records.shelf.expect(ids := [twins.record_id for twins in alike])
-    depth = LOOK_BACK if len(ids) > 1 else 1 if shown.marks else _ENOUGH
+    records.store.expect(ids := [same.record_id for same in alike])
+    depth = LOOK_BACK if len(ids) > 1 else 1 if shown.server_ids else _ENOUGH
     candidates = filter(None, map(records.get, ids))
     found = [_compare(records, rounds, record, at, depth) for record in candidates]
     matches = [match for match in found if match]
@@ -125,7 +125,7 @@ def _match_at(records: Records, rounds: Rounds, name: str | None, at: int) -> Ma
     is_faithful = bool(host.keeps) and not host.drops
     ranks = {match: (match.score, is_faithful and not match.record.dropped) for match in matches}
     # Where nothing tells two apart, the one that spent more is the safe guess.
-    best = max(matches, key=lambda each: (ranks[each], each.record.standing.spent, each.record.id))
+    best = max(matches, key=lambda each: (ranks[each], each.record.inherited.spent, each.record.id))
     return best._replace(is_tied=sum(rank == ranks[best] for rank in ranks.values()) > 1)
 
 
@@ -144,8 +144,8 @@ def _compare(records: Records, rounds: Rounds, record: Record, at: int, depth: i
     ancestor: Record | None = record
     while ancestor and at - depth < (index := ancestor.depth - shift) and index >= 0:
         shown = rounds[index]
-        if shown.marks and (owner := records.owner(shown)):
-            if owner.id != ancestor.id and owner.standing.account is not record.standing.account:
+        if shown.server_ids and (owner := records.owner(shown)):
+            if owner.id != ancestor.id and owner.inherited.account is not record.inherited.account:
                 return None
             return Match(record, at, _CERTAIN + score, 0 if owner.id == ancestor.id else index + 1)
         if shown.said != ancestor.said:
@@ -157,7 +157,7 @@ def _compare(records: Records, rounds: Rounds, record: Record, at: int, depth: i
     return None if shift < 0 and score <= 2 else Match(record, at, score, max(start, -shift))
 
 
-Retry = tuple[Key, Standing]
+Retry = tuple[Key, Inherited]
 """Where a conversation stands after an attempt, and the key under which that waits for the next."""
 
 
@@ -168,7 +168,7 @@ class Lineage:
     records: Records
     rounds: Rounds
     name: str | None
-    standing: Standing
+    inherited: Inherited
     record: Record | None = None
     """The response that the request continues."""
     shift: int = 0
@@ -184,15 +184,19 @@ class Lineage:
         cls, records: Records, rounds: Rounds, name: str | None, match: Match | None
     ) -> "Lineage":
         if match is None:
-            return cls(records, rounds, name, _with_account(records, name, Standing(), is_new=True))
-        record, standing = match.record, match.record.standing
+            return cls(
+                records, rounds, name, _with_account(records, name, Inherited(), is_new=True)
+            )
+        record, inherited = match.record, match.record.inherited
         records.use(record.id)
         if match.is_certain:
-            standing = standing if standing.is_marked else evolve(standing, is_marked=True)
-        elif not (standing.is_marked and match.is_complete):
-            standing = standing.forked()
-        standing = _with_account(records, name, standing, is_new=False)
-        return cls(records, rounds, name, standing, record, record.depth - match.at, match.start)
+            inherited = (
+                inherited if inherited.has_server_id else evolve(inherited, has_server_id=True)
+            )
+        elif not (inherited.has_server_id and match.is_complete):
+            inherited = inherited.forked()
+        inherited = _with_account(records, name, inherited, is_new=False)
+        return cls(records, rounds, name, inherited, record, record.depth - match.at, match.start)
 
     @property
     def depth(self) -> int:
@@ -213,29 +217,31 @@ class Lineage:
         """What stays the same in a retry, even one that adds a message: its first new one."""
         record, after = self.record, self.first_new
         question = self.rounds[after].question[:1] if after < len(self.rounds) else ()
-        parent = (str(record.id) if self.standing.is_marked else record.chain) if record else None
+        parent = (
+            (str(record.id) if self.inherited.has_server_id else record.chain) if record else None
+        )
         content = [signed(block) for block in all_blocks(question) if block["type"] != "text"]
         asked = wording_of(question), canonical(content)
         return digest("retry", self.name, self.sender, parent, *asked)
 
     def take_up_retry(self, own: Retry | None = None) -> None:
         """Go on from an earlier attempt at this request, if there was one: `own`, or the newest."""
-        shelf = self.records.shelf
+        store = self.records.store
         if self.record and self.record.retry:
             # The host has kept what there was of a broken reply, so no retry of that will come.
-            shelf.forget(self.record.retry)
+            store.forget(self.record.retry)
         waiting = (
-            shelf.group(self._retry_group()) if self.records.host.has_retries and not own else {}
+            store.group(self._retry_group()) if self.records.host.has_retries and not own else {}
         )
         if retry := own or next(reversed(waiting.items()), None):
-            key, self.standing = retry
+            key, self.inherited = retry
             self.is_retry = True
-            shelf.forget(key)
+            store.forget(key)
 
     def leave_for_retry(self, retry: Retry) -> None:
-        (key, standing), shelf = retry, self.records.shelf
+        (key, inherited), store = retry, self.records.store
         self.records.learn(has_retries=True)
-        shelf.put(key, standing, standing.account, ENTRY_BYTES, (self._retry_group(),))
+        store.put(key, inherited, inherited.account, ENTRY_BYTES, (self._retry_group(),))
 
     def adopt(self, advice: int, price: Callable[[int], Ledger], *, is_incomplete: bool) -> None:
         """Count the advice that no record holds, and make records of the last unknown rounds.
@@ -245,39 +251,41 @@ class Lineage:
         # A final reply of text alone is the host's prefill, which is no part of the history yet.
         end = len(self.rounds) - (not self.rounds[-1].is_signed)
         unknown = range(max(self.first_new, end - LOOK_BACK), end)
-        standing, unseen = self.standing, advice - self.standing.branch.advisor_calls
+        inherited, unseen = self.inherited, advice - self.inherited.branch.advisor_calls
         if self.record and not self.is_retry:
             unseen = max(unseen, sum(sum(map(is_advice, self.rounds[i].content)) for i in unknown))
         if unseen > 0:
             earlier = price(unseen)
-            with self.records.shelf.changing(standing.account):
-                standing.account.ledger.add(earlier)
-            standing = evolve(standing, branch=standing.branch.plus(earlier))
+            with self.records.store.changing(inherited.account):
+                inherited.account.ledger.add(earlier)
+            inherited = evolve(inherited, branch=inherited.branch.plus(earlier))
         host = self.records.host
         if not self.record and (
             is_incomplete or (unknown and (host.drops or host.shortest_window))
         ):
-            standing = evolve(standing, is_unknown=True)
+            inherited = evolve(inherited, is_unknown=True)
         for index in unknown:
             shown = self.rounds[index]
-            if not standing.is_marked and (shown.is_signed or advice):
-                standing = evolve(standing, is_marked=True)
-            keys = marks_in(block for block in shown.content if block["type"] != "tool_use")
-            self.records.keep(record := self._next_record(index, shown, standing, keys=tuple(keys)))
+            if not inherited.has_server_id and (shown.is_signed or advice):
+                inherited = evolve(inherited, has_server_id=True)
+            keys = server_ids_in(block for block in shown.content if block["type"] != "tool_use")
+            self.records.keep(
+                record := self._next_record(index, shown, inherited, keys=tuple(keys))
+            )
             self.record = record
-        self.standing = standing
+        self.inherited = inherited
 
     def remember(
-        self, whole: Round, content: Sequence[Block], standing: Standing, size: int, **parts: Any
+        self, whole: Round, content: Sequence[Block], inherited: Inherited, size: int, **parts: Any
     ) -> Record:
         """Record a response. `whole` is its round, and `size` the bytes of what `parts` hold."""
-        record = self._next_record(len(self.rounds) - 1, whole, standing, **parts)
-        self.records.keep(record, marks_in(content), size)
+        record = self._next_record(len(self.rounds) - 1, whole, inherited, **parts)
+        self.records.keep(record, server_ids_in(content), size)
         return record
 
-    def _next_record(self, index: int, shown: Round, standing: Standing, **parts: Any) -> Record:
+    def _next_record(self, index: int, shown: Round, inherited: Inherited, **parts: Any) -> Record:
         records, last, depth = self.records, self.record, self.shift + index
-        record_id = records.shelf.new_id()
+        record_id = records.store.new_id()
         parent, past, asked = None, b"" if not depth else digest(str(record_id)), shown.asked
         if last and last.depth == depth:  # A resumed reply takes the place of its beginning.
             parent, past, asked = last.parent, last.past, last.asked
@@ -289,7 +297,7 @@ class Lineage:
         recent = digest(before.said, asked, shown.said) if before else b""
         parts["last_advised"] = before and (before.id if before.dropped else before.last_advised)
         place = record_id, parent, depth, self.name, past
-        return Record(*place, asked, shown.said, standing, recent=recent, **parts)
+        return Record(*place, asked, shown.said, inherited, recent=recent, **parts)
 
 
 def trace(records: Records, rounds: Rounds, name: str | None, *, learns: bool) -> Lineage:
@@ -306,15 +314,15 @@ def trace(records: Records, rounds: Rounds, name: str | None, *, learns: bool) -
 
 
 def _with_account(
-    records: Records, name: str | None, standing: Standing, *, is_new: bool
-) -> Standing:
+    records: Records, name: str | None, inherited: Inherited, *, is_new: bool
+) -> Inherited:
     """A name has an account of its own. A new name starts from its history's spend."""
     if name is None:
-        records.shelf.account(None, standing.account)
-        return standing
-    account = records.shelf.account(name_key(name), Account(standing.branch.copy()))
-    branch = account.ledger.copy() if is_new else standing.branch
-    return evolve(standing, account=account, branch=branch)
+        records.store.account(None, inherited.account)
+        return inherited
+    account = records.store.account(name_key(name), Account(inherited.branch.copy()))
+    branch = account.ledger.copy() if is_new else inherited.branch
+    return evolve(inherited, account=account, branch=branch)
 
 
 def name_key(name: str) -> bytes:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from attrs import Factory, define
 
-from ..spend.accounts import LOCK, Account, Claim, Keeper
+from ..spend.accounts import LOCK, Account
 from .rounds import digest
 
 Key = bytes | int | str
@@ -18,7 +18,7 @@ ENTRY_BYTES = 4700
 """What an entry holds at most, apart from content and marks. Measured with `tracemalloc`."""
 
 
-class Shelf(Protocol):
+class RecordStore(Protocol):
     """Values by key. Most belong to a conversation's account, and some are in groups."""
 
     def opened(self) -> AbstractContextManager[object]:
@@ -58,55 +58,48 @@ class Shelf(Protocol):
     def forget(self, key: Key) -> None: ...
 
 
-class Shelver(Keeper, Protocol):
-    """What the governor knows of a store."""
-
-    def _shelf(self, claim: Claim) -> Shelf:
-        """A shelf for one request, which shares the transactions of its `claim`."""
-
-
 def callers_key(caller: str | None, key: Any) -> Any:
     """Only keys that are made from a request could be the same for two callers."""
     return digest("caller", caller, key) if caller and isinstance(key, bytes) else key
 
 
-class CallersShelf:
+class CallersStore:
     """The part of a shelf that one caller sees."""
 
-    def __init__(self, shelf: Shelf, caller: str) -> None:
-        self._shelf, self._own = shelf, partial(callers_key, caller)
-        self.opened, self.reading = shelf.opened, shelf.reading
-        self.new_id, self.changing = shelf.new_id, shelf.changing
+    def __init__(self, store: RecordStore, caller: str) -> None:
+        self._records, self._own = store, partial(callers_key, caller)
+        self.opened, self.reading = store.opened, store.reading
+        self.new_id, self.changing = store.new_id, store.changing
 
     def account(self, key: bytes | None, new: Account) -> Account:
-        return self._shelf.account(self._own(key), new)
+        return self._records.account(self._own(key), new)
 
     def expect(self, keys: Iterable[Key]) -> None:
-        self._shelf.expect(map(self._own, keys))
+        self._records.expect(map(self._own, keys))
 
     def get(self, key: Key) -> Any:
-        return self._shelf.get(self._own(key))
+        return self._records.get(self._own(key))
 
     def use(self, key: Key) -> Any:
-        return self._shelf.use(self._own(key))
+        return self._records.use(self._own(key))
 
     def group(self, name: bytes) -> dict[Key, Any]:
-        return self._shelf.group(self._own(name))
+        return self._records.group(self._own(name))
 
     def put(
         self, key: Key, value: Any, account: Account | None, size: int, groups: Groups = ()
     ) -> None:
-        self._shelf.put(self._own(key), value, account, size, tuple(map(self._own, groups)))
+        self._records.put(self._own(key), value, account, size, tuple(map(self._own, groups)))
 
     def attach(self, key: Key, value: Any, owner: Key, groups: Groups = ()) -> None:
-        self._shelf.attach(self._own(key), value, owner, tuple(map(self._own, groups)))
+        self._records.attach(self._own(key), value, owner, tuple(map(self._own, groups)))
 
     def forget(self, key: Key) -> None:
-        self._shelf.forget(self._own(key))
+        self._records.forget(self._own(key))
 
 
 @define(repr=False)
-class MemoryShelf:
+class MemoryStore:
     """What was used longest ago is forgotten first."""
 
     max_entries: int

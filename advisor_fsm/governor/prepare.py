@@ -29,10 +29,10 @@ from ..wire.blocks import (
     advisor_in,
     is_advisor_block,
     is_advisor_tool,
-    mark_of,
+    server_id_of,
 )
 from ..wire.models import Advisor, platform_of, traits_of
-from .draft import Outgoing, Policy
+from .draft import Draft, Policy
 from .identify import Lineage, Retry, trace
 from .records import Insertion, Records, with_insertions
 from .restore import restored
@@ -46,7 +46,7 @@ NO_CLIENT_SIDE = (
 
 def identify(
     asked: Request, policy: Policy, claim: Claim, records: Records, retry: Retry | None
-) -> tuple[Outgoing, list[Problem]]:
+) -> tuple[Draft, list[Problem]]:
     """Check a request and find its conversation. The result is still unedited."""
     request = _with_advisor(asked, policy)
     problems, cursor = policy.examine(request)
@@ -60,7 +60,7 @@ def identify(
         size = cuts.rough_size(request["messages"]) if policy.limits.limits_cost else 0
         return estimate_history(tool, calls, size)
 
-    with records.shelf.opened():
+    with records.store.opened():
         if policy.host_drops and tool and not advisor_in(asked.get("tools")):
             records.learn(drops=True)
         lineage = trace(records, rounds, policy.name, learns=not policy.state)
@@ -69,40 +69,40 @@ def identify(
         )
         lineage.take_up_retry(retry)
         lineage.adopt(cursor.advice, price, is_incomplete=is_incomplete)
-    edits, begun = lineage.standing.edits, rounds[-1].content
-    return Outgoing(policy, claim, lineage, asked, request, cursor, edits, begun), problems
+    edits, begun = lineage.inherited.edits, rounds[-1].content
+    return Draft(policy, claim, lineage, asked, request, cursor, edits, begun), problems
 
 
-def govern(out: Outgoing, problems: list[Problem]) -> None:
+def govern(draft: Draft, problems: list[Problem]) -> None:
     """Make the edits that are in force, repair, and hold the budget."""
-    policy, is_removed_by_host = out.policy, out.cursor.advisor_removed
-    whole = _with_dropped_blocks(out)
-    has_insertions = _with_insertions(out)
+    policy, is_removed_by_host = draft.policy, draft.cursor.advisor_removed
+    whole = _with_dropped_blocks(draft)
+    has_insertions = _with_insertions(draft)
     # A system message mends nothing, and a repair reads the request again in any case.
-    is_still_broken = problems and all(i.message["role"] == "system" for i in out.edits.inserted)
-    if (has_insertions and not is_still_broken) or whole is not out.lineage.rounds:
-        problems, out.cursor = policy.examine(out.request)
+    is_still_broken = problems and all(i.message["role"] == "system" for i in draft.edits.inserted)
+    if (has_insertions and not is_still_broken) or whole is not draft.lineage.rounds:
+        problems, draft.cursor = policy.examine(draft.request)
     policy.refuse_unless_repairing(problems)
     if policy.repair:
-        before, cursor, bound = out.editing
-        if (repaired := out.edits.cured(before)) is not before:
+        before, cursor, bound = draft.editing
+        if (repaired := draft.edits.repaired(before)) is not before:
             repaired = cleanup.finish(before, repaired, bound=bound, cursor=cursor)
-            out.apply(edit_between(before, repaired, cursor))
-        out.repair(problems)
-        is_pause = out.edits.has_paused and not blocks.token_of(out.request)
-        if is_pause and has_refused_prefill(out.request, out.cursor, is_pause=True):
-            out.apply(end_turn(*out.editing))
-    out.advisor = advisor_in(out.request.get("tools"))
-    if not out.advisor:
-        out.note(offer=Offer(tables.OFF, Action.DROP))
+            draft.apply(edit_between(before, repaired, cursor))
+        draft.repair(problems)
+        is_pause = draft.edits.has_paused and not blocks.token_of(draft.request)
+        if is_pause and has_refused_prefill(draft.request, draft.cursor, is_pause=True):
+            draft.apply(end_turn(*draft.editing))
+    draft.advisor = advisor_in(draft.request.get("tools"))
+    if not draft.advisor:
+        draft.note(offer=Offer(tables.OFF, Action.DROP))
     elif not is_removed_by_host:
-        hold_budget(out, out.advisor)
-    if blocks.token_of(out.asked) and not blocks.token_of(out.request):
-        out.is_checked = False  # What only the token allowed, such as a prefill, needs a repair.
-    out.repair()
-    if out.edits.drop_block:
-        out.request = out.dropping_blocks(out.request)
-    leave_out_void_thinking(out, whole)
+        hold_budget(draft, draft.advisor)
+    if blocks.token_of(draft.asked) and not blocks.token_of(draft.request):
+        draft.is_checked = False  # What only the token allowed, such as a prefill, needs a repair.
+    draft.repair()
+    if draft.edits.drop_block:
+        draft.request = draft.dropping_blocks(draft.request)
+    leave_out_void_thinking(draft, whole)
 
 
 def _with_advisor(request: Request, policy: Policy) -> Request:
@@ -118,42 +118,44 @@ def _with_advisor(request: Request, policy: Policy) -> Request:
     return Cursor().with_betas(request)
 
 
-def _with_dropped_blocks(out: Outgoing) -> Rounds:
+def _with_dropped_blocks(draft: Draft) -> Rounds:
     """Put back the advisor's blocks that the host dropped, and return the history with them."""
-    lineage = out.lineage
-    if advisor_in(out.request.get("tools")) and _may_lack_blocks(out, lineage):
-        with lineage.records.shelf.reading():
-            messages = restored(out.asked, lineage)
-        if messages != out.request["messages"]:
-            out.request, whole = {**out.request, "messages": messages}, Rounds(messages)
-            out.begun = whole[-1].content
-            out.note(restores=True)
+    lineage = draft.lineage
+    if advisor_in(draft.request.get("tools")) and _may_lack_blocks(draft, lineage):
+        with lineage.records.store.reading():
+            messages = restored(draft.asked, lineage)
+        if messages != draft.request["messages"]:
+            draft.request, whole = {**draft.request, "messages": messages}, Rounds(messages)
+            draft.begun = whole[-1].content
+            draft.note(restores=True)
             return whole
     return lineage.rounds
 
 
-def _with_insertions(out: Outgoing) -> bool:
+def _with_insertions(draft: Draft) -> bool:
     """Put back the governor's own messages that still have a place, and say if there are any."""
-    if not out.edits.inserted:
+    if not draft.edits.inserted:
         return False
-    lineage, request = out.lineage, out.request
-    terms = Terms(None, out.policy.budget, models.traits_of(request), out.edits.distrust)
+    lineage, request = draft.lineage, draft.request
+    terms = Terms(None, draft.policy.budget, models.traits_of(request), draft.edits.changes_refused)
     takes_switches = terms.appends and advisor_in(request.get("tools"))
-    kept = (each for each in out.edits.inserted if each.depth >= lineage.shift + lineage.start)
-    out.note(inserted=tuple(i for i in kept if takes_switches or i.message["role"] == "user"))
-    messages = with_insertions(request["messages"], out.edits.inserted, lineage.shift)
-    cursor = Cursor().see(*(each.message for each in out.edits.inserted))
-    out.request = cursor.with_betas({**request, "messages": messages})
+    kept = (each for each in draft.edits.inserted if each.depth >= lineage.shift + lineage.start)
+    draft.note(inserted=tuple(i for i in kept if takes_switches or i.message["role"] == "user"))
+    messages = with_insertions(request["messages"], draft.edits.inserted, lineage.shift)
+    cursor = Cursor().see(*(each.message for each in draft.edits.inserted))
+    draft.request = cursor.with_betas({**request, "messages": messages})
     return True
 
 
-def _may_lack_blocks(out: Outgoing, lineage: Lineage) -> bool:
+def _may_lack_blocks(draft: Draft, lineage: Lineage) -> bool:
     """Restoring reads the whole history, which a host that keeps the blocks is spared."""
     record, shown = lineage.record, lineage.shown
     due = len(record.dropped.blocks) if record and record.dropped else 0
     lacks_last = shown is not None and sum(map(is_advisor_block, shown.content)) < due
-    has_lost_all = lineage.standing.branch.advisor_calls > 0 and not out.cursor.has_advisor_blocks
-    return lacks_last or out.edits.restores or has_lost_all
+    has_lost_all = (
+        lineage.inherited.branch.advisor_calls > 0 and not draft.cursor.has_advisor_blocks
+    )
+    return lacks_last or draft.edits.restores or has_lost_all
 
 
 _advisor = lru_cache(Advisor)
@@ -164,121 +166,123 @@ _UNKNOWN_SPEND = (
 )
 
 
-def hold_budget(out: Outgoing, tool: Block) -> None:
-    budget, executor = out.policy.limits, traits_of(out.request)
+def hold_budget(draft: Draft, tool: Block) -> None:
+    budget, executor = draft.policy.limits, traits_of(draft.request)
     advisor = _advisor(tool["model"], tool.get("max_uses"))
-    check_budget(budget, advisor, executor, out.request)
-    out.advisor_model = advisor.model
-    terms = Terms(advisor, budget, executor, out.edits.distrust)
-    is_new = out.edits.offer is None
-    last = out.edits.offer or Offer(tables.ON, Action.OFFER, budget.max_uses(advisor))
-    while (decided := _decide(out, terms, last, tool)).action is Action.END_TURN:
-        out.apply(request.end_turn(*out.editing))
-        out.repair()
+    check_budget(budget, advisor, executor, draft.request)
+    draft.advisor_model = advisor.model
+    terms = Terms(advisor, budget, executor, draft.edits.changes_refused)
+    is_new = draft.edits.offer is None
+    last = draft.edits.offer or Offer(tables.ON, Action.OFFER, budget.max_uses(advisor))
+    while (decided := _decide(draft, terms, last, tool)).action is Action.END_TURN:
+        draft.apply(request.end_turn(*draft.editing))
+        draft.repair()
     if decided.state is tables.OFF and last.state is not tables.OFF:
         log.info("The budget allows no more consultations, so the advisor is switched off.")
     is_offered = decided.action is Action.OFFER
-    max_uses = decided.max_uses if is_offered else out.edits.max_uses or budget.max_uses(advisor)
-    out.note(offer=decided, max_uses=max_uses)
-    if out.is_thread:
+    max_uses = decided.max_uses if is_offered else draft.edits.max_uses or budget.max_uses(advisor)
+    draft.note(offer=decided, max_uses=max_uses)
+    if draft.is_thread:
         return
     if max_uses != tool.get("max_uses"):
-        out.request = request.with_max_uses(out.request, max_uses)
-    wanted = {ADVISOR: blocks.advisor_in(out.request["tools"]) if is_offered else None}
+        draft.request = request.with_max_uses(draft.request, max_uses)
+    wanted = {ADVISOR: blocks.advisor_in(draft.request["tools"]) if is_offered else None}
     is_declared = decided.action in (Action.OFFER, Action.REMOVE)
-    if not is_declared or is_offered == out.cursor.advisor_removed:
-        edit = request.switch_tools(*out.editing, wanted, appends=is_declared)
-        if is_new and decided.action is Action.REMOVE and (places := _earlier_places(out, terms)):
-            _insert(out, edit.appended[0], places)
+    if not is_declared or is_offered == draft.cursor.advisor_removed:
+        edit = request.switch_tools(*draft.editing, wanted, appends=is_declared)
+        if is_new and decided.action is Action.REMOVE and (places := _earlier_places(draft, terms)):
+            _insert(draft, edit.appended[0], places)
         else:
-            out.apply(edit)
+            draft.apply(edit)
         if decided.action is Action.DROP:
-            limits = Limits.of(out.request, platform_of(out.request, out.policy.platform))
-            out.apply(request.fit(*out.editing, limits, keeps_advice=False))
-    out.request = request.fit_params(out.request, out.cursor)
-    out.advisor = blocks.advisor_in(out.request.get("tools"))
+            limits = Limits.of(draft.request, platform_of(draft.request, draft.policy.platform))
+            draft.apply(request.fit(*draft.editing, limits, keeps_advice=False))
+    draft.request = request.fit_params(draft.request, draft.cursor)
+    draft.advisor = blocks.advisor_in(draft.request.get("tools"))
 
 
-def _decide(out: Outgoing, terms: Terms, last: Offer, tool: Block) -> Offer:
+def _decide(draft: Draft, terms: Terms, last: Offer, tool: Block) -> Offer:
     """Decide, and reserve what the request may bring, in one step. For `KEEP`, this is `last`."""
-    cursor, token = out.cursor, blocks.token_of(out.request)
-    is_paused = cursor.role == "assistant" and bool(cursor.resumes or out.edits.has_paused or token)
+    cursor, token = draft.cursor, blocks.token_of(draft.request)
+    is_paused = cursor.role == "assistant" and bool(
+        cursor.resumes or draft.edits.has_paused or token
+    )
     is_declared = last.action in (Action.OFFER, Action.REMOVE)
-    declared = {"max_uses": last.max_uses or out.edits.max_uses} if is_declared else None
+    declared = {"max_uses": last.max_uses or draft.edits.max_uses} if is_declared else None
     stage: tables.Stage = "paused" if is_paused else "open"
-    turn = Turn(stage, cursor, declared, terms.executor.binds, out.edits.offer is not None)
-    with _numbers(out) as size:
-        decided = offer.decide(last.state, terms, turn, _left(out))
+    turn = Turn(stage, cursor, declared, terms.executor.binds, draft.edits.offer is not None)
+    with _numbers(draft) as size:
+        decided = offer.decide(last.state, terms, turn, _left(draft))
         if decided.action is Action.KEEP:
             decided = evolve(last, state=decided.state)
         has_lapsed = decided.action is Action.REMOVE and not cursor.advisor_removed
         if has_lapsed or (decided.action, decided.max_uses) != (last.action, last.max_uses):
-            _allow_a_change(out)
+            _allow_a_change(draft)
         if decided.action is not Action.END_TURN:
             is_offered = decided.action is Action.OFFER
-            _reserve(out, tool, calls_allowed(decided.max_uses, cursor) * is_offered, size)
+            _reserve(draft, tool, calls_allowed(decided.max_uses, cursor) * is_offered, size)
     return decided
 
 
-def reserve(out: Outgoing) -> None:
+def reserve(draft: Draft) -> None:
     """For a request whose advisor the governor has no say in, if it has one."""
-    if out.claim.reservation is None and not out.policy.counts_tokens:
-        check_budget(out.policy.limits, None, traits_of(out.request), out.request)
-        with _numbers(out) as size:
-            _reserve(out, out.advisor, 0, size)
+    if draft.claim.reservation is None and not draft.policy.counts_tokens:
+        check_budget(draft.policy.limits, None, traits_of(draft.request), draft.request)
+        with _numbers(draft) as size:
+            _reserve(draft, draft.advisor, 0, size)
 
 
 @contextmanager
-def _numbers(out: Outgoing) -> Iterator[int]:
+def _numbers(draft: Draft) -> Iterator[int]:
     """Make the accounts current, and keep others out. Gives the request's size, if that counts."""
-    accounts = out.claim.accounts
-    is_priced = out.policy.limits.limits_cost or any(account.store for account in accounts)
-    size = out.size() if is_priced else out.lineage.standing.context_tokens
-    with out.claim.current(), LOCK:
+    accounts = draft.claim.accounts
+    is_priced = draft.policy.limits.limits_cost or any(account.store for account in accounts)
+    size = draft.size() if is_priced else draft.lineage.inherited.context_tokens
+    with draft.claim.current(), LOCK:
         yield size
 
 
-def _reserve(out: Outgoing, tool: Block | None, calls: int, size: int) -> None:
-    if not out.policy.counts_tokens:
-        out.accounts.reserve(out.claim, estimate_request(out.request, tool, calls, size))
+def _reserve(draft: Draft, tool: Block | None, calls: int, size: int) -> None:
+    if not draft.policy.counts_tokens:
+        draft.accounts.reserve(draft.claim, estimate_request(draft.request, tool, calls, size))
 
 
-def _left(out: Outgoing) -> int | None:
-    policy = out.policy
-    is_unknown = out.lineage.standing.is_unknown and not (policy.scopes or out.lineage.name)
+def _left(draft: Draft) -> int | None:
+    policy = draft.policy
+    is_unknown = draft.lineage.inherited.is_unknown and not (policy.scopes or draft.lineage.name)
     if is_unknown and policy.budget.is_limited:
         policy.warn_once(_UNKNOWN_SPEND)
         return 0
-    return out.accounts.left(reserved=True)
+    return draft.accounts.left(reserved=True)
 
 
-def _allow_a_change(out: Outgoing) -> None:
+def _allow_a_change(draft: Draft) -> None:
     """Some requests are good only while they are just like the one before."""
-    if out.is_thread:
+    if draft.is_thread:
         raise ReplayNeeded("the budget needs a change to the thread's advisor")
-    if blocks.field(out.request, "resumption", "token"):
+    if blocks.field(draft.request, "resumption", "token"):
         raise BudgetError("The budget is spent, and a resumed request cannot be changed.")
     # Only the credit for the refused attempt is lost.
-    out.request = blocks.without(out.request, "fallback_credit_token")
+    draft.request = blocks.without(draft.request, "fallback_credit_token")
 
 
-def _insert(out: Outgoing, message: blocks.Message, places: list[int]) -> None:
+def _insert(draft: Draft, message: blocks.Message, places: list[int]) -> None:
     """Put a message before the replies at these indexes, in this request and in later ones."""
-    inserted = [Insertion(out.lineage.shift + place, 0, message) for place in places]
-    out.note(inserted=(*out.edits.inserted, *inserted))
-    messages = with_insertions(out.request["messages"], inserted, out.lineage.shift)
-    out.request = {**out.request, "messages": messages}
-    out.cursor.see(message)
+    inserted = [Insertion(draft.lineage.shift + place, 0, message) for place in places]
+    draft.note(inserted=(*draft.edits.inserted, *inserted))
+    messages = with_insertions(draft.request["messages"], inserted, draft.lineage.shift)
+    draft.request = {**draft.request, "messages": messages}
+    draft.cursor.see(message)
 
 
-def _earlier_places(out: Outgoing, terms: Terms) -> list[int]:
+def _earlier_places(draft: Draft, terms: Terms) -> list[int]:
     """Where an earlier process put the removal, since the thinking after it is signed over it.
 
     That is where the budget ran out, and again after each compaction.
     """
     limit, cursor, is_removed = terms.budget.max_calls, Cursor(), False
-    left, places = None if limit is None else limit - out.cursor.advice, list[int]()
-    for index, shown in enumerate(Rounds(out.request["messages"])):
+    left, places = None if limit is None else limit - draft.cursor.advice, list[int]()
+    for index, shown in enumerate(Rounds(draft.request["messages"])):
         cursor.see(*shown.question)
         is_place = cursor.role in ("user", "system") and not (is_removed or cursor.open_calls)
         if is_place and not offer.is_affordable(terms, left, cursor.used):
@@ -296,33 +300,33 @@ def shape_of(content: Sequence[Block]) -> bytes:
     return digest(*(f"{block['type']} {len(block.get('text') or '')}" for block in kept))
 
 
-def void_all_thinking(out: Outgoing) -> None:
-    out.note(thinking_from=out.lineage.depth + bool(out.begun))
+def void_all_thinking(draft: Draft) -> None:
+    draft.note(thinking_from=draft.lineage.depth + bool(draft.begun))
 
 
-def leave_out_void_thinking(out: Outgoing, restored: Rounds) -> None:
+def leave_out_void_thinking(draft: Draft, restored: Rounds) -> None:
     """`restored` is the host's history, with the blocks that it dropped."""
-    lineage, record, binds = out.lineage, out.lineage.record, traits_of(out.request).binds
-    frame = _frame(out) if binds else None
-    if record and not blocks.drops_invalid_thinking(out.request):
+    lineage, record, binds = draft.lineage, draft.lineage.record, traits_of(draft.request).binds
+    frame = _frame(draft) if binds else None
+    if record and not blocks.drops_invalid_thinking(draft.request):
         reply = restored[record.depth - lineage.shift].content
         # On any model, what stands between a reply's thinking blocks must stay as it was.
         is_signed = binds or sum(block["type"] in THINKING for block in reply) > 1
         is_reshaped = is_signed and record.shape and record.shape != shape_of(reply)
-        if is_reshaped or (frame and out.edits.frame not in (None, frame)):
-            void_all_thinking(out)
-    out.note(frame=frame or out.edits.frame)
+        if is_reshaped or (frame and draft.edits.frame not in (None, frame)):
+            void_all_thinking(draft)
+    draft.note(frame=frame or draft.edits.frame)
     # A reply that is continued by a token must go back as it came.
-    end = len(restored) - bool(blocks.token_of(out.request))
-    earlier = map(restored.__getitem__, range(min(out.edits.thinking_from - lineage.shift, end)))
+    end = len(restored) - bool(blocks.token_of(draft.request))
+    earlier = map(restored.__getitem__, range(min(draft.edits.thinking_from - lineage.shift, end)))
     if void := {
-        str(mark_of(b)) for shown in earlier for b in shown.content if b["type"] in THINKING
+        str(server_id_of(b)) for shown in earlier for b in shown.content if b["type"] in THINKING
     }:
-        after = out.request | {"messages": edits.leave_out_ids(out.request["messages"], void)}
-        out.request = cleanup.finish(out.request, after, bound=False)
+        after = draft.request | {"messages": edits.leave_out_ids(draft.request["messages"], void)}
+        draft.request = cleanup.finish(draft.request, after, bound=False)
 
 
-def _frame(out: Outgoing) -> bytes:
-    head = [each for each in cleanup.signed_head(out.request) if not each.get("defer_loading")]
-    opening = [b.get("text") or b["type"] for b in blocks.blocks_of(out.asked["messages"][0])]
-    return digest(canonical(head), str(out.lineage.shift), *opening)
+def _frame(draft: Draft) -> bytes:
+    head = [each for each in cleanup.signed_head(draft.request) if not each.get("defer_loading")]
+    opening = [b.get("text") or b["type"] for b in blocks.blocks_of(draft.asked["messages"][0])]
+    return digest(canonical(head), str(draft.lineage.shift), *opening)

@@ -15,7 +15,7 @@ from ..spend.accounts import Account
 from ..spend.ledger import Ledger
 from ..wire.blocks import Block, Message, Request, is_blank
 from ..wire.storage import Signed, stored
-from .memory import ENTRY_BYTES, Shelf
+from .memory import ENTRY_BYTES, RecordStore
 from .rounds import Round, Rounds, TurnText, digest
 
 
@@ -29,10 +29,11 @@ class Insertion(NamedTuple):
 
 
 @stored(
-    "offer max_uses inserted left_out cures restores has_paused distrust drop_block frame "
-    "thinking_from"
+    "offer max_uses inserted left_out restores has_paused drop_block frame thinking_from",
+    repairs="cures",
+    changes_refused="distrust",
 )
-class Recurring(NamedTuple):
+class ReplayedEdits(NamedTuple):
     offer: Offer | None = None
     """What the last request did about the advisor."""
     max_uses: int | None = None
@@ -40,25 +41,25 @@ class Recurring(NamedTuple):
     inserted: tuple[Insertion, ...] = ()
     left_out: frozenset[str] = frozenset()
     """The ids and signatures of blocks that must not go back."""
-    cures: frozenset[Rule] = frozenset()
+    repairs: frozenset[Rule] = frozenset()
     restores: bool = False
     """Whether the host has dropped advisor blocks from this conversation."""
     has_paused: bool = False
     """Whether the last response paused. A pause of text alone does not show in a history."""
-    distrust: bool = False
+    changes_refused: bool = False
     drop_block: bool = False
     frame: bytes | None = None
     """A digest of how the last request began, if its thinking is signed over that."""
     thinking_from: int = 0
     """The depth before which all thinking is void."""
 
-    def cured(self, request: Request) -> Request:
+    def repaired(self, request: Request) -> Request:
         if self.left_out:
             request = {
                 **request,
                 "messages": edits.leave_out_ids(request["messages"], self.left_out),
             }
-        for rule in self.cures:
+        for rule in self.repairs:
             request = rule.apply(request)
         return request
 
@@ -91,29 +92,29 @@ _AMBIGUOUS = 0
 """In place of a record's id, for a mark that came in two responses and so proves nothing."""
 
 
-@stored("account branch edits is_marked is_unknown context_tokens turn")
+@stored("account branch edits is_unknown context_tokens turn", has_server_id="is_marked")
 @frozen
-class Standing:
+class Inherited:
     """Where a conversation stands: all that its next request inherits."""
 
     account: Account = Factory(Account)
     branch: Ledger = Factory(Ledger)
     """What the budget counts on the way here, without other branches. It never changes."""
-    edits: Recurring = Recurring()  # noqa: RUF009 (it is immutable)
-    is_marked: bool = False
+    edits: ReplayedEdits = ReplayedEdits()  # noqa: RUF009 (it is immutable)
+    has_server_id: bool = False
     """Whether its history has shown an id or a signature, so that its branches share `account`."""
     is_unknown: bool = False
     """Whether it may have consulted more often than anyone can tell."""
     context_tokens: int = 0
     turn: TurnText | None = None
 
-    def forked(self) -> "Standing":
+    def forked(self) -> "Inherited":
         """For a request that may be a stranger's: the same spend, on an account of its own."""
-        return evolve(self, account=Account(self._ledger.copy()), is_marked=False)
+        return evolve(self, account=Account(self._ledger.copy()), has_server_id=False)
 
     @property
     def _ledger(self) -> Ledger:
-        return self.account.ledger if self.is_marked else self.branch
+        return self.account.ledger if self.has_server_id else self.branch
 
     @property
     def spent(self) -> tuple[bool, int, Decimal, Decimal]:
@@ -135,8 +136,9 @@ class Dropped:
 
 
 @stored(
-    "id parent depth name past asked said standing shape dropped keys aliases recent "
-    "last_advised retry chain"
+    "id parent depth name past asked said shape dropped keys aliases recent "
+    "last_advised retry chain",
+    inherited="standing",
 )
 @frozen(eq=False)
 class Record:
@@ -150,7 +152,7 @@ class Record:
     """A digest of all the rounds before it."""
     asked: bytes
     said: bytes
-    standing: Standing
+    inherited: Inherited
     shape: bytes | None = None
     dropped: Dropped | None = None
     keys: tuple[bytes, ...] = ()
@@ -173,17 +175,17 @@ class Record:
 
     @property
     def likeness(self) -> bytes:
-        return likeness(self.name, self.chain, has_marks=bool(self.keys))
+        return likeness(self.name, self.chain, has_ids=bool(self.keys))
 
 
-def likeness(name: str | None, chain: bytes, *, has_marks: bool) -> bytes:
-    """The key of the `Twins` with this ancestry."""
-    return digest("twins", name, chain, str(has_marks))
+def likeness(name: str | None, chain: bytes, *, has_ids: bool) -> bytes:
+    """The key of the `SameHistory` with this ancestry."""
+    return digest("twins", name, chain, str(has_ids))
 
 
 def past_after(chain: bytes, shown: Round) -> bytes:
     """The `past` of the next round. Marks tell apart conversations that say the same."""
-    return digest(chain, *shown.marks[-1:])
+    return digest(chain, *shown.server_ids[-1:])
 
 
 class Host(NamedTuple):
@@ -200,7 +202,7 @@ class Host(NamedTuple):
 
 
 @stored("record_id waiting")
-class Twins(NamedTuple):
+class SameHistory(NamedTuple):
     """Records whose whole ancestry reads the same. The one that spent most stands for all."""
 
     record_id: int
@@ -212,15 +214,15 @@ class Twins(NamedTuple):
 class Records:
     """The caller has opened the shelf."""
 
-    shelf: Shelf
+    store: RecordStore
     _host: Host | None = None
 
     @property
     def host(self) -> Host:
         """Each fact is kept apart, so that two workers who learn at once lose none."""
         if self._host is None:
-            self.shelf.expect(keys := [name.encode() for name in Host._fields])
-            self._host = Host._make(map(self.shelf.use, keys))
+            self.store.expect(keys := [name.encode() for name in Host._fields])
+            self._host = Host._make(map(self.store.use, keys))
         return self._host
 
     def learn(self, **facts: Any) -> None:
@@ -228,68 +230,72 @@ class Records:
         for name, fact in facts.items():
             if fact and fact != getattr(self.host, name):
                 self._host = self.host._replace(**{name: fact})
-                self.shelf.put(name.encode(), fact, None, _KEY_BYTES)
+                self.store.put(name.encode(), fact, None, _KEY_BYTES)
 
     def get(self, record_id: int | None) -> Record | None:
-        return self.shelf.get(record_id) if record_id else None
+        return self.store.get(record_id) if record_id else None
 
     def use(self, record_id: int | None) -> Record | None:
-        return self.shelf.use(record_id) if record_id else None
+        return self.store.use(record_id) if record_id else None
 
     def knows(self, key: bytes) -> bool:
-        return self.shelf.get(key) is not None
+        return self.store.get(key) is not None
 
     def by_key(self, key: bytes) -> Record | None:
-        return self.get(self.shelf.get(key))
+        return self.get(self.store.get(key))
 
     def owner(self, shown: Round) -> Record | None:
         """The record that a round's marks prove it to be."""
-        return next(filter(None, map(self.by_key, reversed(shown.marks))), None)
+        return next(filter(None, map(self.by_key, reversed(shown.server_ids))), None)
 
-    def twins(self, likeness: bytes) -> Twins | None:
-        found: Twins | None = self.shelf.get(likeness)
+    def same(self, likeness: bytes) -> SameHistory | None:
+        found: SameHistory | None = self.store.get(likeness)
         return found
 
-    def alike(self, name: str | None, wording: bytes) -> Collection[Twins]:
+    def alike(self, name: str | None, wording: bytes) -> Collection[SameHistory]:
         """The records under this name whose `said` or `recent` is this."""
-        return self.shelf.group(_group(name, wording)).values()
+        return self.store.group(_group(name, wording)).values()
 
     def expect_advice(self, name: str | None) -> None:
         """Let a store read at once the records under this name that have `dropped`."""
-        self.shelf.group(_group(name, b"advised"))
+        self.store.group(_group(name, b"advised"))
 
-    def keep(self, record: Record, new_marks: Iterable[bytes] = (), extra_bytes: int = 0) -> None:
+    def keep(self, record: Record, new_ids: Iterable[bytes] = (), extra_bytes: int = 0) -> None:
         extra_bytes += bytes_of(record.dropped.blocks) if record.dropped else 0
-        shelf, keys = self.shelf, (*record.keys, *record.aliases)
-        shelf.expect((*keys, record.likeness))
-        ambiguous = {*filter(self.knows, new_marks)}
-        ambiguous.update(key for key in record.keys if shelf.get(key) == _AMBIGUOUS)
-        twins = self.twins(record.likeness) or Twins(record.id, 0)
-        dearest = _dearer(record, self.use(twins.record_id))
+        store, keys = self.store, (*record.keys, *record.aliases)
+        store.expect((*keys, record.likeness))
+        ambiguous = {*filter(self.knows, new_ids)}
+        ambiguous.update(key for key in record.keys if store.get(key) == _AMBIGUOUS)
+        same = self.same(record.likeness) or SameHistory(record.id, 0)
+        highest_spend = _with_higher_spend(record, self.use(same.record_id))
         size = ENTRY_BYTES + _KEY_BYTES * len(keys) + extra_bytes
         groups = (_group(record.name, b"advised"),) if record.name and record.dropped else ()
-        shelf.put(record.id, record, record.standing.account, size, groups)
+        store.put(record.id, record, record.inherited.account, size, groups)
         for key in record.keys:
-            shelf.attach(key, _AMBIGUOUS if key in ambiguous else record.id, record.id)
+            store.attach(key, _AMBIGUOUS if key in ambiguous else record.id, record.id)
         for alias in record.aliases:
-            if _dearer(record, self.by_key(alias)) is record:
-                shelf.attach(alias, record.id, record.id)
-        self._keep_twins(dearest, twins.waiting + 1)
+            if _with_higher_spend(record, self.by_key(alias)) is record:
+                store.attach(alias, record.id, record.id)
+        self._keep_same_history(highest_spend, same.waiting + 1)
 
     def continued(self, record: Record) -> None:
-        twins = self.twins(record.likeness)
-        if twins and twins.waiting and (dearest := self.get(twins.record_id)):
-            self._keep_twins(dearest, twins.waiting - 1)
+        same = self.same(record.likeness)
+        if same and same.waiting and (highest_spend := self.get(same.record_id)):
+            self._keep_same_history(highest_spend, same.waiting - 1)
 
-    def _keep_twins(self, dearest: Record, waiting: int) -> None:
+    def _keep_same_history(self, highest_spend: Record, waiting: int) -> None:
         groups = tuple(
-            _group(dearest.name, each) for each in (dearest.said, dearest.recent) if each
+            _group(highest_spend.name, each)
+            for each in (highest_spend.said, highest_spend.recent)
+            if each
         )
-        self.shelf.attach(dearest.likeness, Twins(dearest.id, waiting), dearest.id, groups)
+        self.store.attach(
+            highest_spend.likeness, SameHistory(highest_spend.id, waiting), highest_spend.id, groups
+        )
 
 
-def _dearer(newer: Record, older: Record | None) -> Record:
-    return older if older and older.standing.spent > newer.standing.spent else newer
+def _with_higher_spend(newer: Record, older: Record | None) -> Record:
+    return older if older and older.inherited.spent > newer.inherited.spent else newer
 
 
 def _group(name: str | None, wording: bytes) -> bytes:

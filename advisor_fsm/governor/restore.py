@@ -29,13 +29,13 @@ def dropped_from(content: Sequence[Block]) -> Dropped | None:
 
 
 def keys_to(
-    dropped: Dropped, marks: list[bytes], request: Request | None, lineage: Lineage
+    dropped: Dropped, server_ids: list[bytes], request: Request | None, lineage: Lineage
 ) -> list[bytes]:
     """The keys that `restored` looks for, so that it need read no record without advice.
 
     `request` is None where it does not hold the whole history.
     """
-    keys = [digest("advised", mark) for mark in marks]
+    keys = [digest("advised", server_id) for server_id in server_ids]
     if not request or lineage.name or "tool_use" in dropped.others:
         return keys
     # It may come back with neither a mark nor a name.
@@ -69,15 +69,17 @@ def restored(request: Request, lineage: Lineage) -> list[Message]:
 
 def _may_be_advised(lineage: Lineage, wordings: list[bytes]) -> set[int]:
     """The indexes of the rounds that have a mark, or the words, of a reply with advice."""
-    shelf, rounds = lineage.records.shelf, lineage.rounds
+    store, rounds = lineage.records.store, lineage.rounds
     keys = [
         (index, digest("advised", sign))
         for index, shown in enumerate(rounds)
-        for sign in [*shown.marks, *([] if lineage.name else [wordings[index]])]
+        for sign in [*shown.server_ids, *([] if lineage.name else [wordings[index]])]
     ]
-    shelf.expect(key for _, key in keys)
-    found = {index: record_id for index, key in keys if (record_id := shelf.get(key)) is not None}
-    shelf.expect([*found.values(), *(mark for index in found for mark in rounds[index].marks)])
+    store.expect(key for _, key in keys)
+    found = {index: record_id for index, key in keys if (record_id := store.get(key)) is not None}
+    store.expect(
+        [*found.values(), *(server_id for index in found for server_id in rounds[index].server_ids)]
+    )
     return set(found)
 
 

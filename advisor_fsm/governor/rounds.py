@@ -14,7 +14,7 @@ from typing import NamedTuple
 from zlib import crc32
 
 from ..history.edits import Messages
-from ..wire.blocks import Block, Message, blocks_of, mark_of, reply_start
+from ..wire.blocks import Block, Message, blocks_of, reply_start, server_id_of
 from ..wire.storage import stored
 
 _sorted_json = json.JSONEncoder(sort_keys=True, default=str).encode
@@ -39,7 +39,7 @@ def words_of(content: Iterable[Block]) -> str:
 
 def wording_of(messages: Iterable[Message]) -> bytes:
     content = [block for each in messages if each["role"] != "system" for block in blocks_of(each)]
-    ids = [mark_of(block) for block in content if block["type"] in ("tool_use", "tool_result")]
+    ids = [server_id_of(block) for block in content if block["type"] in ("tool_use", "tool_result")]
     return digest(words_of(content), *ids)
 
 
@@ -57,14 +57,14 @@ class Round:
         return wording_of(self.reply)
 
     @cached_property
-    def marks(self) -> list[bytes]:
+    def server_ids(self) -> list[bytes]:
         """The ids and signatures in the reply."""
-        return marks_in(self.content)
+        return server_ids_in(self.content)
 
     @cached_property
     def is_signed(self) -> bool:
         """Whether it has a mark that only a server makes. A tool call may be written by hand."""
-        return any(block["type"] != "tool_use" and mark_of(block) for block in self.content)
+        return any(block["type"] != "tool_use" and server_id_of(block) for block in self.content)
 
     @property
     def is_wordless(self) -> bool:
@@ -74,9 +74,11 @@ class Round:
 _NO_WORDS = wording_of(())
 
 
-def marks_in(content: Iterable[Block]) -> list[bytes]:
+def server_ids_in(content: Iterable[Block]) -> list[bytes]:
     # A result names its call's id, so the block's type tells the two apart.
-    return [digest(block["type"], mark) for block in content if (mark := mark_of(block))]
+    return [
+        digest(block["type"], server_id) for block in content if (server_id := server_id_of(block))
+    ]
 
 
 @stored("prompt first last joined")

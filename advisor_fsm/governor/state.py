@@ -17,7 +17,7 @@ from ..wire.blocks import block_fault
 from ..wire.storage import Format, stored
 from ..wire.values import thaw
 from .identify import Lineage, name_key
-from .records import Record, Records, Standing
+from .records import Inherited, Record, Records
 from .rounds import digest
 
 _PREFIX = "state-"
@@ -30,72 +30,72 @@ def new_id(*seeds: object) -> str:
 
 @stored("id ledger records")
 @frozen
-class State:
+class ConversationState:
     id: str
     ledger: Ledger
     records: tuple[Record, ...] = ()
     """Oldest first."""
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> "State":
+    def from_dict(cls, data: Mapping[str, Any]) -> "ConversationState":
         with _FORMAT.reading(data) as state:
             if not (state.id.startswith(_PREFIX) and all(map(_is_well_formed, state.records))):
                 raise ValueError("its id or a message in it is malformed")
-        return cast(State, state)
+        return cast(ConversationState, state)
 
     def to_dict(self) -> dict[str, Any]:
         return dict(thaw(_FORMAT.write(evolve(self, records=tuple(map(_apart, self.records))))))
 
-    def after(self, lineage: Lineage, record: Record | None, retry: Standing | None) -> Self:
+    def after(self, lineage: Lineage, record: Record | None, retry: Inherited | None) -> Self:
         """Once an attempt is over. `retry` is where it stands if the host keeps no trace of it."""
         start, kept = lineage.shift + lineage.start, []
         for each in self.records:
             if retry and lineage.record and each.chain == lineage.record.chain:
-                kept.append(evolve(each, standing=retry))
+                kept.append(evolve(each, inherited=retry))
             elif not record or (
                 each.dropped
-                and record.standing.edits.restores
+                and record.inherited.edits.restores
                 and start <= each.depth < record.depth
             ):
                 kept.append(each)
         return evolve(self, records=(*kept, record) if record else tuple(kept))
 
-    def shelve(self, records: Records, name: str) -> None:
+    def add_to(self, records: Records, name: str) -> None:
         """Add what the shelf does not know. It may know more, such as a request that was lost."""
-        shelf, last = records.shelf, None
-        account = shelf.account(name_key(name), Account(self.ledger.copy()))
-        with shelf.changing(account):
+        store, last = records.store, None
+        account = store.account(name_key(name), Account(self.ledger.copy()))
+        with store.changing(account):
             account.ledger = max(account.ledger, self.ledger.copy(), key=_spent)
-        shelf.expect(evolve(each, name=name).likeness for each in self.records)
+        store.expect(evolve(each, name=name).likeness for each in self.records)
         for record in self.records:
             record = evolve(record, name=name)
-            twins = records.twins(record.likeness)
-            if not (known := records.get(twins.record_id) if twins else None):
-                standing = evolve(record.standing, account=account, branch=self.ledger)
+            same = records.same(record.likeness)
+            if not (known := records.get(same.record_id) if same else None):
+                inherited = evolve(record.inherited, account=account, branch=self.ledger)
                 links: dict[str, Any] = {
                     "parent": last and last.id,
                     "last_advised": last and last.id,
                 }
-                known = evolve(record, id=shelf.new_id(), standing=standing, **links)
+                known = evolve(record, id=store.new_id(), inherited=inherited, **links)
                 records.keep(known)
             last = known
 
 
-_FORMAT = Format("state", State, [], is_sparse=True)
+_FORMAT = Format("state", ConversationState, [], is_sparse=True)
 
 
 def _apart(record: Record) -> Record:
     """Without what only its shelf can make sense of."""
-    standing = evolve(record.standing, branch=Ledger())
+    inherited = evolve(record.inherited, branch=Ledger())
     return evolve(
-        record, id=0, parent=None, name=None, last_advised=None, retry=None, standing=standing
+        record, id=0, parent=None, name=None, last_advised=None, retry=None, inherited=inherited
     )
 
 
 def _is_well_formed(record: Record) -> bool:
     """Whether the blocks and messages in a record have the shapes that the API gives them."""
     blocks = [block for _, block in record.dropped.blocks] if record.dropped else []
-    inserted = [each.message for each in record.standing.edits.inserted]
+    inserted = [each.message for each in record.inherited.edits.inserted]
     problems = check(inserted) if inserted else []
     return not any(map(block_fault, blocks)) and all(each.rule != "shape" for each in problems)
 

@@ -17,7 +17,7 @@ from ..wire import blocks
 from ..wire.blocks import Block, Message, Request, field, user_message
 from ..wire.storage import stored
 from ..wire.values import given
-from .draft import Outgoing, Policy
+from .draft import Draft, Policy
 from .identify import Lineage, Match, Retry
 from .records import Record, Records
 from .rounds import Rounds, digest
@@ -39,12 +39,12 @@ class Thread:
     """For each parameter that the governor may edit, what the host asked for and what was sent."""
 
     @classmethod
-    def after(cls, out: Outgoing, record: Record, content: list[Block]) -> "Thread":
-        cursor = out.cursor.copy().see({"role": "assistant", "content": content})
-        reply = {"role": "assistant", "content": [*out.begun, *content]}
-        betas = [beta for beta in out.request["betas"] if beta in blocks.BETAS]
-        edited = {name: (out.asked.get(name), out.request.get(name)) for name in _EDITED}
-        return cls(record, reply, cursor, out.advisor, betas, edited)
+    def after(cls, draft: Draft, record: Record, content: list[Block]) -> "Thread":
+        cursor = draft.cursor.copy().see({"role": "assistant", "content": content})
+        reply = {"role": "assistant", "content": [*draft.begun, *content]}
+        betas = [beta for beta in draft.request["betas"] if beta in blocks.BETAS]
+        edited = {name: (draft.asked.get(name), draft.request.get(name)) for name in _EDITED}
+        return cls(record, reply, cursor, draft.advisor, betas, edited)
 
 
 def thread_key(response_id: object) -> bytes:
@@ -57,9 +57,9 @@ def key_continued_by(request: Request) -> bytes:
 
 def identify(
     asked: Request, policy: Policy, claim: Claim, records: Records, retry: Retry | None
-) -> Outgoing:
-    with records.shelf.reading():
-        thread: Thread | None = records.shelf.get(key_continued_by(asked))
+) -> Draft:
+    with records.store.reading():
+        thread: Thread | None = records.store.get(key_continued_by(asked))
     if thread is None and policy.limits.is_limited:
         raise ReplayNeeded("the budget cannot be held on a thread whose history is unknown")
     problems = errors_in(asked, policy.platform)
@@ -69,24 +69,22 @@ def identify(
         policy.refuse_unless_repairing(problems)
         raise ReplayNeeded(f"the history needs a repair ({problems[0]})")
     if thread is None:
-        with records.shelf.opened():
+        with records.store.opened():
             lineage = Lineage.of(records, Rounds(asked["messages"]), policy.name, None)
-        lineage.standing = evolve(lineage.standing, is_unknown=True)
+        lineage.inherited = evolve(lineage.inherited, is_unknown=True)
         is_added = policy.advisor and policy.advise
         request = blocks.with_betas(asked, blocks.ADVISOR_BETA) if is_added else asked
-        return Outgoing(
-            policy, claim, lineage, asked, request, Cursor(), lineage.standing.edits, []
-        )
+        return Draft(policy, claim, lineage, asked, request, Cursor(), lineage.inherited.edits, [])
     rounds = Rounds([thread.reply, *asked["messages"]])
-    with records.shelf.opened():
+    with records.store.opened():
         lineage = Lineage.of(
             records, rounds, policy.name or thread.record.name, Match.certain(thread.record, 0)
         )
         lineage.take_up_retry(retry)
     same = {name: sent for name, (own, sent) in thread.edited.items() if asked.get(name) == own}
     request = blocks.with_betas(blocks.without(asked, *same) | given(same), *thread.betas)
-    cursor, edits = thread.cursor.copy().see(*asked["messages"]), lineage.standing.edits
-    return Outgoing(
+    cursor, edits = thread.cursor.copy().see(*asked["messages"]), lineage.inherited.edits
+    return Draft(
         policy, claim, lineage, asked, request, cursor, edits, rounds[-1].content, thread.advisor
     )
 

@@ -130,7 +130,7 @@ def is_unsigned(thinking: Block) -> bool:
     return not thinking.get("signature" if thinking["type"] == "thinking" else "data")
 
 
-def corrected(block: Block) -> Block | None:
+def repaired_block(block: Block) -> Block | None:
     """The block as the API takes it, which is usually the same one. None if it takes no part."""
     kind = block["type"]
     if kind == "tool_use" and (
@@ -152,8 +152,8 @@ def corrected(block: Block) -> Block | None:
     return None if is_void else block
 
 
-def correct_blocks(messages: Messages) -> list[Message]:
-    return edit_blocks(messages, lambda block, _: corrected(block))
+def repair_blocks(messages: Messages) -> list[Message]:
+    return edit_blocks(messages, lambda block, _: repaired_block(block))
 
 
 def is_empty(result: Block) -> bool:

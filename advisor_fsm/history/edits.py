@@ -144,10 +144,10 @@ def leave_out_ids(messages: Messages, ids: Collection[str]) -> list[Message]:
     # Thinking can go without disturbing the rest of its turn's.
     messages = map_blocks(
         messages,
-        lambda b, _: None if b["type"] in THINKING and blocks.mark_of(b) in ids else b,
+        lambda b, _: None if b["type"] in THINKING and blocks.server_id_of(b) in ids else b,
         THINKING,
     )
-    places = {at for at, block in located(messages) if blocks.mark_of(block) in ids}
+    places = {at for at, block in located(messages) if blocks.server_id_of(block) in ids}
     return text_before_calls(_leave_out(messages, places), prompts.ADVICE_LABEL)
 
 

@@ -34,7 +34,7 @@ def owner_of(block: Block) -> str | None:
     return "user" if kind == "tool_result" else "system" if kind in blocks.TOOL_CHANGES else None
 
 
-def mend_ids(messages: Messages) -> list[Message]:
+def repair_ids(messages: Messages) -> list[Message]:
     """Leave out a call that was written twice, and rename one whose id is malformed or taken."""
     run_of = [number for number, (_, run) in enumerate(runs(messages)) for _ in run]
     taken = {block["id"] for block in blocks.all_blocks(messages) if _is_call(block)}

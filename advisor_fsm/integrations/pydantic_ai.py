@@ -25,12 +25,12 @@ from ..sdk.middleware import STATE, ModelCall, first_state
 from ..spend.budget import Budget
 from ..wire.models import Advisor
 
-State = Mapping[str, Any] | None
+StateData = Mapping[str, Any] | None
 
 
 @define
 class _Run:
-    state: State = None
+    state: StateData = None
     unreported: list[ModelCall] = Factory(list)
     """The calls since the last response. One that failed has no response to carry its cost."""
 
@@ -90,7 +90,7 @@ class AdvisorCapability(AbstractCapability[Any]):
         return model
 
 
-def _state_in(messages: Sequence[ModelMessage]) -> State:
+def _state_in(messages: Sequence[ModelMessage]) -> StateData:
     responses = (each for each in reversed(messages) if isinstance(each, ModelResponse))
     return next(filter(None, ((each.metadata or {}).get(STATE) for each in responses)), None)
 

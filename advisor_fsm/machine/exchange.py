@@ -261,22 +261,24 @@ class Verdict(NamedTuple):
     lost: bool
     """Whether the server may have worked on the request, and billed it."""
     is_history_fault: bool = False
-    cure: Rule | None = None
+    rule: Rule | None = None
     """The rule whose repair would let the request through."""
-    distrusts: bool = False
+    refuses_changes: bool = False
     """Whether the cure is to switch tools off by leaving them out, from now on."""
 
 
-def diagnose(error: Any, request: Request, *, distrust: bool, began: bool = False) -> Verdict:
+def diagnose(
+    error: Any, request: Request, *, changes_refused: bool, began: bool = False
+) -> Verdict:
     """`error` is an exception, an error body or a message. `began` is whether a stream had."""
     refusal = Refusal.of(error)
-    cure = None if began else refusal.rule_behind(request)
+    rule = None if began else refusal.rule_behind(request)
     is_history_fault = any(rule.repaired for rule in refusal.rules_named())
-    if began or (cure is None and may_have_run(error)):
+    if began or (rule is None and may_have_run(error)):
         return Verdict(lost=True)
-    if cure is None or (Tag.SWITCHING in cure.tags and distrust):
+    if rule is None or (Tag.SWITCHING in rule.tags and changes_refused):
         return Verdict(False, is_history_fault)
-    return Verdict(False, True, cure, Tag.SWITCHING in cure.tags)
+    return Verdict(False, True, rule, Tag.SWITCHING in rule.tags)
 
 
 def was_not_sent(error: Any) -> bool:

@@ -26,18 +26,18 @@ class Terms:
     """None if the host has none, or has switched it off."""
     budget: Budget
     executor: Model
-    distrust: bool
+    changes_refused: bool
     """Whether the server has refused or ignored a cheaper way of switching a tool off."""
 
     @property
     def appends(self) -> bool:
         """Whether a tool can be switched by a system message, which is no edit to the history."""
-        return self.executor.system_messages and not self.distrust
+        return self.executor.system_messages and not self.changes_refused
 
     @property
     def keeps_blocks(self) -> bool:
         """Whether the advisor's blocks may stay in a request that does not declare the tool."""
-        return self.budget.keep_history and not self.distrust
+        return self.budget.keep_history and not self.changes_refused
 
 
 @define
@@ -101,7 +101,9 @@ def decide(state: AdvisorState, terms: Terms, turn: Turn, left: int | None) -> O
     state = ADVISOR.next(state, outcome)
 
     # A turn that is under way goes on as it is, or with a lower `max_uses`, or not at all.
-    is_fixed = turn.is_bound or terms.distrust or (turn.stage == "paused" and turn.knows_tools)
+    is_fixed = (
+        turn.is_bound or terms.changes_refused or (turn.stage == "paused" and turn.knows_tools)
+    )
     if can_go_on and not (offered and state is OFF):
         return Offer(state, Action.KEEP, outcome=outcome)
     if is_under_way and (state is OFF or is_fixed or not offered):
@@ -135,7 +137,7 @@ def _can_be_declared(terms: Terms, used: int, left: int | None) -> bool:
 
 def _can_go_on(terms: Terms, cursor: Cursor, offered: Block | None, left: int | None) -> bool:
     """Whether a turn that is under way may be sent on without any change."""
-    if terms.distrust and cursor.has_system:
+    if terms.changes_refused and cursor.has_system:
         return False
     if not offered:
         return not cursor.open_calls.advisor_ids

@@ -16,7 +16,7 @@ from ..history.cleanup import CONTINUE
 from ..history.cursor import Cursor, ending_of
 from ..rules.catalog import Rule
 from ..wire import blocks
-from ..wire.blocks import Block, Message, Request, all_blocks, mark_of, without
+from ..wire.blocks import Block, Message, Request, all_blocks, server_id_of, without
 from ..wire.models import can_advise, traits_of
 from ..wire.values import given
 
@@ -53,7 +53,7 @@ def edit_between(before: Request, after: Request, cursor: Cursor, reason: str = 
 
 
 def _ids_of(content: Iterable[Block]) -> frozenset[str]:
-    return frozenset(filter(None, map(mark_of, content)))
+    return frozenset(filter(None, map(server_id_of, content)))
 
 
 def _finished(before: Request, after: Request, cursor: Cursor, bound: bool, reason: str) -> Edit:

@@ -43,24 +43,24 @@ class Rule:
     evidence: str
     message: str
     api_words: str = ""
-    mend: Step = dict
+    repair: Step = dict
     repaired: str = ""
-    """What `mend` does. Empty if the rule has no repair."""
+    """What `repair` does. Empty if the rule has no repair."""
     pattern: str = ""
     """Finds the rule in an error without its quotation marks, where `check` could not know."""
     tags: Tag = Tag(0)  # noqa: RUF009 (it is immutable)
-    aim: steps.Aim | None = None
+    target: steps.Target | None = None
     """Reads from an error what the repair is to act on."""
     subjects: tuple[str, ...] = ()
-    """What `aim` has found. A rule that has them is the cure of one error."""
+    """What `target` has found. A rule that has them is the cure of one error."""
 
-    def mend_on(self, platform: str | None, request: Request) -> Request:
+    def repair_on(self, platform: str | None, request: Request) -> Request:
         """Mend what `check` found. Only the limits on attachments depend on the platform."""
-        needs_platform = self.mend is steps.fit_attachments
-        return self.mend(request, platform) if needs_platform else self.mend(request)
+        needs_platform = self.repair is steps.fit_attachments
+        return self.repair(request, platform) if needs_platform else self.repair(request)
 
     def apply(self, request: Request) -> Request:
-        return self.mend(request, *self.subjects)
+        return self.repair(request, *self.subjects)
 
     def to_stored(self) -> list[str]:
         return [self.name, *self.subjects]
@@ -93,12 +93,12 @@ _BOUND = "Invalid `signature` in `thinking` block. The block is bound to a diffe
 
 pair_client_calls = on_messages(pairs.pair_client_calls)
 _AS_KEPT = on_messages(edits.as_the_server_kept_it), "Left it out."
-_NEW_IDS = on_messages(pairs.mend_ids), "Gave each call a valid id of its own."
+_NEW_IDS = on_messages(pairs.repair_ids), "Gave each call a valid id of its own."
 _NO_ADVICE = steps.drop_stranded_advice, "Left out the advisor's blocks, keeping readable advice."
 _NO_THINKING = on_messages(edits.leave_out_thinking), "Left out the thinking."
 _RESULTS_PAIRED = pair_client_calls, "Put each result after its call, or else sent it as text."
 _SERVER_PAIRED = on_messages(pairs.pair_server_calls), "Joined the pair, or left out its half."
-_CORRECTED = on_messages(content.correct_blocks)
+_BY_BLOCK = on_messages(content.repair_blocks)
 _FITTED = steps.fit_attachments, "Put a note in place of the fewest attachments, oldest first."
 _EXTRA = "{0}: Extra inputs are not permitted"
 
@@ -139,28 +139,28 @@ _RULES = (
          on_messages(content.without_stray_fields), "Removed the field.", tags=Tag.CONTENT),
     Rule("refused-field", "hidden", REPORTED, "The API does not know a field that it names.", "",
          steps.leave_out_fields, "Removed the field that the error names.",
-         "Extra inputs are not permitted", aim=steps.at_fields),
+         "Extra inputs are not permitted", target=steps.at_fields),
     Rule("api-version", "error", DOCS,
          "API version {1} has no {0} here. Remove it, or send the version 2023-06-01.", _EXTRA,
          steps.fit_api_version, "Removed what this API version lacks."),
     Rule("call-input", "error", REPORTED, "The input of a call must be an object.",
-         "Input should be a valid dictionary", _CORRECTED, "Made the input an object.",
+         "Input should be a valid dictionary", _BY_BLOCK, "Made the input an object.",
          tags=Tag.UNADOPTABLE),
     Rule("call-name", "error", REPORTED, "The name is over 200 characters. Shorten it.",
-         "String should have at most 200 characters", _CORRECTED, "Shortened the name.",
+         "String should have at most 200 characters", _BY_BLOCK, "Shortened the name.",
          tags=Tag.CONTENT),
     Rule("empty-error", "error", REPORTED, "The error result is empty. Give it some text.",
-         "content cannot be empty if `is_error` is true", _CORRECTED, "Said that the tool failed.",
+         "content cannot be empty if `is_error` is true", _BY_BLOCK, "Said that the tool failed.",
          tags=Tag.CONTENT),
     Rule("error-not-text", "error", REPORTED,
          "An error result may hold only text. Say that it failed in text, without is_error.",
          "all content must be type `text` if `is_error` is true",
-         _CORRECTED, "Said in text that the tool failed, in place of is_error.",
+         _BY_BLOCK, "Said in text that the tool failed, in place of is_error.",
          "if is_error is true", tags=Tag.CONTENT),
     Rule("unsigned-thinking", "error", REPORTED, "The thinking has no signature. Leave it out.",
-         "thinking.signature: Field required", _CORRECTED, "Left it out.", tags=Tag.CONTENT),
+         "thinking.signature: Field required", _BY_BLOCK, "Left it out.", tags=Tag.CONTENT),
     Rule("empty-compaction", "error", REPORTED, "The compaction block is empty. Leave it out.",
-         "compaction.content: content cannot be empty", _CORRECTED, "Left it out.",
+         "compaction.content: content cannot be empty", _BY_BLOCK, "Left it out.",
          tags=Tag.CONTENT),
     Rule("mixed-reference", "error", REPORTED,
          "A result with a tool_reference may hold nothing else. Put the rest after the results.",
@@ -192,7 +192,7 @@ _RULES = (
          steps.leave_out_attachments, "Put a note in place of what the API refused.",
          r"could not process (the )?(image|pdf)|image (exceeds|dimensions)|pdf pages|pdf specified|"
          r"file format is invalid|invalid (image|base64)|unable to download",
-         aim=steps.at_attachments),
+         target=steps.at_attachments),
     Rule("stranded-citation", "error", REPORTED,
          "The text cites a source that is not in the history. Remove the citation.",
          "Could not find search result for citation index",
@@ -220,7 +220,7 @@ _RULES = (
     Rule("expired-container", "hidden", DOCS, "The container has expired.", "",
          steps.leave_container, "Left off the container, whose files are gone.",
          r"container.{0,80}(expired|not found|no longer)|(expired|invalid) container",
-         aim=steps.at_the_container),
+         target=steps.at_the_container),
     Rule("no-advisor-here", "hidden", REPORTED,
          "This endpoint or organisation does not have the advisor tool.", "",
          steps.fail_over, "Left out the advisor, which this endpoint does not have.",
@@ -253,17 +253,17 @@ _RULES = (
          "The text block is empty. Leave it out.", "text content blocks must be non-empty",
          on_messages(edits.leave_out_empty_text), "Left it out."),
     Rule("advisor-definition", "error", f"{DOCS}, {REPORTED}", "The advisor's {0} {1}.", "{0} {1}",
-         steps.mend_definition, "Corrected the advisor's definition."),
+         steps.repair_definition, "Corrected the advisor's definition."),
     Rule("duplicate-tool", "error", DOCS,
          "Two tools are named {0}. Rename or remove one.", "Tool names must be unique.",
-         steps.mend_tools, "Corrected the tools."),
+         steps.repair_tools, "Corrected the tools."),
     Rule("all-deferred", "error", DOCS, "Every tool has defer_loading. Load at least one at once.",
          "At least one tool must have defer_loading=false. All tools cannot be deferred.",
-         steps.mend_tools, "Corrected the tools."),
+         steps.repair_tools, "Corrected the tools."),
     Rule("deferred-cache", "error", DOCS,
          "A deferred tool cannot be a cache breakpoint. Remove its cache_control.",
          "Tools with defer_loading cannot use cache_control.",
-         steps.mend_tools, "Corrected the tools."),
+         steps.repair_tools, "Corrected the tools."),
     Rule("system-unsupported", "error", RECORDED,
          "{0} takes no system messages. Put the text in system or in a user message.",
          "role 'system' is not supported on this model", steps.fold_system_messages,
@@ -376,8 +376,9 @@ _RULES = (
     Rule("thinking-mode", "error", DOCS,
          "{0} does not take thinking of type {1}. Use another type, or none.",
          '"thinking.type.{1}" is not supported for this model.',
-         steps.mend_thinking, "Set the nearest type of thinking that the model takes.",
-         r"(thinking\.type\.\w+|adaptive thinking) is not supported", aim=steps.at_thinking_types),
+         steps.repair_thinking, "Set the nearest type of thinking that the model takes.",
+         r"(thinking\.type\.\w+|adaptive thinking) is not supported",
+         target=steps.at_thinking_types),
     Rule("cache-limit", "error", DOCS,
          "There are {0} cache breakpoints, and 4 are allowed. Remove the oldest.",
          "A maximum of 4 blocks with cache_control may be provided. Found {0}.",

@@ -61,11 +61,11 @@ class Refusal(NamedTuple):
         }
         for rule in self.rules_named():
             # The words for one field are those for any other, so they explain nothing.
-            is_general = rule.level == "hidden" and rule.aim is not steps.at_fields
+            is_general = rule.level == "hidden" and rule.target is not steps.at_fields
             if is_general and any(_names(rule, words) for words in alike):
                 continue
-            if rule.aim:
-                rule = evolve(rule, subjects=tuple(rule.aim(request, self.words)))
+            if rule.target:
+                rule = evolve(rule, subjects=tuple(rule.target(request, self.words)))
             if rule.apply(request) != request:
                 return rule
         return None

@@ -72,22 +72,22 @@ def repair(
     Raises:
         RepairError: A fault cannot be mended, or there is an `error` and nothing to change.
     """
-    mended = try_repair(request, error, platform, api_version)
-    if mended.uncured and not mended.changes:
-        raise RepairError(mended.uncured)
-    return mended
+    repaired = try_repair(request, error, platform, api_version)
+    if repaired.uncured and not repaired.changes:
+        raise RepairError(repaired.uncured)
+    return repaired
 
 
 def try_repair(request: Any, error: Any, platform: str | None, api_version: str | None) -> Repair:
     """`repair`, which leaves it to its caller to report an error that was not cured."""
     if isinstance(request, list | tuple):
-        mended = try_repair({"messages": request}, error, platform, api_version)
-        return evolve(mended, request=mended.request["messages"])
+        repaired = try_repair({"messages": request}, error, platform, api_version)
+        return evolve(repaired, request=repaired.request["messages"])
     bound = isinstance(request, Mapping) and is_bound(request)
-    return mend(request, error, platform, bound=bound, api_version=api_version)[0]
+    return repair_and_scan(request, error, platform, bound=bound, api_version=api_version)[0]
 
 
-def mend(
+def repair_and_scan(
     request: Any, error: Any, platform: str | None, *, bound: bool, api_version: str | None = None
 ) -> tuple[Repair, Scan | None]:
     """The repair, and the last pass over its messages.
@@ -95,17 +95,17 @@ def mend(
     `bound` says whether thinking that follows an edit has to be left out.
     """
     try:
-        return _mend(request, error, platform, bound, api_version)
+        return _repair(request, error, platform, bound, api_version)
     except RecursionError:
         raise RepairError("The request is not usable. It is nested too deeply.") from None
 
 
-def _mend(
+def _repair(
     request: Any, error: Any, platform: str | None, bound: bool, api_version: str | None
 ) -> tuple[Repair, Scan | None]:
     def errors(request: Any) -> tuple[list[Problem], Scan | None]:
         problems, scan = survey(under_version(request, api_version), platform)
-        refuse_unmendable(problems := [each for each in problems if each.severity == "error"])
+        refuse_beyond_repair(problems := [each for each in problems if each.severity == "error"])
         return problems, scan
 
     (problems, scan), refusal = errors(request), Refusal.of(error)
@@ -116,15 +116,15 @@ def _mend(
     if not scan or scan.fallbacks or any(problem.rule == "parsed-output" for problem in problems):
         draft["messages"] = edits.as_the_server_kept_it(draft["messages"])
     first = before = draft
-    cure = refusal.rule_behind(draft, problems)
-    uncured = None if cure or not error else _why_uncured(refusal, problems)
-    if cure and (cure.subjects or all(problem.rule != cure.name for problem in problems)):
-        draft = cure.apply(draft)
-        changes.append(Change(cure.name, "messages", cure.repaired))
+    named = refusal.rule_behind(draft, problems)
+    uncured = None if named or not error else _why_uncured(refusal, problems)
+    if named and (named.subjects or all(problem.rule != named.name for problem in problems)):
+        draft = named.apply(draft)
+        changes.append(Change(named.name, "messages", named.repaired))
     for _ in range(_ROUNDS):
         if not problems and draft is before:
             break
-        draft = _mend_each(draft, problems, changes, platform, is_as_checked=draft is before)
+        draft = _repair_each(draft, problems, changes, platform, is_as_checked=draft is before)
         draft = finish(before, {**draft, "messages": list(draft["messages"])}, bound=bound)
         if not draft["messages"] and any(each["role"] != "user" for each in before["messages"]):
             draft["messages"] = [blocks.user_message(prompts.CONTINUE)]
@@ -158,7 +158,7 @@ def _draft_of(request: Mapping[str, Any], *, is_plain: bool) -> Request:
     return draft
 
 
-def refuse_unmendable(problems: list[Problem]) -> None:
+def refuse_beyond_repair(problems: list[Problem]) -> None:
     failover = any(problem.rule == "platform" for problem in problems)
     for problem in problems:
         if problem.rule == "advisor-pair" and failover:
@@ -167,7 +167,7 @@ def refuse_unmendable(problems: list[Problem]) -> None:
             raise RepairError(f"This cannot be mended for you. {problem}")
 
 
-def _mend_each(
+def _repair_each(
     draft: Request,
     problems: list[Problem],
     changes: list[Change],
@@ -177,13 +177,13 @@ def _mend_each(
 ) -> Request:
     """`is_as_checked` means that the problems' paths still hold."""
     broken, last_step = {problem.rule for problem in problems}, None
-    if is_as_checked and {RULES[name].mend for name in broken} == {pair_client_calls}:
+    if is_as_checked and {RULES[name].repair for name in broken} == {pair_client_calls}:
         faulty = {int(problem.path.split(".")[1]) for problem in problems}
         draft = {**draft, "messages": pairs.pair_client_calls_near(draft["messages"], faulty)}
         last_step = pair_client_calls
     for rule in (each for each in RULES.values() if each.name in broken):
-        if rule.mend is not last_step:
-            draft, last_step = rule.mend_on(platform, draft), rule.mend
+        if rule.repair is not last_step:
+            draft, last_step = rule.repair_on(platform, draft), rule.repair
         found = (problem for problem in problems if problem.rule == rule.name)
         changes += [Change(rule.name, p.path, rule.repaired) for p in found if rule.repaired]
     return draft

@@ -51,8 +51,8 @@ def fail_over(draft: Request) -> Request:
     return drop_advisor(blocks.without_beta(draft, blocks.ADVISOR_BETA))
 
 
-def mend_definition(draft: Request) -> Request:
-    def mended(tool: Block) -> Block:
+def repair_definition(draft: Request) -> Request:
+    def repaired(tool: Block) -> Block:
         if not is_advisor_tool(tool) or not isinstance(tool.get("model"), str):
             return tool
         tool = {**tool, "name": blocks.ADVISOR, "model": bare_model(tool["model"])}
@@ -60,10 +60,10 @@ def mend_definition(draft: Request) -> Request:
             tool["max_tokens"] = within_limits(tool["max_tokens"], tool["model"])
         return tool
 
-    return {**draft, "tools": [mended(tool) for tool in draft.get("tools", ())]}
+    return {**draft, "tools": [repaired(tool) for tool in draft.get("tools", ())]}
 
 
-def mend_tools(draft: Request) -> Request:
+def repair_tools(draft: Request) -> Request:
     first: dict[str, Block] = {}
     tools = []
     for tool in draft["tools"]:
@@ -124,7 +124,7 @@ def auto_choice(draft: Request) -> Request:
     return {**draft, "tool_choice": without(draft["tool_choice"], "name") | {"type": "auto"}}
 
 
-def mend_thinking(draft: Request, *refused: str) -> Request:
+def repair_thinking(draft: Request, *refused: str) -> Request:
     """The nearest type of thinking that each model takes. An error may name a `refused` one."""
 
     def nearest(entry: Request, thinking: Any) -> Any:
@@ -144,9 +144,9 @@ def mend_thinking(draft: Request, *refused: str) -> Request:
         fallbacks = []
         for entry in draft["fallbacks"]:
             inherited = field(entry, "thinking") or own
-            if isinstance(entry, dict) and (mended := nearest(entry, inherited)) != inherited:
+            if isinstance(entry, dict) and (repaired := nearest(entry, inherited)) != inherited:
                 default = "disabled" if field(inherited, "type") == "adaptive" else "adaptive"
-                entry = {**entry, "thinking": mended or {"type": default}}
+                entry = {**entry, "thinking": repaired or {"type": default}}
             fallbacks.append(entry)
         draft["fallbacks"] = fallbacks
     return draft
@@ -254,7 +254,7 @@ def leave_out_fields(draft: Request, *paths: str) -> Request:
     return draft
 
 
-Aim = Callable[[Request, str], list[str]]
+Target = Callable[[Request, str], list[str]]
 _POSITION = re.compile(r"messages\.(\d{1,6})(?:\.content\.(\d{1,6})(\S*))?")
 _KIND_IN_PATH = re.compile(r".*\.(image|pdf|document)\.source", re.IGNORECASE)
 _KIND_IN_WORDS = re.compile(r"(?<![\w=/-])(image|pdf|document)s?(?![\w/-])", re.IGNORECASE)

@@ -33,7 +33,7 @@ class _Stopped(BaseException):
 
 
 @define
-class Turn:
+class Loop:
     chat: Conversation
     sender: Sender
     tools: Toolbox
@@ -208,7 +208,7 @@ Output = TypeVar("Output")
 _WHOLE = ("end_turn", "stop_sequence", "tool_use", "compaction", None)
 
 
-class Options(TypedDict, total=False):
+class RunOptions(TypedDict, total=False):
     stream: bool
     on_event: OnEvent | None
     approve: Approve | None
@@ -218,7 +218,7 @@ class Options(TypedDict, total=False):
 
 @overload
 def run(
-    chat: Conversation, client: Any, tools: Tools | None = None, **options: Unpack[Options]
+    chat: Conversation, client: Any, tools: Tools | None = None, **options: Unpack[RunOptions]
 ) -> str: ...
 @overload
 def run(
@@ -227,7 +227,7 @@ def run(
     tools: Tools | None = None,
     *,
     output_format: type[Output],
-    **options: Unpack[Options],
+    **options: Unpack[RunOptions],
 ) -> Output: ...
 def run(
     chat: Conversation,
@@ -235,7 +235,7 @@ def run(
     tools: Tools | None = None,
     *,
     output_format: Any = None,
-    **options: Unpack[Options],
+    **options: Unpack[RunOptions],
 ) -> Any:
     """Send requests and run tools until it is the user's move.
 
@@ -264,9 +264,9 @@ def run(
         BudgetError: A `max_total_cost` is reached, or a scope's store failed. Nothing was sent.
         anthropic.APIError: A request failed, in spite of any retries. It can be sent again.
     """
-    turn = _turn(chat, client, tools, output_format, Blocking(), options)
-    Blocking.finish(turn.drive())
-    return _answer(turn, output_format)
+    loop = _new_loop(chat, client, tools, output_format, Blocking(), options)
+    Blocking.finish(loop.drive())
+    return _answer(loop, output_format)
 
 
 @overload
@@ -276,7 +276,7 @@ async def arun(
     tools: Tools | None = None,
     *,
     parallel: bool = True,
-    **options: Unpack[Options],
+    **options: Unpack[RunOptions],
 ) -> str: ...
 @overload
 async def arun(
@@ -286,7 +286,7 @@ async def arun(
     *,
     output_format: type[Output],
     parallel: bool = True,
-    **options: Unpack[Options],
+    **options: Unpack[RunOptions],
 ) -> Output: ...
 async def arun(
     chat: Conversation,
@@ -295,7 +295,7 @@ async def arun(
     *,
     output_format: Any = None,
     parallel: bool = True,
-    **options: Unpack[Options],
+    **options: Unpack[RunOptions],
 ) -> Any:
     """`run`, for an async client. Cancelling it interrupts the turn too.
 
@@ -308,22 +308,22 @@ async def arun(
         What `run` does. It also raises the same.
     """
     waiter = Awaiting()
-    turn = _turn(chat, client, tools, output_format, waiter, options)
-    turn.parallel = parallel
+    loop = _new_loop(chat, client, tools, output_format, waiter, options)
+    loop.parallel = parallel
     with waiter.scope:
-        await turn.drive()
-    return _answer(turn, output_format)
+        await loop.drive()
+    return _answer(loop, output_format)
 
 
-def _turn(
+def _new_loop(
     chat: Conversation,
     client: Any,
     tools: Tools | None,
     output_format: Any,
     waiter: Blocking | Awaiting,
-    options: Options,
-) -> Turn:
-    if unknown := options.keys() - Options.__optional_keys__:
+    options: RunOptions,
+) -> Loop:
+    if unknown := options.keys() - RunOptions.__optional_keys__:
         raise ConfigError(f"There is no option {min(unknown)!r}.")
     overrides = {}
     if output_format is not None:
@@ -331,15 +331,15 @@ def _turn(
         config = Controls(chat).settings.params.get("output_config", {})
         overrides["output_config"] = {**config, "format": {"type": "json_schema", "schema": schema}}
     check_client(chat, client, is_async=isinstance(waiter, Awaiting))
-    turn = Turn(chat, Sender(chat, client, overrides), Toolbox(chat, tools), waiter, **options)
+    loop = Loop(chat, Sender(chat, client, overrides), Toolbox(chat, tools), waiter, **options)
     is_streamed = options.get("stream", Controls(chat).settings.params.get("stream"))
-    turn.stream = bool(is_streamed or turn.on_event)
-    return turn
+    loop.stream = bool(is_streamed or loop.on_event)
+    return loop
 
 
-def _answer(turn: Turn, output_format: Any) -> Any:
-    chat = turn.chat
-    was_interrupted = turn.is_stopped or turn.controls.was_interrupted
+def _answer(loop: Loop, output_format: Any) -> Any:
+    chat = loop.chat
+    was_interrupted = loop.is_stopped or loop.controls.was_interrupted
     if was_interrupted or chat.stop_reason not in _WHOLE:
         reason = None if was_interrupted else chat.stop_reason
         error = IncompleteTurn(
@@ -349,4 +349,4 @@ def _answer(turn: Turn, output_format: Any) -> Any:
         raise error
     if output_format is None:
         return chat.text
-    return TypeAdapter(output_format).validate_json(turn.controls.last_text)
+    return TypeAdapter(output_format).validate_json(loop.controls.last_text)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from copy import copy
 from datetime import timedelta
 from decimal import Decimal
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 import anthropic
 import httpx2
@@ -15,7 +15,7 @@ from anthropic.types import ThreadNotFoundError
 from ..errors import ConfigError, ReplayNeeded
 from ..governor import Attempts, Governor, Options
 from ..governor.attempt import Attempt
-from ..governor.state import State, new_id
+from ..governor.state import ConversationState, new_id
 from ..history.search import free_form
 from ..machine.events import log
 from ..rules.refusal import ABOUT_THE_REQUEST, Refusal
@@ -28,9 +28,7 @@ from ..wire.models import Advisor
 from ..wire.values import encode, is_plain_json
 from . import compat, endpoints
 from .endpoints import BETAS, NAME, USE
-from .scope import refuse_a_second_charge
-
-Client = TypeVar("Client")
+from .scope import Client, refuse_a_second_charge
 
 
 class AdvisorMiddleware(anthropic.Middleware):
@@ -274,7 +272,7 @@ STATE = "advisor_state"
 
 def first_state(*seeds: object) -> dict[str, Any]:
     """Until a reply is kept, a conversation is known by what the framework can tell of it."""
-    return State(new_id(*seeds), Ledger()).to_dict()
+    return ConversationState(new_id(*seeds), Ledger()).to_dict()
 
 
 class ModelCall(AdvisorMiddleware):

@@ -15,7 +15,7 @@ from ..spend.accounts import (
     LOCK,
     Account,
     HasAccount,
-    Keeper,
+    StoreBackend,
     check_store,
     claim_on,
     scope_key,
@@ -64,7 +64,11 @@ class Scope:
     """
 
     def __init__(
-        self, name: str | None = None, *, budget: Budget | None = None, store: Keeper | None = None
+        self,
+        name: str | None = None,
+        *,
+        budget: Budget | None = None,
+        store: StoreBackend | None = None,
     ) -> None:
         if not isinstance(name, str | None) or not isinstance(budget, Budget | None):
             raise ConfigError("Make a scope as Scope('a name', budget=Budget(...)).")
@@ -120,7 +124,7 @@ class Scope:
         return _FORMAT.write(_Saved(name=self.name, budget=self.budget, ledger=ledger))
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any], *, store: Keeper | None = None) -> Self:
+    def from_dict(cls, data: Mapping[str, Any], *, store: StoreBackend | None = None) -> Self:
         """Open a saved scope.
 
         Args:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from threading import RLock
 from types import FrameType
-from typing import Protocol
+from typing import Any, Protocol
 
 from attrs import Factory, define, evolve
 
@@ -42,7 +42,7 @@ class Account:
     label: str = "this conversation"
     key: str = ""
     """Tells it from others, in any process. Only a scope's, or one in a store, needs that."""
-    store: "Keeper | None" = None
+    store: "StoreBackend | None" = None
     """With one, the numbers here are a copy, which is current only inside `Claim.current`."""
 
     def settle(self, reservation: Estimate | None, spent: Ledger) -> None:
@@ -114,12 +114,15 @@ class Claim:
         work()
 
 
-class Keeper(Protocol):
+class StoreBackend(Protocol):
     """What the engine knows of a store."""
 
     def _claim(self, accounts: Iterable[Account]) -> Claim: ...
 
     def _read(self, key: str) -> Account: ...
+
+    def _records(self, claim: Claim) -> Any:
+        """Return the governor's `RecordStore` for one request, in its claim's transactions."""
 
 
 def check_store(store: object) -> None:
@@ -135,7 +138,7 @@ def scope_key(name: object) -> str:
     return f"scope:{name}"
 
 
-def claim_on(accounts: Iterable[Account], store: Keeper | None = None) -> Claim:
+def claim_on(accounts: Iterable[Account], store: StoreBackend | None = None) -> Claim:
     """`store` is where an account that is added later may be."""
     accounts = list(accounts)
     stores = {each for each in (store, *(account.store for account in accounts)) if each}

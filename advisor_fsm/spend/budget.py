@@ -210,9 +210,13 @@ def estimate_calls(
         return Estimate(calls)
     model, limit = advisor["model"], _advice_limit(advisor)
     read = max(size, longest) + _ADVISORS_PROMPT
-    dearest = Tokens(0, limit, 0, read, read) if advisor.get("caching") else Tokens(read, limit)
+    highest_spend = (
+        Tokens(0, limit, 0, read, read) if advisor.get("caching") else Tokens(read, limit)
+    )
     usual = Tokens(size + _ADVISORS_PROMPT, min(limit, _USUAL_ADVICE))
-    most, likely = (calls * _cost(model, each, request, advising=True) for each in (dearest, usual))
+    most, likely = (
+        calls * _cost(model, each, request, advising=True) for each in (highest_spend, usual)
+    )
     return Estimate(calls, most, most, likely)
 
 

@@ -121,7 +121,7 @@ def is_advisor_block(block: Block) -> bool:
     return bool(kind == ADVISOR_RESULT or (kind == "server_tool_use" and is_advisor_call(block)))
 
 
-def mark_of(block: Block) -> str | None:
+def server_id_of(block: Block) -> str | None:
     """The unique string that the server put in this block, if any."""
     if (kind := block["type"]) == "text":
         return None

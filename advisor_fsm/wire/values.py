@@ -16,7 +16,7 @@ import msgspec
 from ..errors import InvalidInput
 
 MAX_DEPTH = 128
-Record = TypeVar("Record", bound=attrs.AttrsInstance)
+Slotted = TypeVar("Slotted", bound=attrs.AttrsInstance)
 
 
 def _refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
@@ -104,7 +104,7 @@ def given(params: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in params.items() if type(value).__name__ not in unset}
 
 
-def copy_fields(record: Record) -> Record:
+def copy_fields(record: Slotted) -> Slotted:
     """A copy of a slotted record, with its own copy of each field that can be changed in place."""
     twin = object.__new__(type(record))
     for field in type(record).__attrs_attrs__:

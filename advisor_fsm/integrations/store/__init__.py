@@ -11,7 +11,7 @@ from typing import Any
 
 from ...errors import ConfigError
 from ...governor.identify import name_key
-from ...governor.memory import Shelf, callers_key
+from ...governor.memory import RecordStore, callers_key
 from ...spend.accounts import Account, Claim, scope_key
 
 
@@ -89,10 +89,10 @@ class Store:
 
         return StoredClaim(accounts, self._database)
 
-    def _shelf(self, claim: Any) -> Shelf:
-        from .rows import StoredShelf
+    def _records(self, claim: Any) -> RecordStore:
+        from .rows import StoredRecords
 
-        return StoredShelf(claim.transaction, self)
+        return StoredRecords(claim.transaction, self)
 
     def _read(self, key: str) -> Account:
         from .rows import Transaction

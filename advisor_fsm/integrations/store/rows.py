@@ -20,9 +20,9 @@ from sqlalchemy import Connection, Table, bindparam, select
 
 from ...errors import SnapshotError
 from ...governor.memory import Groups, Key
-from ...governor.records import Record, Standing, Twins
+from ...governor.records import Inherited, Record, SameHistory
 from ...governor.threads import Thread
-from ...spend.accounts import Account, Claim, Keeper
+from ...spend.accounts import Account, Claim, StoreBackend
 from ...spend.budget import Estimate
 from ...spend.ledger import Ledger
 from ...wire import storage
@@ -198,11 +198,11 @@ class StoredClaim(Claim):
             raise errors[0]
 
 
-_KINDS: dict[str, Any] = {"Record": Record, "Standing": Standing, "Thread": Thread, "Twins": Twins}
+_KINDS: dict[str, Any] = {"Record": Record, "Standing": Inherited, "Thread": Thread}
 """By the name in a row's `kind`, which must stay the same if a class is renamed."""
-_KINDS |= {"int": int, "bool": bool}
+_KINDS |= {"Twins": SameHistory, "int": int, "bool": bool}
 _NAMES = {kind: name for name, kind in _KINDS.items()}
-_HOLD_AN_ACCOUNT = (Record, Standing, Thread)
+_HOLD_AN_ACCOUNT = (Record, Inherited, Thread)
 _MOST_KEYS, _LARGEST_GROUP = 5_000, 200
 _ROWS = select(entries, accounts.c.ledger, accounts.c.reserved).select_from(
     entries.outerjoin(accounts)
@@ -228,10 +228,10 @@ def conversation_key(key: bytes) -> str:
     return f"conversation:{key.hex()}"
 
 
-class StoredShelf:
-    """See `governor.shelf.Shelf`. Nothing is forgotten until its conversation is deleted."""
+class StoredRecords:
+    """See `governor.store.RecordStore`. Nothing is forgotten until its conversation is deleted."""
 
-    def __init__(self, transaction: Transaction, store: Keeper) -> None:
+    def __init__(self, transaction: Transaction, store: StoreBackend) -> None:
         self._transaction, self._store = transaction, store
         self._rows: dict[str, Any] = {}
         self._values: dict[str, Any] = {}
@@ -304,7 +304,7 @@ class StoredShelf:
         self._change(key, _Change(value, account.key if account else None, groups))
 
     def attach(self, key: Key, value: Any, owner: Key, groups: Groups = ()) -> None:
-        self._change(key, _Change(value, self.get(owner).standing.account.key, groups))
+        self._change(key, _Change(value, self.get(owner).inherited.account.key, groups))
 
     def forget(self, key: Key) -> None:
         self._change(key, _Change(None))
@@ -335,5 +335,5 @@ def _with_account(value: Any, account: Account) -> Any:
     if isinstance(value, Thread):
         return evolve(value, record=_with_account(value.record, account))
     if isinstance(value, Record):
-        return evolve(value, standing=_with_account(value.standing, account))
+        return evolve(value, inherited=_with_account(value.inherited, account))
     return evolve(value, account=account)

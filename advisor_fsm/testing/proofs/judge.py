@@ -236,12 +236,12 @@ class HostReferee(Judge):
         if "advisor" in self.view().tools:
             self.require(self.must_return in sent, "Promise 3: advice did not go back.")
         if error := self.ask(reply):
-            cured = attempt.fail(error)
-            self.require(cured == (error is self.refusal), f"fail gave {cured} for: {error}")
-            if cured:
+            repaired = attempt.fail(error)
+            self.require(repaired == (error is self.refusal), f"fail gave {repaired} for: {error}")
+            if repaired:
                 self.answer(reply, events, attempt)
             # Only a response makes a conversation known, and with it what was cured.
-            self.was_refused = self.was_refused and cured and self.stop_reason != "input"
+            self.was_refused = self.was_refused and repaired and self.stop_reason != "input"
         elif events is not None:
             for event in list(FakeAPI.events(Reply(), self.response))[:-1][:events]:
                 attempt.feed(event)

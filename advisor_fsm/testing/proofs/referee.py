@@ -169,9 +169,9 @@ class Referee(Judge):
         if self.events is not None or not self.chat.request_token:
             return True
         if error := self.ask(reply):
-            cured = self.chat.fail(error)
+            repaired = self.chat.fail(error)
             goes_on = error is self.refusal or asks_the_advisor(self.request)
-            self.require(cured == goes_on, f"fail gave {cured} for: {error}")
+            self.require(repaired == goes_on, f"fail gave {repaired} for: {error}")
             return False
         self.events = tuple(FakeAPI.events(Reply(), self.response))
         sent = json.dumps(self.request["messages"])
