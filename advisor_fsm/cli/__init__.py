@@ -11,8 +11,7 @@ from collections.abc import Callable, Sequence
 from ..errors import AdvisorError
 from ..machine import tables
 from ..wire.models import PLATFORMS
-from . import costs, histories, servers
-from .output import CLEAN, PROBLEMS, UNREADABLE, complain, say, say_json
+from . import costs, histories, output, servers
 
 
 def _demo(args: Namespace) -> int:
@@ -20,7 +19,7 @@ def _demo(args: Namespace) -> int:
     from .demo import run_demo
 
     run_demo()
-    return CLEAN
+    return output.CLEAN
 
 
 def _verify(args: Namespace) -> int:
@@ -30,18 +29,18 @@ def _verify(args: Namespace) -> int:
 
     started = time.perf_counter()
     try:
-        counts = verify(progress=complain if sys.stderr.isatty() else str)
+        counts = verify(progress=output.complain if sys.stderr.isatty() else str)
     except BrokenPromise as error:
         print(error)
-        return PROBLEMS
+        return output.PROBLEMS
     counts["edges"] = len(tables.CONVERSATION.edges) + len(tables.ADVISOR_EDGES)
     if args.json:
-        say_json(counts)
-        return CLEAN
+        output.say_json(counts)
+        return output.CLEAN
     for name, number in counts.items():
-        say(f"{name.replace('_', ' '):<16}{number:>9,}")
-    say(f"Closed in {time.perf_counter() - started:.0f} s, with no promise broken.")
-    return CLEAN
+        output.say(f"{name.replace('_', ' '):<16}{number:>9,}")
+    output.say(f"Closed in {time.perf_counter() - started:.0f} s, with no promise broken.")
+    return output.CLEAN
 
 
 def _parser() -> ArgumentParser:
@@ -101,8 +100,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if sys.stdout is None:
         sys.stdout = io.StringIO()
         if not getattr(args, "output", None) and args.run is not servers.proxy:
-            complain("Standard output is closed, so there is nowhere to write.")
-            return UNREADABLE
+            output.complain("Standard output is closed, so there is nowhere to write.")
+            return output.UNREADABLE
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -111,8 +110,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return PROBLEMS
+        return output.PROBLEMS
     except (AdvisorError, OSError) as error:
-        complain(error)
-        return UNREADABLE
+        output.complain(error)
+        return output.UNREADABLE
     return status

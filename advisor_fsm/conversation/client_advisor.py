@@ -5,20 +5,11 @@ from collections.abc import Container, Mapping, Sequence
 from attrs import define
 
 from .. import prompts
-from ..history import attachments, messages
-from ..history.content import without_surrogates
+from ..history import attachments, content, messages
 from ..history.messages import History
 from ..machine.events import Consultation
-from ..wire.blocks import (
-    ADVISOR,
-    ADVISOR_BETA,
-    Block,
-    Message,
-    Params,
-    Request,
-    error_result,
-    user_message,
-)
+from ..wire import blocks
+from ..wire.blocks import Block, Message, Params, Request
 from ..wire.models import Advisor, lookup
 from ..wire.values import FrozenDict, copy_fields, freeze, given
 from .settings import ROUTING, Prefix
@@ -47,7 +38,7 @@ class ClientAdvisor:
         self.used = 0
 
     def owns(self, call: Block) -> bool:
-        return self.is_declared and call["name"] == ADVISOR and not call.get("toolset_name")
+        return self.is_declared and call["name"] == blocks.ADVISOR and not call.get("toolset_name")
 
     def unanswered(self, calls: Mapping[str, Block], results: Container[str]) -> list[str]:
         """List the ids of its own among these `calls` that have no result yet."""
@@ -77,7 +68,9 @@ def request_for(advisor: Advisor, params: Params) -> tuple[Request, Block]:
     max_tokens = advisor.max_tokens or min(_MAX_TOKENS, lookup(advisor.model).max_output)
     request = {name: params.get(name) for name in (*ROUTING, "stream")}
     request |= {"model": advisor.model, "max_tokens": max_tokens, "system": prompts.ADVISOR}
-    request["betas"] = [beta for beta in params.get("betas", ()) if beta != ADVISOR_BETA] or None
+    request["betas"] = [
+        beta for beta in params.get("betas", ()) if beta != blocks.ADVISOR_BETA
+    ] or None
     return given(request), {"max_tokens": max_tokens, **advisor._definition()}
 
 
@@ -93,7 +86,9 @@ def entries_for(
     limits = attachments.Limits.of(request, platform)
     if history.cursor.copy().see(results).may_exceed(limits):
         return list(
-            attachments.fit(request | {"messages": [user_message(entries)]}, limits)[0]["content"]
+            attachments.fit(request | {"messages": [blocks.user_message(entries)]}, limits)[0][
+                "content"
+            ]
         )
     return entries
 
@@ -106,13 +101,13 @@ def cached(entries: list[Block], advisor: Advisor, earlier: Sequence[Consultatio
         last_end = messages.index_of_result(entries, last) if last else None
         for end in filter(None, (last_end, len(entries))):
             entries[end - 1] = freeze({**entries[end - 1], "cache_control": advisor.caching})
-    return FrozenDict(user_message(entries))
+    return FrozenDict(blocks.user_message(entries))
 
 
 def result_of(ending: Consultation) -> Block:
     """Return the executor's result: the advice, or an error that says why there is none."""
     if ending.advice and ending.advice.strip():
-        advice = without_surrogates(ending.advice) + prompts.ADVICE_WAS_CUT * ending.cut
+        advice = content.without_surrogates(ending.advice) + prompts.ADVICE_WAS_CUT * ending.cut
         return {"type": "tool_result", "tool_use_id": ending.id, "content": advice}
     why = ending.error_code or ("it declined" if ending.status == "declined" else "no text")
-    return error_result(ending.id, prompts.NO_ADVICE.format(why=why))
+    return blocks.error_result(ending.id, prompts.NO_ADVICE.format(why=why))

@@ -7,22 +7,14 @@ from attrs import field, frozen
 
 from ..errors import ConfigError
 from ..rules.scan import version_of
-from ..wire.blocks import (
-    API_VERSION,
-    AS_HEADERS,
-    OUTSIDE_THE_BODY,
-    SAMPLING,
-    TRANSPORT,
-    Params,
-    Request,
-    without,
-)
+from ..wire import blocks
+from ..wire.blocks import Params, Request
 from ..wire.values import encode, given
 
 _COUNTED = (
     *("messages", "model", "system", "tools", "tool_choice", "thinking", "output_config", "speed"),
     *("cache_control", "compaction", "context_management", "mcp_servers", "billing_policy"),
-    *("betas", *AS_HEADERS, *TRANSPORT),
+    *("betas", *blocks.AS_HEADERS, *blocks.TRANSPORT),
 )
 
 
@@ -79,31 +71,33 @@ def for_count_tokens(request: Request) -> Request:
 
 
 def _body(request: Params) -> Request:
-    return {**without(request, *OUTSIDE_THE_BODY), **request.get("extra_body", {})}
+    return {**blocks.without(request, *blocks.OUTSIDE_THE_BODY), **request.get("extra_body", {})}
 
 
 def for_batch(request: Params, custom_id: str) -> Request:
-    outside = {name: request[name] for name in OUTSIDE_THE_BODY if name in request}
-    entry = {"custom_id": custom_id, "params": without(_body(request), "stream")}
-    return {"requests": [entry], **without(outside, "extra_body")}
+    outside = {name: request[name] for name in blocks.OUTSIDE_THE_BODY if name in request}
+    entry = {"custom_id": custom_id, "params": blocks.without(_body(request), "stream")}
+    return {"requests": [entry], **blocks.without(outside, "extra_body")}
 
 
 def check_version(*sources: Request) -> None:
     """Only a request as bytes has a version that is known here."""
     params = {name: value for each in sources for name, value in given(each).items()}
-    if (version_of(params) or API_VERSION) >= API_VERSION:
-        for name in _body(params).keys() & SAMPLING:
+    if (version_of(params) or blocks.API_VERSION) >= blocks.API_VERSION:
+        for name in _body(params).keys() & blocks.SAMPLING:
             raise ConfigError(
-                f"API version {API_VERSION} has no {name}. Leave it out, or pass "
+                f"API version {blocks.API_VERSION} has no {name}. Leave it out, or pass "
                 "extra_headers={'anthropic-version': '2023-06-01'}."
             )
 
 
 def as_bytes(params: Request, messages: Sequence[bytes]) -> EncodedRequest:
-    headers = {"content-type": "application/json", "anthropic-version": API_VERSION}
+    headers = {"content-type": "application/json", "anthropic-version": blocks.API_VERSION}
     if "betas" in params:
         headers["anthropic-beta"] = ",".join(params["betas"])
-    headers |= {header: params[name] for name, header in AS_HEADERS.items() if name in params}
+    headers |= {
+        header: params[name] for name, header in blocks.AS_HEADERS.items() if name in params
+    }
     extra = params.get("extra_headers", {})
     headers |= {name.lower(): value for name, value in extra.items() if isinstance(value, str)}
     return EncodedRequest(joined(_body(params), messages), headers)
@@ -112,6 +106,6 @@ def as_bytes(params: Request, messages: Sequence[bytes]) -> EncodedRequest:
 def joined(params: Params, messages: Sequence[bytes]) -> bytes:
     """A request's body. The brackets go on the end pieces, so that the history is copied once."""
     pieces = list(messages)
-    pieces[0] = encode(without(params, "messages"))[:-1] + b',"messages":[' + pieces[0]
+    pieces[0] = encode(blocks.without(params, "messages"))[:-1] + b',"messages":[' + pieces[0]
     pieces[-1] += b"]}"
     return b",".join(pieces)

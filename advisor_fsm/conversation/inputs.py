@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..errors import InvalidInput
-from ..history import cuts, edits
-from ..history.attachments import attachments_in, data_of, map_attachments, relabelled
+from ..history import attachments, cuts, edits, pairs
 from ..history.content import (
     mixes_references,
     paths_to_surrogates,
@@ -18,7 +17,6 @@ from ..history.content import (
 )
 from ..history.cursor import Cursor
 from ..history.messages import History, frozen_message
-from ..history.pairs import owner_of
 from ..machine.events import consultations_in, ended
 from ..machine.tables import Position, State
 from ..rules.catalog import RULES, Problem, Tag, tagged
@@ -53,15 +51,15 @@ def _content(content: Any, what: str, settings: Settings) -> Any:
     for index, block in enumerate(blocks):
         if fault := block_fault(block):
             raise InvalidInput(f"{what} is malformed: at {index}{fault[0]}, expected {fault[1]}.")
-        if owner_of(block) or "parsed_output" in block:
+        if pairs.owner_of(block) or "parsed_output" in block:
             kind = "parsed_output" if "parsed_output" in block else block["type"]
             raise InvalidInput(f"{what} cannot hold {kind!r}. Results go to add_tool_result.")
     messages = without_stray_fields([user_message(list(map(without_citations, blocks)))])
-    blocks = map_attachments(messages, relabelled)[0]["content"]
-    for block in attachments_in(blocks):
+    blocks = attachments.map_attachments(messages, attachments.relabelled)[0]["content"]
+    for block in attachments.attachments_in(blocks):
         if block["type"] == "image" and (why := settings.limits.why_never(block)):
             raise InvalidInput(f"{what} cannot be sent: an image {why}.")
-        if len(data_of(block) or "") > settings.limits.request_bytes:
+        if len(attachments.data_of(block) or "") > settings.limits.request_bytes:
             raise InvalidInput(
                 f"{what} cannot be sent: a document is larger than a request may be."
             )

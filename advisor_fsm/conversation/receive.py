@@ -7,20 +7,12 @@ from attrs import evolve
 
 from .. import prompts
 from ..errors import ProtocolError
-from ..history import cleanup, edits
+from ..history import cleanup, cursor, edits
 from ..history.content import repair_blocks, repaired_block, without_stray_fields
-from ..history.cursor import ending_of
 from ..history.messages import History, frozen_message
-from ..machine import tables
+from ..machine import exchange, tables
 from ..machine.events import abandoned, failed
-from ..machine.exchange import (
-    Settlement,
-    advisor_error_code,
-    diagnose,
-    may_have_run,
-    settle,
-    was_not_sent,
-)
+from ..machine.exchange import Settlement
 from ..machine.request import Edit, repair
 from ..machine.tables import Outcome
 from ..rules.catalog import Rule
@@ -59,7 +51,7 @@ def take_response(data: ConversationData, raw: Any, *, streamed: bool = False) -
     if data.journal.has(response):
         raise ProtocolError(f"The response {response.id!r} has been received before.")
     open_calls = flight.cursor.calls_after_response(content)
-    settlement = settle(flight, response, data.request_size)
+    settlement = exchange.settle(flight, response, data.request_size)
     if flight.consults:
         data.move("receive", Outcome.ADVISOR_ANSWERED)
         _land(data, response, settlement)
@@ -109,15 +101,15 @@ def fail(data: ConversationData, error: Any) -> bool:
     if flight.consults:
         return _fail_consultation(data, flight.consults, error)
     request = {"container": sent.container} | flight.request | {"messages": sent.history.messages}
-    verdict = diagnose(
+    verdict = exchange.diagnose(
         error, request, changes_refused=sent.changes_refused, began=flight.stream.has_begun
     )
     response = _so_far(data, error)
-    settlement = settle(flight, response, data.request_size, lost=verdict.lost)
+    settlement = exchange.settle(flight, response, data.request_size, lost=verdict.lost)
     rule = None if verdict.refuses_changes else verdict.rule
     edit = repair(request, flight.cursor, sent.bound, rule) if rule else Edit(request)
     ends_pause = edit.appended or (
-        rule and ending_of(edit.request["messages"]).role != flight.cursor.role
+        rule and cursor.ending_of(edit.request["messages"]).role != flight.cursor.role
     )
 
     data.move("fail", tables.outcome_in_turn(is_paused=flight.resumes_pause and not ends_pause))
@@ -138,15 +130,15 @@ def fail(data: ConversationData, error: Any) -> bool:
 def _fail_consultation(data: ConversationData, call_id: str, error: Any) -> bool:
     """Give the executor an error result, unless the fault is the host's and nothing was sent."""
     flight = data.flight
-    lost = flight.stream.has_begun or may_have_run(error)
-    settlement = settle(flight, None, data.request_size, lost=lost)
-    is_answered = lost or not was_not_sent(error)
+    lost = flight.stream.has_begun or exchange.may_have_run(error)
+    settlement = exchange.settle(flight, None, data.request_size, lost=lost)
+    is_answered = lost or not exchange.was_not_sent(error)
 
     data.move("fail", Outcome.ANSWER_DUE)
     _land(data, None, settlement)
     data.journal.log("The advisor's request failed.")
     if is_answered:
-        ending = failed(call_id, advisor_error_code(error), flight.advisor_model)
+        ending = failed(call_id, exchange.advisor_error_code(error), flight.advisor_model)
         ending = evolve(ending, tokens=None, cost=None) if lost else ending
         data.journal.report([ending], [ending])
         data.add_results(client_advisor.result_of(ending))
@@ -188,7 +180,7 @@ def interrupt(data: ConversationData) -> None:
     running = sent.history.cursor.open_calls.advisor_ids
     if flight := sent.flight:
         response = _so_far(data)
-        settlement = settle(flight, response, data.request_size, lost=True)
+        settlement = exchange.settle(flight, response, data.request_size, lost=True)
         data.move("interrupt", data.ending(settlement.spent))
         _land(data, response, settlement)
         running = (

@@ -20,10 +20,9 @@ from ..rules import steps
 from ..rules.check import doubts_force, why_no_force
 from ..spend.accounts import LOCK, Claim
 from ..spend.budget import check_budget
-from ..wire import blocks
+from ..wire import blocks, values
 from ..wire.blocks import Block, Message, Params, Request, text_block, user_message
 from ..wire.models import Advisor
-from ..wire.values import given
 from . import client_advisor, rewind
 from .data import ConversationData, InFlight, LogKind, Plan
 from .settings import Prefix
@@ -327,7 +326,7 @@ def _switch(data: ConversationData, offer: Offer) -> Edit:
         # It stays whatever the budget, because the library answers the calls that cannot run.
         tools.append(settings.advisor.to_tool())
     elif settings.advisor and offer.action is Action.OFFER:
-        tools.append(given(settings.advisor.to_tool() | {"max_uses": offer.max_uses}))
+        tools.append(values.given(settings.advisor.to_tool() | {"max_uses": offer.max_uses}))
     wanted: dict[str, Block | None] = {machine.key_of(tool): tool for tool in tools}
     known = (*map(machine.key_of, declared), *history.cursor.offered)
     wanted |= {key: None for key in known if key not in wanted}

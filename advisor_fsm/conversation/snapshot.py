@@ -15,8 +15,7 @@ from ..history.messages import Note
 from ..machine import tables
 from ..machine.events import Consultation
 from ..machine.tables import AdvisorState, Position, State
-from ..rules import steps
-from ..rules.check import check_settings
+from ..rules import check, steps
 from ..spend.budget import Budget
 from ..spend.ledger import Ledger, budget_with_a_total, ledger_with_totals
 from ..wire.blocks import TRANSPORT, Block, Message, block_fault, is_directive, without
@@ -276,7 +275,7 @@ def _load_settings(stored: Block) -> Settings:
 def _load_prefix(stored: Block) -> Prefix:
     stored |= freeze(without_surrogates({name: stored[name] for name in ("tools", "system")}))
     read_tools(stored["tools"])
-    for problem in check_settings(given(without(stored, "settings")), None):
+    for problem in check.check_settings(given(without(stored, "settings")), None):
         if problem.severity == "error":
             raise ValueError(problem)
     return Prefix(_load_settings(stored["settings"]), tuple(stored["tools"]), stored["system"])

@@ -14,9 +14,8 @@ from ..conversation.inputs import history_faults
 from ..errors import InvalidInput, ProtocolError
 from ..integrations import files
 from ..integrations.files import TRANSCRIPT, foreign_format, kind_of
-from ..machine import tables
+from ..machine import exchange, tables
 from ..machine.events import Consultation, consultations_in, ended
-from ..machine.exchange import priced
 from ..rules.catalog import Findings
 from ..rules.check import well_formed
 from ..wire.blocks import Message, advisor_in, blocks_of, field, starts_turn, without
@@ -113,7 +112,7 @@ def _of_request(request: Mapping[str, Any], rules: Iterable[str] | None = None) 
         found = consultations_in(blocks_of(entry), advisor)
         if entry.get("usage"):
             with suppress(ProtocolError):
-                found = priced(found, read_response(entry, "unknown", streamed=True))
+                found = exchange.priced(found, read_response(entry, "unknown", streamed=True))
         data.consultations |= {each.id: each for each in ended(found)}
         executor = entry.get("model") or executor
     consulted = (each.model for each in data.consultations.values() if each.model)

@@ -14,15 +14,8 @@ from attrs import define
 from ..errors import ConfigError, InvalidInput
 from ..machine.events import Listener, UsageListener, log
 from ..rules.catalog import Problem
-from ..spend.accounts import (
-    LOCK,
-    Claim,
-    HasAccount,
-    StoreBackend,
-    check_store,
-    claim_on,
-    scopes_around,
-)
+from ..spend import accounts
+from ..spend.accounts import Claim, HasAccount, StoreBackend
 from ..spend.budget import Budget, check_types
 from ..spend.ledger import Ledger, Usage
 from ..wire.blocks import continues_thread
@@ -31,7 +24,6 @@ from . import prepare, threads
 from .attempt import Attempt
 from .draft import Policy
 from .memory import CallersStore, MemoryStore
-from .prepare import hold_budget, reserve
 from .records import Records
 from .state import ConversationState
 
@@ -96,7 +88,7 @@ class Governor:
         check_types(advisor, budget := budget or Budget())
         if advisor and advisor.client_side:
             raise ConfigError(prepare.NO_CLIENT_SIDE)
-        check_store(store)
+        accounts.check_store(store)
         platform_of({}, platform)
         if any(type(limit) is not int or limit < 1 for limit in (memory, memory_bytes)):
             raise ConfigError("memory and memory_bytes must be whole numbers of 1 or more.")
@@ -107,7 +99,7 @@ class Governor:
     @property
     def usage(self) -> Usage:
         """The usage of all the requests that it has governed."""
-        with LOCK:
+        with accounts.LOCK:
             return self._total.summary()
 
     def attempts(self, request: Mapping[str, Any], **options: Unpack[RequestOptions]) -> "Attempts":
@@ -154,7 +146,7 @@ class Governor:
             ReplayNeeded: The request continues a server-held thread that has to start again.
         """
         policy = self._policy_for(options)
-        return self._start(request, after, policy, claim_on(policy.scopes, self._store))
+        return self._start(request, after, policy, accounts.claim_on(policy.scopes, self._store))
 
     async def astart(
         self,
@@ -167,7 +159,7 @@ class Governor:
         Await the attempt's `asave` once it is over.
         """
         policy, started = self._policy_for(options), list[Attempt]()
-        claim = claim_on(policy.scopes, self._store)
+        claim = accounts.claim_on(policy.scopes, self._store)
         try:
             await claim.wait_for(lambda: started.append(self._start(request, after, policy, claim)))
         except BaseException:
@@ -187,7 +179,7 @@ class Governor:
         own: dict[str, Any] = {
             "name": options.get("name") or (state and state.id),
             "state": state,
-            "scopes": scopes_around(options.get("scopes", ())),
+            "scopes": accounts.scopes_around(options.get("scopes", ())),
             "platform": self._policy.platform or options.get("platform"),
         }
         return self._policy._replace(**{**options, **own})
@@ -213,8 +205,8 @@ class Governor:
             if not draft.is_thread:
                 prepare.govern(draft, problems)
             elif draft.advisor and (draft.edits.offer or not draft.cursor.advisor_removed):
-                hold_budget(draft, draft.advisor)
-            reserve(draft)
+                prepare.hold_budget(draft, draft.advisor)
+            prepare.reserve(draft)
         except BaseException:
             Attempt(draft, self._total, 0).cancel()
             raise

@@ -15,21 +15,12 @@ from ..machine.exchange import MAX_STEPS, Exchange, Verdict, diagnose, settle
 from ..signals import uninterrupted
 from ..spend.accounts import LOCK
 from ..spend.ledger import NOTHING, Ledger, Usage
-from ..wire import blocks
+from ..wire import blocks, responses
 from ..wire.blocks import advisor_in, field, without
-from ..wire.responses import (
-    CUT_OFF,
-    DISCARDED,
-    PAUSES,
-    Response,
-    is_ignored,
-    read_event,
-    read_response,
-)
-from . import prepare, restore, threads
+from ..wire.responses import Response
+from . import memory, prepare, restore, threads
 from .draft import Draft
 from .identify import Retry
-from .memory import ENTRY_BYTES
 from .records import Inherited, Record, bytes_of
 from .rounds import Round, TurnText, server_ids_in
 from .state import ConversationState, new_id
@@ -100,7 +91,7 @@ class Attempt:
     def receive(self, response: Any) -> None:
         """Take the whole `response`, as a dict or an SDK message. One that is malformed is lost."""
         try:
-            self._settle(read_response(response, self._exchange.model), lost=False)
+            self._settle(responses.read_response(response, self._exchange.model), lost=False)
         except ProtocolError as error:
             log.warning("A response is not whole, so its cost is estimated. %s", error)
             self.fail(error)
@@ -108,10 +99,12 @@ class Attempt:
     def feed(self, event: Any) -> None:
         """Take one `event`, as a dict or an SDK object. `message_stop` ends the attempt."""
         exchange = self._exchange
-        if self.is_over or exchange.stream.add_piece(event) or is_ignored(event):
+        if self.is_over or exchange.stream.add_piece(event) or responses.is_ignored(event):
             return
         with suppress(ProtocolError):
-            announce(exchange.add(event := read_event(event)), self._draft.policy.listener)
+            announce(
+                exchange.add(event := responses.read_event(event)), self._draft.policy.listener
+            )
             if event["type"] == "message_stop":
                 self._settle(exchange.stream.so_far(exchange.model, whole=True), lost=False)
 
@@ -263,17 +256,20 @@ class NewRecord:
     def __init__(self, draft: Draft, response: Response) -> None:
         self._draft, self._response, content = draft, response, list(response.content)
         current, stop = draft.lineage.rounds[-1], response.stop_reason
-        if stop in CUT_OFF and blocks.field(draft.request, "resumption", "type") != "enabled":
+        if (
+            stop in responses.CUT_OFF
+            and blocks.field(draft.request, "resumption", "type") != "enabled"
+        ):
             cut = {block["id"] for block in content if block["type"] == "tool_use"}
             draft.note(left_out=draft.edits.left_out | cut)
             content = [block for block in content if block["type"] != "tool_use"]
-        if stop not in (None, *DISCARDED):
-            draft.note(has_paused=stop in PAUSES)
+        if stop not in (None, *responses.DISCARDED):
+            draft.note(has_paused=stop in responses.PAUSES)
         reply = [*current.reply, {"role": "assistant", "content": content}]
         self._round, whole = Round(current.question, reply), [*draft.begun, *response.content]
         is_wordless = all(b["type"] != "tool_use" and not b.get("text") for b in content)
         # The host may or may not keep a reply that broke off or was refused. Only words would show.
-        is_whole = stop not in (None, *DISCARDED)
+        is_whole = stop not in (None, *responses.DISCARDED)
         self._dropped = restore.dropped_from(whole if is_whole or not is_wordless else draft.begun)
         self._shape = prepare.shape_of(whole) if is_whole else b""
         self._keys = server_ids_in(whole)
@@ -284,7 +280,7 @@ class NewRecord:
         if not turn or (not current.reply and any(map(blocks.starts_turn, current.question))):
             turn = TurnText(self._round.asked)
         self.turn = turn.after(content)
-        self.will_not_show = is_wordless or stop in DISCARDED
+        self.will_not_show = is_wordless or stop in responses.DISCARDED
         """Whether the host's next request may hold no trace of it."""
 
     def remember(self, inherited: Inherited, retry: int | None, *, is_intact: bool) -> Record:
@@ -309,6 +305,6 @@ class NewRecord:
             store.forget(threads.key_continued_by(draft.request))
             if lineage.record or not draft.is_thread:
                 thread = threads.Thread.after(draft, record, list(response.content))
-                size = 2 * ENTRY_BYTES + bytes_of(thread.reply)
+                size = 2 * memory.ENTRY_BYTES + bytes_of(thread.reply)
                 store.put(threads.thread_key(response.id), thread, inherited.account, size)
         return record

@@ -11,9 +11,8 @@ from ..history.cursor import Cursor
 from ..machine.events import Listener, UsageListener, log
 from ..machine.exchange import request_size
 from ..machine.request import Edit, edit_between
-from ..rules import repair
+from ..rules import check, repair
 from ..rules.catalog import Problem
-from ..rules.check import survey
 from ..spend.accounts import Account, Accounts, Claim
 from ..spend.budget import Budget
 from ..wire import blocks, models
@@ -68,7 +67,7 @@ class Policy(NamedTuple):
 
     def examine(self, request: Request) -> tuple[list[Problem], Cursor]:
         """What needs a repair, and where the history stands. Raises if nothing can be done."""
-        problems, scan = survey(request, self.platform)
+        problems, scan = check.survey(request, self.platform)
         waived = "sticky-history" if self.budget.keep_history else None
         problems = [each for each in problems if each.severity == "error" and each.rule != waived]
         rules = {problem.rule: problem for problem in problems}

@@ -21,16 +21,7 @@ from ..spend.accounts import LOCK, Claim
 from ..spend.budget import check_budget, estimate_history, estimate_request
 from ..spend.ledger import Ledger
 from ..wire import blocks, models
-from ..wire.blocks import (
-    ADVISOR,
-    THINKING,
-    Block,
-    Request,
-    advisor_in,
-    is_advisor_block,
-    is_advisor_tool,
-    server_id_of,
-)
+from ..wire.blocks import Block, Request
 from ..wire.models import Advisor, platform_of, traits_of
 from .draft import Draft, Policy
 from .identify import Lineage, Retry, trace
@@ -51,9 +42,9 @@ def identify(
     request = _with_advisor(asked, policy)
     problems, cursor = policy.examine(request)
     asked["messages"] = request["messages"]
-    if policy.limits.is_limited and advisor_in(cursor.inline_tools.values()):
+    if policy.limits.is_limited and blocks.advisor_in(cursor.inline_tools.values()):
         raise BudgetError("The advisor is defined inside the history. Declare it in tools instead.")
-    rounds, tool = Rounds(request["messages"]), advisor_in(request.get("tools"))
+    rounds, tool = Rounds(request["messages"]), blocks.advisor_in(request.get("tools"))
     is_incomplete = cursor.has_compaction or any(p.rule in tagged(Tag.CUT) for p in problems)
 
     def price(calls: int) -> Ledger:
@@ -61,7 +52,7 @@ def identify(
         return estimate_history(tool, calls, size)
 
     with records.store.opened():
-        if policy.host_drops and tool and not advisor_in(asked.get("tools")):
+        if policy.host_drops and tool and not blocks.advisor_in(asked.get("tools")):
             records.learn(drops=True)
         lineage = trace(records, rounds, policy.name, learns=not policy.state)
         lineage.sender = str(
@@ -92,7 +83,7 @@ def govern(draft: Draft, problems: list[Problem]) -> None:
         is_pause = draft.edits.has_paused and not blocks.token_of(draft.request)
         if is_pause and has_refused_prefill(draft.request, draft.cursor, is_pause=True):
             draft.apply(end_turn(*draft.editing))
-    draft.advisor = advisor_in(draft.request.get("tools"))
+    draft.advisor = blocks.advisor_in(draft.request.get("tools"))
     if not draft.advisor:
         draft.note(offer=Offer(tables.OFF, Action.DROP))
     elif not is_removed_by_host:
@@ -113,7 +104,7 @@ def _with_advisor(request: Request, policy: Policy) -> Request:
     if any(blocks.field(tool, "description") == prompts.ADVISOR_TOOL for tool in tools):
         raise ConfigError(NO_CLIENT_SIDE)
     if advisor and policy.adds_to(request):
-        others = [tool for tool in tools if not is_advisor_tool(tool)]
+        others = [tool for tool in tools if not blocks.is_advisor_tool(tool)]
         request = {**request, "tools": [*others, advisor.to_tool()]}
     return Cursor().with_betas(request)
 
@@ -121,7 +112,7 @@ def _with_advisor(request: Request, policy: Policy) -> Request:
 def _with_dropped_blocks(draft: Draft) -> Rounds:
     """Put back the advisor's blocks that the host dropped, and return the history with them."""
     lineage = draft.lineage
-    if advisor_in(draft.request.get("tools")) and _may_lack_blocks(draft, lineage):
+    if blocks.advisor_in(draft.request.get("tools")) and _may_lack_blocks(draft, lineage):
         with lineage.records.store.reading():
             messages = restored(draft.asked, lineage)
         if messages != draft.request["messages"]:
@@ -138,7 +129,7 @@ def _with_insertions(draft: Draft) -> bool:
         return False
     lineage, request = draft.lineage, draft.request
     terms = Terms(None, draft.policy.budget, models.traits_of(request), draft.edits.changes_refused)
-    takes_switches = terms.appends and advisor_in(request.get("tools"))
+    takes_switches = terms.appends and blocks.advisor_in(request.get("tools"))
     kept = (each for each in draft.edits.inserted if each.depth >= lineage.shift + lineage.start)
     draft.note(inserted=tuple(i for i in kept if takes_switches or i.message["role"] == "user"))
     messages = with_insertions(request["messages"], draft.edits.inserted, lineage.shift)
@@ -151,7 +142,7 @@ def _may_lack_blocks(draft: Draft, lineage: Lineage) -> bool:
     """Restoring reads the whole history, which a host that keeps the blocks is spared."""
     record, shown = lineage.record, lineage.shown
     due = len(record.dropped.blocks) if record and record.dropped else 0
-    lacks_last = shown is not None and sum(map(is_advisor_block, shown.content)) < due
+    lacks_last = shown is not None and sum(map(blocks.is_advisor_block, shown.content)) < due
     has_lost_all = (
         lineage.inherited.branch.advisor_calls > 0 and not draft.cursor.has_advisor_blocks
     )
@@ -186,7 +177,7 @@ def hold_budget(draft: Draft, tool: Block) -> None:
         return
     if max_uses != tool.get("max_uses"):
         draft.request = request.with_max_uses(draft.request, max_uses)
-    wanted = {ADVISOR: blocks.advisor_in(draft.request["tools"]) if is_offered else None}
+    wanted = {blocks.ADVISOR: blocks.advisor_in(draft.request["tools"]) if is_offered else None}
     is_declared = decided.action in (Action.OFFER, Action.REMOVE)
     if not is_declared or is_offered == draft.cursor.advisor_removed:
         edit = request.switch_tools(*draft.editing, wanted, appends=is_declared)
@@ -296,7 +287,7 @@ def _earlier_places(draft: Draft, terms: Terms) -> list[int]:
 
 def shape_of(content: Sequence[Block]) -> bytes:
     """A digest that changes if a reply's blocks are merged, dropped or rewritten."""
-    kept = (block for block in content if block["type"] not in THINKING)
+    kept = (block for block in content if block["type"] not in blocks.THINKING)
     return digest(*(f"{block['type']} {len(block.get('text') or '')}" for block in kept))
 
 
@@ -311,7 +302,7 @@ def leave_out_void_thinking(draft: Draft, restored: Rounds) -> None:
     if record and not blocks.drops_invalid_thinking(draft.request):
         reply = restored[record.depth - lineage.shift].content
         # On any model, what stands between a reply's thinking blocks must stay as it was.
-        is_signed = binds or sum(block["type"] in THINKING for block in reply) > 1
+        is_signed = binds or sum(block["type"] in blocks.THINKING for block in reply) > 1
         is_reshaped = is_signed and record.shape and record.shape != shape_of(reply)
         if is_reshaped or (frame and draft.edits.frame not in (None, frame)):
             void_all_thinking(draft)
@@ -320,7 +311,10 @@ def leave_out_void_thinking(draft: Draft, restored: Rounds) -> None:
     end = len(restored) - bool(blocks.token_of(draft.request))
     earlier = map(restored.__getitem__, range(min(draft.edits.thinking_from - lineage.shift, end)))
     if void := {
-        str(server_id_of(b)) for shown in earlier for b in shown.content if b["type"] in THINKING
+        str(blocks.server_id_of(b))
+        for shown in earlier
+        for b in shown.content
+        if b["type"] in blocks.THINKING
     }:
         after = draft.request | {"messages": edits.leave_out_ids(draft.request["messages"], void)}
         draft.request = cleanup.finish(draft.request, after, bound=False)

@@ -13,10 +13,9 @@ from ..history.cursor import Cursor
 from ..rules.catalog import Problem, Tag, tagged
 from ..rules.check import errors_in
 from ..spend.accounts import Claim
-from ..wire import blocks
+from ..wire import blocks, values
 from ..wire.blocks import Block, Message, Request, field, user_message
 from ..wire.storage import stored
-from ..wire.values import given
 from .draft import Draft, Policy
 from .identify import Lineage, Match, Retry
 from .records import Record, Records
@@ -82,7 +81,7 @@ def identify(
         )
         lineage.take_up_retry(retry)
     same = {name: sent for name, (own, sent) in thread.edited.items() if asked.get(name) == own}
-    request = blocks.with_betas(blocks.without(asked, *same) | given(same), *thread.betas)
+    request = blocks.with_betas(blocks.without(asked, *same) | values.given(same), *thread.betas)
     cursor, edits = thread.cursor.copy().see(*asked["messages"]), lineage.inherited.edits
     return Draft(
         policy, claim, lineage, asked, request, cursor, edits, rounds[-1].content, thread.advisor

@@ -7,9 +7,8 @@ and all content before it. So an edit makes the API refuse the thinking after it
 from itertools import zip_longest
 
 from .. import prompts
-from ..wire import blocks
+from ..wire import blocks, models
 from ..wire.blocks import At, Block, Message, Params, Request, all_blocks, blocks_of, field, without
-from ..wire.models import traits_of
 from . import content, edits, search
 from .cursor import Cursor, ending_of
 from .edits import Messages
@@ -20,7 +19,7 @@ CONTINUE = blocks.user_message(prompts.CONTINUE)
 
 def is_bound(request: Params) -> bool:
     """Whether the thinking that an edit voids must be left out here, since the server will not."""
-    return traits_of(request).binds and not blocks.drops_invalid_thinking(request)
+    return models.traits_of(request).binds and not blocks.drops_invalid_thinking(request)
 
 
 def finish(

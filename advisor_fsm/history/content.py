@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from .. import prompts
-from ..wire import blocks
+from ..wire import blocks, values
 from ..wire.blocks import (
     MAX_BREAKPOINTS,
     At,
@@ -22,7 +22,6 @@ from ..wire.blocks import (
     text_block,
     without,
 )
-from ..wire.values import encode
 from . import attachments
 from .edits import Messages, edit_blocks, located, map_blocks
 
@@ -175,7 +174,7 @@ def measure(data: Any) -> tuple[int, bool, bool]:
     try:
         encoded = marshal.dumps(data, 2)
     except ValueError:  # It takes no subclass, such as a conversation's read-only data.
-        encoded = encode(data, default=str)
+        encoded = values.encode(data, default=str)
         return len(encoded), b"\\ud" in encoded, False
     return len(encoded), b"\xed" in encoded and bool(_ENCODED_SURROGATE.search(encoded)), True
 

@@ -5,10 +5,9 @@ from typing import Self
 
 from attrs import Factory, define
 
-from ..wire import blocks
+from ..wire import blocks, values
 from ..wire.blocks import Block, Message, Request
 from ..wire.storage import stored
-from ..wire.values import copy_fields
 from . import attachments
 from .attachments import Limits, attachments_in
 from .search import OpenCalls
@@ -200,7 +199,7 @@ class Cursor:
     def advisor_removed(self) -> bool:
         return self.offered.get(blocks.ADVISOR) is False
 
-    copy = copy_fields
+    copy = values.copy_fields
 
 
 def ending_of(messages: Sequence[Message]) -> Cursor:

@@ -13,7 +13,6 @@ from ..errors import InvalidInput
 from ..wire import blocks
 from ..wire.blocks import Block, Message, blocks_of, field
 from . import attachments, search
-from .attachments import attachments_in
 from .edits import Messages, answered_in, removal_of
 
 Counter = Callable[[Message], int]
@@ -29,7 +28,7 @@ def rough_size(parts: Sequence[Any]) -> int:
     """`rough_tokens`, for several messages or other parts of a request."""
     size, tokens = len(_as_json(parts)) - len("[]"), 0
     for content in (field(part, "content") for part in parts):
-        for block in attachments_in(content) if isinstance(content, list) else ():
+        for block in attachments.attachments_in(content) if isinstance(content, list) else ():
             if (data := attachments.data_of(block)) or block["type"] == "image":
                 size, tokens = size - len(data or ""), tokens + attachments.tokens_of(block)
     return size // 3 + tokens

@@ -14,8 +14,7 @@ from attrs import Factory, define
 from ..wire import blocks
 from ..wire.blocks import Block, Message, Request, blocks_of, field, reply_start, text_block
 from ..wire.values import MAX_DEPTH, FrozenDict, copy_fields, encode, freeze
-from . import cuts
-from .attachments import attachments_in
+from . import attachments, cuts
 from .content import breakpoints, fit_messages
 from .cursor import Cursor
 
@@ -41,7 +40,7 @@ def quoted(message: Message) -> list[Block]:
         entries.append(text_block(f"{_opening(speaker, block)}>\n{said}\n</entry>\n"))
         entries += [
             {"type": each["type"], "source": each["source"]}
-            for each in attachments_in([block])
+            for each in attachments.attachments_in([block])
             if field(each, "source", "type") in _NOT_TEXT
         ]
     return list(map(freeze, entries))

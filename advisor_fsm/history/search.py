@@ -8,15 +8,7 @@ from collections.abc import Container, Iterable, Sequence
 
 from ..errors import ProtocolError
 from ..wire import blocks
-from ..wire.blocks import (
-    SERVER_CALLS,
-    At,
-    Block,
-    Message,
-    is_server_result,
-    reply_start,
-    starts_turn,
-)
+from ..wire.blocks import At, Block, Message
 
 Call = tuple[Block, At]
 """A call, and where it stands."""
@@ -27,10 +19,10 @@ class OpenCalls(dict[str, Call]):
 
     def see(self, block: Block, at: At = (0, 0)) -> Call | None:
         """Take the next block, and return the open call that it answers or whose id it repeats."""
-        if block["type"] in SERVER_CALLS:
+        if block["type"] in blocks.SERVER_CALLS:
             earlier, self[block["id"]] = self.get(block["id"]), (block, at)
             return earlier
-        return self.pop(block["tool_use_id"], None) if is_server_result(block) else None
+        return self.pop(block["tool_use_id"], None) if blocks.is_server_result(block) else None
 
     def after(self, content: Iterable[Block]) -> "OpenCalls":
         calls = self.copy()
@@ -43,7 +35,7 @@ class OpenCalls(dict[str, Call]):
         calls, seen = self.copy(), set[str]()
         for block in content:
             kind = block["type"]
-            if kind == "tool_use" or kind in SERVER_CALLS:
+            if kind == "tool_use" or kind in blocks.SERVER_CALLS:
                 call_id, pattern = block["id"], blocks.ID_PATTERNS.get(kind)
                 if call_id in seen or call_id in taken or call_id in calls:
                     raise ProtocolError(f"The response repeats the call id {call_id!r}.")
@@ -53,7 +45,7 @@ class OpenCalls(dict[str, Call]):
             elif kind == "tool_result" or kind in blocks.TOOL_CHANGES:
                 raise ProtocolError(f"A response cannot hold a {kind} block.")
             is_local = kind in ("text", "tool_use")
-            if not is_local and not calls.see(block) and is_server_result(block):
+            if not is_local and not calls.see(block) and blocks.is_server_result(block):
                 raise ProtocolError(f"The result for {block['tool_use_id']!r} has no open call.")
         return calls
 
@@ -125,7 +117,7 @@ def turn_starts(messages: Sequence[Message]) -> list[int]:
             and type(content) is list
             and content[0]["type"] == "tool_result"
         )
-        and starts_turn(message)
+        and blocks.starts_turn(message)
     ]
 
 
@@ -137,4 +129,4 @@ def rounds_around(messages: Sequence[Message], first: int, last: int) -> slice:
     for is_reply in (True, False, True, False):
         while end < len(messages) and (messages[end]["role"] == "assistant") == is_reply:
             end += 1
-    return slice(reply_start(messages, start), end)
+    return slice(blocks.reply_start(messages, start), end)

@@ -20,9 +20,8 @@ from ..governor import Governor, Options
 from ..machine.exchange import MAX_PAUSES
 from ..sdk.middleware import STATE, ModelCall, first_state
 from ..spend.budget import Budget
-from ..wire.blocks import ADVISOR_BETA
+from ..wire import blocks, responses
 from ..wire.models import Advisor
-from ..wire.responses import PAUSES
 
 
 def _newer(_old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
@@ -128,7 +127,7 @@ class _Step:
         update: dict[str, Any] = {self._client_name: client}
         if tool := self._call.advisor_for(client, model.model):
             # LangChain keeps the advisor's blocks only with the beta, and with some tool.
-            update["betas"] = list(dict.fromkeys([*(model.betas or ()), ADVISOR_BETA]))
+            update["betas"] = list(dict.fromkeys([*(model.betas or ()), blocks.ADVISOR_BETA]))
             update["model_kwargs"] = {"tools": [tool], **model.model_kwargs}
         return model.model_copy(update=update)
 
@@ -152,4 +151,4 @@ class _Step:
 
 
 def _is_paused(reply: AIMessage) -> bool:
-    return reply.response_metadata.get("stop_reason") in PAUSES
+    return reply.response_metadata.get("stop_reason") in responses.PAUSES

@@ -22,9 +22,8 @@ from ..machine.exchange import may_have_run
 from ..rules.refusal import Refusal
 from ..sdk import endpoints
 from ..spend.budget import Budget
-from ..wire.blocks import without
+from ..wire import blocks, values
 from ..wire.models import PLATFORM_LIMITS, Advisor
-from ..wire.values import encode
 
 Pairs = list[tuple[bytes, bytes]]
 _OF_ONE_HOP = {
@@ -174,7 +173,7 @@ class _Passage:
         headers = _passed_on(self._request.headers.raw, {*_OURS, *_OF_THE_BODY, b"anthropic-beta"})
         if betas := attempt.request.get("betas"):
             headers.append((b"anthropic-beta", ",".join(betas).encode("latin-1")))
-        content = encode(without(attempt.request, "betas"))
+        content = values.encode(blocks.without(attempt.request, "betas"))
         async with self._sent(headers, content) as answer:
             if not answer.is_success:
                 await answer.aread()

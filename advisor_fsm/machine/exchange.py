@@ -15,18 +15,9 @@ from ..rules.catalog import Rule, Tag
 from ..rules.refusal import Refusal, class_names
 from ..spend.budget import Estimate, estimate_calls, estimate_executor, estimate_request
 from ..spend.ledger import Ledger, billed
-from ..wire.blocks import (
-    ADVISOR,
-    ADVISOR_RESULT,
-    Block,
-    Request,
-    field,
-    is_advisor_block,
-    is_advisor_call,
-    reply_start,
-)
+from ..wire import blocks, values
+from ..wire.blocks import Block, Request
 from ..wire.responses import CUT_OFF, DISCARDED, PAUSES, Response, Stream, Tokens
-from ..wire.values import copy_fields
 from .events import Consultation, abandoned, consultations_in, ended
 
 
@@ -46,7 +37,7 @@ class Exchange:
     stream: Stream = Factory(Stream)
     consults: str | None = None
     """If this is a client-side advisor's request, the id of the call that it answers."""
-    copy = copy_fields
+    copy = values.copy_fields
 
     @property
     def model(self) -> str:
@@ -56,7 +47,9 @@ class Exchange:
         if self.consults:
             return estimate_calls(self.request, self.advisor, 1, size)
         is_offered = self.advisor and not self.cursor.advisor_removed
-        calls = calls_allowed(field(self.advisor, "max_uses"), self.cursor) if is_offered else 0
+        calls = (
+            calls_allowed(blocks.field(self.advisor, "max_uses"), self.cursor) if is_offered else 0
+        )
         return estimate_request(self.request, self.advisor, calls, size)
 
     def so_far(self, error: object = None) -> Response | None:
@@ -78,7 +71,7 @@ class Exchange:
         self.stream.add(event)
         if withdrawn and self.calls.pop(withdrawn.get("id", ""), None):
             return abandoned(
-                [withdrawn["id"]] if is_advisor_call(withdrawn) else [], self.advisor_model
+                [withdrawn["id"]] if blocks.is_advisor_call(withdrawn) else [], self.advisor_model
             )
         for block in content[shown:]:
             self.calls.see(block)
@@ -100,7 +93,7 @@ def request_size(request: Request, messages: Messages, known: int) -> int:
         end -= 1
     # The head may have changed since, so it is counted again.
     head = {name: request.get(name) for name in ("system", "tools")}
-    return known + rough_size([head, *messages[reply_start(messages, end) :]])
+    return known + rough_size([head, *messages[blocks.reply_start(messages, end) :]])
 
 
 class Settlement(NamedTuple):
@@ -125,14 +118,14 @@ def settle(
         return Settlement(exchange.reservation(size()).as_spent())
     if exchange.consults and response:
         # From here on, it is counted and priced as if the server had run it.
-        call = {"type": "server_tool_use", "id": exchange.consults, "name": ADVISOR}
+        call = {"type": "server_tool_use", "id": exchange.consults, "name": blocks.ADVISOR}
         response = _as_the_servers_advice(response, exchange.consults)
         exchange = evolve(exchange, calls=OpenCalls().after([call]), stream=Stream())
     spent, content, model = Ledger(), response.content if response else (), exchange.advisor_model
     if response:
         spent.record(response, model)
     is_reported = not response or (bool(response.entries) and not spent.unpriced_calls)
-    if is_reported and not (lost or exchange.calls or any(map(is_advisor_block, content))):
+    if is_reported and not (lost or exchange.calls or any(map(blocks.is_advisor_block, content))):
         return Settlement(_or_reserved(spent, exchange, size))
     unseen = content[len(exchange.stream.content) :]
     still_open = exchange.calls.after(unseen).advisor_ids
@@ -145,12 +138,12 @@ def settle(
         still_open = []
     is_removed = bool(exchange.advisor) and exchange.cursor.advisor_removed
     shown = priced(consultations_in(content, model), response) if response else []
-    seen = len(shown) - sum(map(is_advisor_block, unseen))
+    seen = len(shown) - sum(map(blocks.is_advisor_block, unseen))
     return Settlement(
         _or_reserved(spent, exchange, size),
         [*shown[seen:], *abandoned(still_open, model)],
         ended(shown),
-        is_removed and any(map(is_advisor_call, content)),
+        is_removed and any(map(blocks.is_advisor_call, content)),
     )
 
 
@@ -164,7 +157,7 @@ def _as_the_servers_advice(response: Response, call_id: str) -> Response:
         ("advisor_message", model, Tokens() if is_free and not tokens.output else tokens)
         for _, model, tokens in response.entries[-1:]
     ]
-    result = {"type": ADVISOR_RESULT, "tool_use_id": call_id, "content": content}
+    result = {"type": blocks.ADVISOR_RESULT, "tool_use_id": call_id, "content": content}
     return evolve(response, content=[result], stop_reason="end_turn", entries=entries)
 
 
@@ -185,7 +178,7 @@ def _add_unreported(
     spent.add(calls._replace(calls=open_calls).as_spent())
     # A stream reports its first reading at its start, and all else with its stop reason.
     if exchange.consults or (
-        entries and (not lost or field(exchange.stream.message, "stop_reason"))
+        entries and (not lost or blocks.field(exchange.stream.message, "stop_reason"))
     ):
         return
     written = sum(_written(block) for block in [*content, *exchange.stream.pieces()])
@@ -292,13 +285,13 @@ def advisor_error_code(error: Any) -> str:
         return "prompt_too_long"
     if any("Timeout" in name for name in class_names(error)):
         return "execution_time_exceeded"
-    kind = field(getattr(error, "body", error), "error", "type")
+    kind = blocks.field(getattr(error, "body", error), "error", "type")
     return _CODES.get(_STATUS_OF.get(kind, refusal.status), "unavailable")
 
 
 def is_transient(error: Any) -> bool:
     """Whether a stream that ended with this `error` event may work if it is sent again."""
-    return field(getattr(error, "body", None), "error", "type") in (None, *_TRANSIENT)
+    return blocks.field(getattr(error, "body", None), "error", "type") in (None, *_TRANSIENT)
 
 
 def may_have_run(error: Any) -> bool:

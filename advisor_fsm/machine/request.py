@@ -12,12 +12,10 @@ from typing import NamedTuple
 
 from ..history import attachments, cleanup, edits
 from ..history.attachments import Limits
-from ..history.cleanup import CONTINUE
 from ..history.cursor import Cursor, ending_of
 from ..rules.catalog import Rule
-from ..wire import blocks
+from ..wire import blocks, models
 from ..wire.blocks import Block, Message, Request, all_blocks, server_id_of, without
-from ..wire.models import can_advise, traits_of
 from ..wire.values import given
 
 Wanted = Mapping[str, Block | None]
@@ -45,7 +43,7 @@ def edit_between(before: Request, after: Request, cursor: Cursor, reason: str = 
     at_risk = at_risk.union(cursor.open_calls)
     left_out = at_risk and at_risk - _ids_of(all_blocks(new))
     calls = _ids_of(block for block in reply if block["type"] == "tool_use")
-    follows_reply = new[-1] == CONTINUE or calls & _ids_of(blocks.blocks_of(new[-1]))
+    follows_reply = new[-1] == cleanup.CONTINUE or calls & _ids_of(blocks.blocks_of(new[-1]))
     is_new = new[-1] != old[-1] and all(new[-1] is not each for each in old)
     if new[-1]["role"] == "user" and follows_reply and is_new:
         return Edit({**after, "messages": new[:-1]}, reason, left_out, (new[-1],))
@@ -67,7 +65,7 @@ def end_turn(request: Request, cursor: Cursor, bound: bool) -> Edit:
     reason = f"Left out {len(cursor.open_calls)} open call(s)."
     edit = _finished(request, after, cursor, bound, reason)
     is_reply_left = ending_of(edit.request["messages"]).role == "assistant"
-    return edit._replace(appended=(dict(CONTINUE),) if is_reply_left else ())
+    return edit._replace(appended=(dict(cleanup.CONTINUE),) if is_reply_left else ())
 
 
 def has_refused_prefill(request: Request, cursor: Cursor, *, is_pause: bool) -> bool:
@@ -77,7 +75,7 @@ def has_refused_prefill(request: Request, cursor: Cursor, *, is_pause: bool) -> 
     """
     if not cursor.ends_in_prefill:
         return False
-    executor, last = traits_of(request), blocks.blocks_of(request["messages"][-1])[-1:]
+    executor, last = models.traits_of(request), blocks.blocks_of(request["messages"][-1])[-1:]
     takes_prefill = executor.prefill or not (executor.known or is_pause)
     return not takes_prefill or any(block.get("text", "")[-1:].isspace() for block in last)
 
@@ -141,7 +139,7 @@ def _by_appending(request: Request, cursor: Cursor, wanted: Wanted) -> Edit | No
                 additions.append(blocks.tool_change("tool_addition", key))
         elif declared:
             # A removed advisor is still declared, so the API still checks the pair.
-            is_refused = blocks.is_advisor_tool(declared) and not can_advise(
+            is_refused = blocks.is_advisor_tool(declared) and not models.can_advise(
                 declared["model"], request
             )
             if "name" not in declared or is_refused:

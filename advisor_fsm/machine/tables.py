@@ -54,8 +54,7 @@ from typing import Generic, Literal, TypeVar
 from attrs import Factory, define, frozen
 from transitions import Machine
 
-from ..wire.responses import PAUSES
-from ..wire.values import copy_fields
+from ..wire import responses, values
 
 
 class State(StrEnum):
@@ -263,7 +262,7 @@ def outcome_of_response(
     """Choose the outcome of the executor's response. None means that it ends the turn."""
     if stop_reason == "tool_use" and (calls_host or calls_advisor):
         return Outcome.TOOLS_OWED if calls_host else Outcome.ADVISOR_CALLED
-    is_paused = stop_reason in PAUSES or (stop_reason == "tool_use" and has_open_call)
+    is_paused = stop_reason in responses.PAUSES or (stop_reason == "tool_use" and has_open_call)
     return Outcome.PAUSE if is_paused else None
 
 
@@ -300,7 +299,7 @@ class Position:
     path: list[Transition] = Factory(list)
     news: list[Transition] = Factory(list)
     """The edges of both machines that the listener has not heard of."""
-    copy = copy_fields
+    copy = values.copy_fields
 
     def move(self, move: str, outcome: Outcome) -> None:
         dest = CONVERSATION.next(self.state, outcome)

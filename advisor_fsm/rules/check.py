@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..wire import blocks
+from ..wire import blocks, values
 from ..wire.blocks import (
     ADVISOR,
     MAX_BREAKPOINTS,
@@ -26,7 +26,6 @@ from ..wire.models import (
     platform_of,
     thinking_of,
 )
-from ..wire.values import as_data, given
 from .catalog import Findings, Path, Problem, Tag, tagged
 from .scan import WRONG_SHAPE, Contents, Scan
 
@@ -82,7 +81,7 @@ def survey(request: Any, platform: str | None, *, strict: bool = True) -> _Surve
         return found.problems, None
     extra = request.get("extra_body")
     request = {**request, **extra} if isinstance(extra, dict) else request
-    params = well_formed_params(given(request), found)
+    params = well_formed_params(values.given(request), found)
     platform = platform_of(params, platform)
     check_params(params, platform, found)
     messages, scan = params.get("messages"), None
@@ -231,7 +230,7 @@ _STAND_IN = {"type": "malformed"}
 
 
 def _message(message: Any, path: str, found: Findings) -> Message:
-    message = as_data(message)
+    message = values.as_data(message)
     if not isinstance(message, dict):
         found.add("shape", path, "a message, which is an object")
     elif message.get("role") not in ROLES:
@@ -249,9 +248,9 @@ def _message(message: Any, path: str, found: Findings) -> Message:
 
 
 def _block(block: Any, path: str, found: Findings) -> Block:
-    block = as_data(block)
+    block = values.as_data(block)
     if isinstance(block, dict) and isinstance(block.get("content"), list | tuple):
-        block = {**block, "content": [as_data(part) for part in block["content"]]}
+        block = {**block, "content": [values.as_data(part) for part in block["content"]]}
     if fault := block_fault(block, any_input=True):
         found.add("shape", path + fault[0], fault[1])
         return _STAND_IN
@@ -284,9 +283,9 @@ def well_formed_params(request: Params, found: Findings) -> dict[str, Any]:
         del params["betas"]
     if isinstance(params.get("system"), _LIST):
         for index, block in enumerate(params["system"]):
-            if not isinstance(field(as_data(block), "text"), str):
+            if not isinstance(field(values.as_data(block), "text"), str):
                 found.add("shape", f"system.{index}", "a text block")
-    tools = params["tools"] = [as_data(tool) for tool in params.get("tools", ())]
+    tools = params["tools"] = [values.as_data(tool) for tool in params.get("tools", ())]
     for index, tool in enumerate(tools):
         if not isinstance(field(tool, "name") or field(tool, "type"), str):
             found.add("shape", f"tools.{index}", "a tool with a name")

@@ -8,7 +8,6 @@ from attrs import evolve, field, frozen
 from .. import prompts
 from ..errors import InvalidInput, RepairError
 from ..history import cleanup, edits, pairs, search
-from ..history.cleanup import finish, is_bound
 from ..history.cuts import Counter, first_kept, rough_tokens
 from ..history.edits import Messages
 from ..wire import blocks
@@ -83,7 +82,7 @@ def try_repair(request: Any, error: Any, platform: str | None, api_version: str 
     if isinstance(request, list | tuple):
         repaired = try_repair({"messages": request}, error, platform, api_version)
         return evolve(repaired, request=repaired.request["messages"])
-    bound = isinstance(request, Mapping) and is_bound(request)
+    bound = isinstance(request, Mapping) and cleanup.is_bound(request)
     return repair_and_scan(request, error, platform, bound=bound, api_version=api_version)[0]
 
 
@@ -125,7 +124,7 @@ def _repair(
         if not problems and draft is before:
             break
         draft = _repair_each(draft, problems, changes, platform, is_as_checked=draft is before)
-        draft = finish(before, {**draft, "messages": list(draft["messages"])}, bound=bound)
+        draft = cleanup.finish(before, {**draft, "messages": list(draft["messages"])}, bound=bound)
         if not draft["messages"] and any(each["role"] != "user" for each in before["messages"]):
             draft["messages"] = [blocks.user_message(prompts.CONTINUE)]
         (problems, scan), before = errors(draft), draft

@@ -7,26 +7,13 @@ to the methods below it. It trusts shapes: a wrong one raises, and `check` then 
 from collections.abc import Sequence
 from typing import Any
 
-from ..history import attachments, content
+from ..history import attachments, content, pairs
 from ..history.attachments import Limits
 from ..history.content import MAX_NAME, mixes_references
 from ..history.cursor import Cursor
 from ..history.edits import Messages, located
-from ..history.pairs import owner_of
 from ..wire import blocks
-from ..wire.blocks import (
-    API_VERSION,
-    THINKING,
-    At,
-    Block,
-    Message,
-    Params,
-    all_blocks,
-    block_fault,
-    blocks_of,
-    field,
-    is_server_result,
-)
+from ..wire.blocks import At, Block, Message, Params
 from ..wire.models import Model
 from .catalog import Findings, Path, printable
 
@@ -115,7 +102,7 @@ class Contents:
             else ()
         ):
             self.add("stranded-citation", at)
-        if version_of(params) >= API_VERSION:
+        if version_of(params) >= blocks.API_VERSION:
             sampling = [(name, name) for name in blocks.SAMPLING if name in params]
             for path, name in (*sampling, *self.newly_refused):
                 self.add("api-version", path, name, version_of(params))
@@ -133,7 +120,7 @@ class Contents:
                 continue
             if attachments.relabelled(block) is not block:
                 kind = attachments.image_of(block).media_type
-                self.add("media-type", at, field(block, "source", "media_type"), kind)
+                self.add("media-type", at, blocks.field(block, "source", "media_type"), kind)
             if block["type"] == "image":
                 usable.append((at, attachments.image_of(block).side))
         if len(usable) > limits.images:
@@ -343,7 +330,7 @@ class Scan:
         return self.contents.is_plain and kinds <= {str, list, type(None)}
 
     def block_at(self, at: At) -> Block:
-        return blocks_of(self.messages[at[0]])[at[1]]
+        return blocks.blocks_of(self.messages[at[0]])[at[1]]
 
     def located(self, start: int, end: int) -> list[tuple[At, Block]]:
         return [((start + i, j), block) for (i, j), block in located(self.messages[start:end])]
@@ -382,7 +369,7 @@ class Scan:
         if start < 0:
             return
         placed = self.located(start, end)
-        if placed and placed[-1][1]["type"] in THINKING:
+        if placed and placed[-1][1]["type"] in blocks.THINKING:
             self.add("trailing-thinking", placed[-1][0])
         if not calls:
             return
@@ -399,7 +386,7 @@ class Scan:
             if start < 0 and self.partial:
                 return
             if self.answerable[0] != start:
-                earlier = all_blocks(self.messages[start : at[0]])
+                earlier = blocks.all_blocks(self.messages[start : at[0]])
                 self.answerable = start, {b["id"] for b in earlier if b["type"] == "tool_use"}
             repeated = call_id in self.answerable[1]
             self.add("duplicate-result" if repeated else "orphan-result", at, call_id)
@@ -424,30 +411,32 @@ class Scan:
                 if len(part) == 2:
                     continue
             else:
-                _require(kind != "tool_result" and block_fault(part) is None)
+                _require(kind != "tool_result" and blocks.block_fault(part) is None)
                 self.references += [(at, name) for name in blocks.references({"content": [part]})]
             self.contents.block(part, (*at, index), "user")
         if len(parts) > 1 and mixes_references({"content": parts}):
             self.add("mixed-reference", at)
 
     def misplaced(self, block: Block, at: At, role: str) -> None:
-        _require(block_fault(block, any_input=True) is None)
+        _require(blocks.block_fault(block, any_input=True) is None)
         self.add("misplaced-block", at, block["type"], role)
 
     def user_block(self, block: Block, at: At) -> None:
-        _require(block_fault(block, any_input=True) is None)
+        _require(blocks.block_fault(block, any_input=True) is None)
         self.contents.block(block, at, "user")
-        if owner_of(block):
+        if pairs.owner_of(block):
             self.misplaced(block, at, "user")
 
     def assistant_block(self, block: Block, at: At, start: int) -> None:
         kind = block["type"]
         self.landmarks.add(at[0])
-        _require(isinstance(kind, str) and (kind != "tool_result" or block_fault(block) is None))
+        _require(
+            isinstance(kind, str) and (kind != "tool_result" or blocks.block_fault(block) is None)
+        )
         self.contents.block(block, at, "assistant")
         if kind in blocks.SERVER_CALLS:
             self.server_call(block, at, start)
-        elif is_server_result(block):
+        elif blocks.is_server_result(block):
             call_id = _expect(block["tool_use_id"], str)
             if self.open_calls.pop(call_id, None) is None and not self.partial:
                 self.add("orphan-server-result", at, call_id, kind)
@@ -455,7 +444,7 @@ class Scan:
                 self.first_advisor_block = self.first_advisor_block or at
             elif kind == "tool_search_tool_result":
                 self.references += [(at, name) for name in blocks.references(block)]
-        elif kind in THINKING:
+        elif kind in blocks.THINKING:
             self.first_thinking = self.first_thinking or at
         elif kind == "fallback":
             self.fallbacks[start] = at
@@ -468,7 +457,7 @@ class Scan:
             for change in blocks.tool_changes_in(block):
                 if definition := blocks.changed_tool(change)[1]:
                     self.inline_tools.append((at, definition))
-        elif owner_of(block) not in (None, "assistant"):
+        elif pairs.owner_of(block) not in (None, "assistant"):
             self.misplaced(block, at, "assistant")
 
     def server_call(self, block: Block, at: At, start: int) -> None:
@@ -509,7 +498,7 @@ class Scan:
         elif previous == "assistant":
             earlier = (self.messages[k] for k in range(i, -1, -1))
             before = next(message for message in earlier if message["role"] != "system")
-            if not any(map(is_server_result, blocks_of(before)[-1:])):
+            if not any(map(blocks.is_server_result, blocks.blocks_of(before)[-1:])):
                 self.add("system-placement", (i,), "follows an assistant message")
             elif any(block["type"] in blocks.TOOL_CHANGES for _, block in placed):
                 self.add("system-placement", (i,), "changes the tools of a paused turn")
@@ -532,7 +521,7 @@ class Scan:
                 self.references.append((at, name))
             if name:
                 self.offered[name] = kind == "tool_addition"
-        elif owner_of(block):
+        elif pairs.owner_of(block):
             self.misplaced(block, at, "system")
         self.contents.block(block, at, "system")
 
@@ -545,7 +534,7 @@ class Scan:
         for i in sorted(self.blank_texts):
             if i >= end:
                 start, end = self.run_around(i)
-                if all(map(blocks.is_blank, all_blocks(self.messages[start:end]))):
+                if all(map(blocks.is_blank, blocks.all_blocks(self.messages[start:end]))):
                     self.add("blank-message", (i,))
         for start, last in self.fallbacks.items():
             for at, block in self.located(start, last[0] + 1):

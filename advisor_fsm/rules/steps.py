@@ -9,7 +9,6 @@ from itertools import islice
 from typing import Any
 
 from ..history import attachments, cleanup, content, edits
-from ..history.attachments import attachments_in, fingerprint
 from ..history.cursor import Cursor, ending_of
 from ..wire import blocks
 from ..wire.blocks import Block, Request, all_blocks, blocks_of, field, is_advisor_tool, without
@@ -273,7 +272,7 @@ def at_attachments(request: Request, words: str) -> list[str]:
     kinds = ["document"] if is_pdf else ["image", "document"] if is_url else ["image"]
 
     def candidates(content: list[Block]) -> list[Block]:
-        found = (each for each in attachments_in(content) if each["type"] in kinds)
+        found = (each for each in attachments.attachments_in(content) if each["type"] in kinds)
         sources = ("url",) if is_url else ("base64", "url", "file")
         return [each for each in found if field(each, "source", "type") in sources]
 
@@ -287,7 +286,7 @@ def at_attachments(request: Request, words: str) -> list[str]:
     if not chosen:
         named = next(filter(None, map(candidates, _places(request, words))), every)
         chosen = list(filter(attachments.looks_damaged, named)) or named
-    return list(map(fingerprint, chosen))
+    return list(map(attachments.fingerprint, chosen))
 
 
 def _oldest_beyond(documents: list[Block], most_pages: int) -> list[Block]:

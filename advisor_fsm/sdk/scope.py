@@ -11,16 +11,7 @@ from ..conversation import Controls, Conversation
 from ..errors import BudgetError, ConfigError, SnapshotError
 from ..signals import uninterrupted
 from ..spend import accounts
-from ..spend.accounts import (
-    LOCK,
-    Account,
-    HasAccount,
-    StoreBackend,
-    check_store,
-    claim_on,
-    scope_key,
-    scopes_around,
-)
+from ..spend.accounts import Account, HasAccount, StoreBackend
 from ..spend.budget import Budget
 from ..spend.ledger import Ledger, Usage, budget_with_a_total, ledger_with_totals
 from ..wire.blocks import Block, Request, without
@@ -72,8 +63,8 @@ class Scope:
     ) -> None:
         if not isinstance(name, str | None) or not isinstance(budget, Budget | None):
             raise ConfigError("Make a scope as Scope('a name', budget=Budget(...)).")
-        check_store(store)
-        key, label = scope_key(name) if store else uuid4().hex, f"the scope {name!r}"
+        accounts.check_store(store)
+        key, label = accounts.scope_key(name) if store else uuid4().hex, f"the scope {name!r}"
         self.name = name
         self._account = Account(
             budget=budget, label=label if name else "a scope", key=key, store=store
@@ -93,7 +84,7 @@ class Scope:
         """
         if store := self._account.store:
             return store._read(self._account.key).at_worst().ledger.summary()
-        with LOCK:
+        with accounts.LOCK:
             return self._account.ledger.summary()
 
     def bind(self, client: Client) -> Client:
@@ -119,7 +110,7 @@ class Scope:
         What requests in flight may still bring is saved as unconfirmed. Spend that is in a store
         stays there.
         """
-        with LOCK:
+        with accounts.LOCK:
             ledger = None if self._account.store else self._account.at_worst().ledger
         return _FORMAT.write(_Saved(name=self.name, budget=self.budget, ledger=ledger))
 
@@ -144,7 +135,7 @@ class Scope:
         scope = cls(name, budget=budget, store=store)
         if ledger:
             scope._account.ledger = ledger
-            with claim_on([scope._account]).current():
+            with accounts.claim_on([scope._account]).current():
                 pass  # A store takes the ledger of an account that it does not know.
         return scope
 
@@ -184,7 +175,7 @@ def charged(
         BudgetError: A `max_total_cost` is reached, or the store failed. The request is still due.
         InvalidTransition, ConfigError: As for `next_request`.
     """
-    return Charge(chat, scopes_around(scopes), overrides, as_bytes)
+    return Charge(chat, accounts.scopes_around(scopes), overrides, as_bytes)
 
 
 class Charge:
@@ -193,7 +184,7 @@ class Charge:
     def __init__(
         self, chat: Conversation, scopes: tuple[Account, ...], overrides: Request, as_bytes: bool
     ) -> None:
-        self._chat, self._scopes, self._claim = chat, scopes, claim_on(scopes)
+        self._chat, self._scopes, self._claim = chat, scopes, accounts.claim_on(scopes)
         self._overrides, self._as_bytes = overrides, as_bytes
         self._request: Any = None
         self._token: int | None = None
@@ -259,7 +250,7 @@ def refuse_a_second_charge(request: Request, bound: Iterable[HasAccount]) -> Non
     charge = _OPEN.get()
     if charge and charge._token == charge._chat.request_token:
         is_same = request.get("messages") == charge._chat.messages
-        if is_same and {each.key for each in scopes_around(bound)} & {
+        if is_same and {each.key for each in accounts.scopes_around(bound)} & {
             each.key for each in charge._scopes
         }:
             raise ConfigError(

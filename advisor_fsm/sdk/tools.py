@@ -13,8 +13,7 @@ import pydantic
 from anthropic.tools import ToolError
 from anthropic.types.beta import BetaToolUseBlock
 
-from ..conversation import Controls, Conversation, ToolCall
-from ..conversation.settings import runnables_in
+from ..conversation import Controls, Conversation, ToolCall, settings
 from ..errors import ConfigError, InvalidInput
 from ..history.content import FIELDS
 from ..machine.events import log
@@ -116,7 +115,7 @@ def _by_name(tools: list[Any]) -> dict[str, Any]:
         raise ConfigError(
             "Give tools as a list of the SDK's runnable tools, or as {name: function}."
         )
-    return runnables_in(tools)
+    return settings.runnables_in(tools)
 
 
 def _name_of(tool: Block) -> str:

@@ -21,14 +21,12 @@ import httpx2
 from anthropic import APIRequest
 from anyio import lowlevel, to_thread
 
-from ..conversation import Controls, Conversation
-from ..conversation.encoding import joined
+from ..conversation import Controls, Conversation, encoding
 from ..errors import ConfigError, ProtocolError
 from ..machine.exchange import is_transient, may_have_run
 from ..spend.budget import tightest
 from ..wire.blocks import Request
-from .compat import SENDS_ITS_OWN, error_of, platform_of, takes_bytes, with_body
-from .middleware import unbound
+from . import compat, middleware
 from .scope import Charge
 
 
@@ -37,7 +35,7 @@ def check_client(chat: Conversation, client: Any, *, is_async: bool) -> None:
         return
     if inspect.iscoroutinefunction(client.post) != is_async:
         raise ConfigError("run takes a sync client, and arun an async one.")
-    settings, platform = Controls(chat).settings, platform_of(client)
+    settings, platform = Controls(chat).settings, compat.platform_of(client)
     has_advisor_tool = settings.advisor and settings.enabled and not settings.is_client_side
     if platform and not settings.platform and has_advisor_tool:
         attrs.evolve(settings, platform=platform).checked()
@@ -53,7 +51,7 @@ class Sender:
 
     def __init__(self, chat: Conversation, client: Any, overrides: Request) -> None:
         self._overrides = overrides
-        self._chat, (self._client, self._scopes) = chat, unbound(client)
+        self._chat, (self._client, self._scopes) = chat, middleware.unbound(client)
         self._is_sdk = _is_sdk(client)
         self._guard, self._guarded = _Guard(client), cast(Any, None)
         self._retries = 0
@@ -76,7 +74,7 @@ class Sender:
         if self._guarded is None:
             self._guarded = client.with_options(middleware=[self._guard, *client.middleware])
         self._guard.messages = None
-        if takes_bytes(client) and not (controls := Controls(self._chat)).is_consulting:
+        if compat.takes_bytes(client) and not (controls := Controls(self._chat)).is_consulting:
             self._guard.messages, request["messages"] = controls.encoded_messages(), []
         return partial(self._guarded.beta.messages.create, **request)
 
@@ -87,7 +85,7 @@ class Sender:
 
     def _refuse_unseen_requests(self) -> None:
         for each in getattr(self._client, "middleware", ()):
-            if isinstance(each, SENDS_ITS_OWN):
+            if isinstance(each, compat.SENDS_ITS_OWN):
                 raise ConfigError(
                     f"A Conversation cannot count the requests of a {type(each).__name__}. Leave "
                     "it out: pauses are resumed anyway, and the parameter `fallbacks` works."
@@ -137,7 +135,7 @@ class _Guard(anthropic.Middleware):
 
     def _whole(self, request: APIRequest) -> APIRequest:
         return (
-            with_body(request, joined(cast(Request, request.json), self.messages))
+            compat.with_body(request, encoding.joined(cast(Request, request.json), self.messages))
             if self.messages
             else request
         )
@@ -147,7 +145,7 @@ class _Guard(anthropic.Middleware):
             response = call_next(self._whole(request))
             if response.status_code >= 400 and may_have_run(response):
                 response.read()
-                raise error_of(self._client, response.http_response)
+                raise compat.error_of(self._client, response.http_response)
         return response
 
     async def handle_async(self, request: APIRequest, call_next: anthropic.AsyncCallNext) -> Any:
@@ -155,7 +153,7 @@ class _Guard(anthropic.Middleware):
             response = await call_next(self._whole(request))
             if response.status_code >= 400 and may_have_run(response):
                 await response.read()
-                raise error_of(self._client, response.http_response)
+                raise compat.error_of(self._client, response.http_response)
         return response
 
 

@@ -11,21 +11,10 @@ from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from ... import ConfigError, Model, Problem, check
+from . import view
 from .composer import Composer, events_of
 from .script import Reading, Reply, random_reply
-from .view import (
-    FakeAPIError,
-    Json,
-    PromptCache,
-    Signer,
-    asks_the_advisor,
-    canonical,
-    count_advice,
-    dig,
-    every_block,
-    switched_tool,
-    tokens_in,
-)
+from .view import FakeAPIError, Json, PromptCache, Signer
 
 if TYPE_CHECKING:
     import anthropic
@@ -81,7 +70,7 @@ class FakeAPI:
     @property
     def advisor_calls(self) -> int:
         """The consultations that gave advice, on the server or in a request of their own."""
-        return count_advice(every_block(self.responses)) + self._client_side_calls
+        return view.count_advice(view.every_block(self.responses)) + self._client_side_calls
 
     def play(self, script: Script) -> None:
         """Answer from this `script` from now on."""
@@ -119,7 +108,7 @@ class FakeAPI:
         """Return an invented count for `request`. Raises `FakeAPIError` if it is refused."""
         request = _request_body(request)
         self.judge(request)
-        return {"input_tokens": tokens_in(request)}
+        return {"input_tokens": view.tokens_in(request)}
 
     def respond(self, request: Json, reply: Reply | None = None) -> tuple[Reply, Json]:
         """Answer `request` as `reply` or else the script says. Return that and the response."""
@@ -155,14 +144,14 @@ class FakeAPI:
             if self._is_enforced(problem, request):
                 status = 413 if problem.rule in ("too-large", "heavy-attachments") else 400
                 raise FakeAPIError(status, f"{problem.path}: {problem.api_words}", problem.rule)
-        for block in every_block(request["messages"]):
+        for block in view.every_block(request["messages"]):
             if fault := self._hidden_fault(block):
                 raise FakeAPIError(400, *fault)
         tools = self._paused.get(_pause_key(request))
         if self.reading.same_tools_on_resume and tools not in (None, _tools(request)):
             raise FakeAPIError(400, "A paused turn must be resumed with the same tools.", "resume")
         signer, binding = Signer(request), Model.named(request.get("model", "")).binds_thinking
-        asked = dig(request, "thinking", "block_binding", "prefix_mismatch_behavior")
+        asked = view.dig(request, "thinking", "block_binding", "prefix_mismatch_behavior")
         doubted = binding == "maybe" and not (self.reading.always_binds or asked)
         signer.verify(enforced=binding != "no" and not doubted)
         return signer
@@ -193,14 +182,14 @@ class FakeAPI:
             return "Advisor tool result content could not be processed.", "foreign-advice"
         if kind == "web_search_tool_result" and self._is_foreign(block):
             return "Invalid `encrypted_content` in `search_result` block", "foreign-search"
-        if self.reading.advisor_removal == "refused" and switched_tool(block) == "advisor":
+        if self.reading.advisor_removal == "refused" and view.switched_tool(block) == "advisor":
             return f"`{kind}` is not supported for the tool 'advisor'.", "removal-refused"
         return None
 
     def _is_foreign(self, block: Json) -> bool:
         """Return whether a result block holds content that was encrypted for another account."""
         results = block["content"] if type(block.get("content")) is list else [block.get("content")]
-        blobs = [str(dig(each, "encrypted_content")) for each in results]
+        blobs = [str(view.dig(each, "encrypted_content")) for each in results]
         own = f"fake.{self.account}."
         return any(blob.startswith("fake.") and not blob.startswith(own) for blob in blobs)
 
@@ -209,7 +198,7 @@ class FakeAPI:
 
         Otherwise the record of a long conversation would hold a copy of the history for each step.
         """
-        last = dig(self.requests[-1], "messages") if self.requests else None
+        last = view.dig(self.requests[-1], "messages") if self.requests else None
         messages = request.get("messages")
         if isinstance(last, list) and isinstance(messages, list) and messages[: len(last)] == last:
             messages[: len(last)] = last
@@ -229,9 +218,9 @@ class FakeAPI:
 
     def _with_thread(self, request: Json) -> Json:
         """Return `request` with the history and settings of the stored thread that it continues."""
-        if dig(request, "thread", "type") != "continue":
+        if view.dig(request, "thread", "type") != "continue":
             return request
-        held = self._threads.get(str(dig(request, "thread", "previous_message_id")))
+        held = self._threads.get(str(view.dig(request, "thread", "previous_message_id")))
         if held is None:
             raise FakeAPIError(404, "Thread not found.", error_code="thread_not_found")
         if "tools" in request or "system" in request:
@@ -245,7 +234,7 @@ class FakeAPI:
     def _remember(self, request: Json, response: Json) -> None:
         """Record a response, and the pause, cut calls or thread that later requests must match."""
         self.responses.append(response)
-        self._client_side_calls += asks_the_advisor(request)
+        self._client_side_calls += view.asks_the_advisor(request)
         content, stop = response["content"], response["stop_reason"]
         after = [*request["messages"], *[{"role": "assistant", "content": content}][: len(content)]]
         if stop == "pause_turn" and content:
@@ -318,7 +307,7 @@ def _sdk_data(value: Any) -> Any:
 
 def _tools(request: Json) -> list[bytes]:
     """Return the request's tools in a form that can be compared with another request's."""
-    return [canonical(tool) for tool in request.get("tools") or ()]
+    return [view.canonical(tool) for tool in request.get("tools") or ()]
 
 
 def _pause_key(request: Json) -> bytes:
@@ -327,7 +316,7 @@ def _pause_key(request: Json) -> bytes:
     The key is the response's last server block, or else its last text.
     """
     last = request["messages"][-1]
-    blocks = every_block([last] if last["role"] == "assistant" else [])
+    blocks = view.every_block([last] if last["role"] == "assistant" else [])
     marks = [b for b in blocks if b["type"].endswith(("_tool_use", "_tool_result", "compaction"))]
     marks = marks or [block for block in blocks if block.get("text")]
-    return canonical(marks[-1]) if marks else b"none" + last["role"].encode()
+    return view.canonical(marks[-1]) if marks else b"none" + last["role"].encode()

@@ -5,19 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ... import Model
+from . import view
 from .script import TEXT_PARTS, Reading, Reply
-from .view import (
-    SERVER_CALLS,
-    Json,
-    PromptCache,
-    ServerView,
-    Signer,
-    dig,
-    every_block,
-    is_advisor,
-    is_client_advisor,
-    tokens_in,
-)
+from .view import Json, PromptCache, ServerView, Signer, tokens_in
 
 Serial = Callable[[], str]
 _CONTAINER_EXPIRY = "2100-01-01T00:00:00Z"
@@ -66,10 +56,10 @@ class Composer(ServerView):
 
     def _apply_tool_choice(self, parts: list[str]) -> list[str]:
         """Return the parts without the calls that `tool_choice` forbids, and with one it forces."""
-        kind, name = (dig(self.request, "tool_choice", key) for key in ("type", "name"))
+        kind, name = (view.dig(self.request, "tool_choice", key) for key in ("type", "name"))
         if kind == "none":
             return [part for part in parts if part.startswith(TEXT_PARTS)]
-        needed = "consult" if is_advisor(self.tools.get(name)) else "call"
+        needed = "consult" if view.is_advisor(self.tools.get(name)) else "call"
         if kind in ("tool", "any") and not any(part.startswith(needed) for part in parts):
             return ["consult", *parts] if needed == "consult" else [*parts, f"call:{name or ''}"]
         return parts
@@ -94,13 +84,13 @@ class Composer(ServerView):
             self.signer.add("assistant", block)
 
     def _say(self, text: str) -> None:
-        if not text and (schema := dig(self.request, "output_config", "format", "schema")):
+        if not text and (schema := view.dig(self.request, "output_config", "format", "schema")):
             text = json.dumps(_example(schema))
         self._add({"type": "text", "text": text or f"Simulated text {self.serial()}."})
 
     def _cite(self, text: str) -> None:
         """Add text that cites the oldest search result, or plain text if there is none."""
-        blocks = [*every_block(self.request["messages"]), *self.content]
+        blocks = [*view.every_block(self.request["messages"]), *self.content]
         found = [b["content"] for b in blocks if b["type"] == "web_search_tool_result"]
         block: Json = {"type": "text", "text": text or f"Simulated text {self.serial()}."}
         if pages := [each[0] for each in found if each and isinstance(each, list)]:
@@ -126,7 +116,7 @@ class Composer(ServerView):
     def _client_tool(self, name: str) -> Json | None:
         """Return the offered client tool `name`, or for "" the first that is not the advisor."""
         tools = (tool for tool in self.offered().values() if "input_schema" in tool)
-        named = (t for t in tools if t["name"] == name or not (name or is_client_advisor(t)))
+        named = (t for t in tools if t["name"] == name or not (name or view.is_client_advisor(t)))
         return next(named, None)
 
     def _server_call(self, name: str, detail: str) -> Json:
@@ -142,9 +132,9 @@ class Composer(ServerView):
 
     def _consult(self, detail: str) -> None:
         """Add a call of the server's or the client's advisor, if one is on offer."""
-        if is_advisor(self.offered().get("advisor")):
+        if view.is_advisor(self.offered().get("advisor")):
             self._server_call("advisor", detail)
-        elif is_client_advisor(self.offered().get("advisor")):
+        elif view.is_client_advisor(self.offered().get("advisor")):
             call: Json = {"type": "tool_use", "id": f"toolu_{self.serial()}", "name": "advisor"}
             self._add(call | {"input": {}})
 
@@ -204,7 +194,7 @@ class Composer(ServerView):
         """Hand the rest of the response to the request's last fallback model."""
         self.fallbacks_ahead -= 1
         self._bill_executor("message")
-        named = [dig(each, "model") for each in self.request.get("fallbacks") or ()]
+        named = [view.dig(each, "model") for each in self.request.get("fallbacks") or ()]
         earlier, self.model = self.model, [self.request["model"], *filter(None, named)][-1]
         self._add({"type": "fallback", "from": {"model": earlier}, "to": {"model": self.model}})
 
@@ -253,7 +243,9 @@ class Composer(ServerView):
 
 def _example(schema: Json) -> Json:
     """Make up an object that has each property which `schema` requires."""
-    kinds = {name: dig(schema, "properties", name, "type") for name in schema.get("required", ())}
+    kinds = {
+        name: view.dig(schema, "properties", name, "type") for name in schema.get("required", ())
+    }
     return {name: _EXAMPLES.get(str(kind), "example") for name, kind in kinds.items()}
 
 
@@ -298,7 +290,7 @@ def _split_block(block: Json) -> tuple[Json, list[Json]]:
         signature = {"type": "signature_delta", "signature": block["signature"]}
         pieces = deltas("thinking_delta", "thinking", block["thinking"])
         return {**block, "thinking": "", "signature": ""}, [*pieces, signature]
-    if kind == "tool_use" or kind in SERVER_CALLS:
+    if kind == "tool_use" or kind in view.SERVER_CALLS:
         text = json.dumps(block["input"]) if block["input"] else ""
         return {**block, "input": {}}, deltas("input_json_delta", "partial_json", text)
     if kind == "compaction":
