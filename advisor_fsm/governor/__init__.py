@@ -1,8 +1,8 @@
 """The driver for a history that someone else owns. It takes and gives plain data.
 
 The host never sees the governor's edits, so its next request comes without them. They must recur,
-in the same way each time, and the spend must carry over. `lineage.py` says how a request is traced
-to its conversation, and `building.py` what is then done to it.
+in the same way each time, and the spend must carry over. `identify.py` says how a request is traced
+to its conversation, and `prepare.py` what is then done to it.
 """
 
 from collections.abc import Iterable, Mapping
@@ -13,12 +13,11 @@ from attrs import define
 
 from ..errors import ConfigError, InvalidInput
 from ..machine.events import Listener, UsageListener, log
-from ..rules.catalog import Problem
 from ..spend import accounts
 from ..spend.accounts import Claim, HasAccount, StoreBackend
 from ..spend.budget import Budget, check_types
 from ..spend.ledger import Ledger, Usage
-from ..wire.blocks import continues_thread
+from ..wire.blocks import Params, continues_thread
 from ..wire.models import Advisor, platform_of
 from . import prepare, threads
 from .attempt import Attempt
@@ -61,7 +60,7 @@ class Governor:
     Args:
         advisor: The advisor to add wherever it can advise. With None, a request's own is governed.
         budget: Limits for each conversation, and for each `Scope` that has none of its own.
-        repair: Whether to mend a request that the API would refuse.
+        repair: Whether to repair a request that the API would refuse.
         listener: Called with each `Consultation`.
         on_usage: Called as each request ends, with its `Usage` and its priced consultations.
         store: A `Store` for what it remembers, which then outlasts a restart and is shared.
@@ -102,7 +101,7 @@ class Governor:
         with accounts.LOCK:
             return self._total.summary()
 
-    def attempts(self, request: Mapping[str, Any], **options: Unpack[RequestOptions]) -> "Attempts":
+    def attempts(self, request: Params, **options: Unpack[RequestOptions]) -> "Attempts":
         """Govern one request until it is answered, repairing it as often as the API refuses it.
 
         Args:
@@ -115,10 +114,7 @@ class Governor:
         return Attempts(self, request, options)
 
     def start(
-        self,
-        request: Mapping[str, Any],
-        after: Attempt | None = None,
-        **options: Unpack[RequestOptions],
+        self, request: Params, after: Attempt | None = None, **options: Unpack[RequestOptions]
     ) -> Attempt:
         """Start one attempt at a request, and reserve what it may spend.
 
@@ -140,7 +136,7 @@ class Governor:
 
         Raises:
             BudgetError: `max_total_cost` is reached, the store failed, or a budget cannot be held.
-            RepairError: The request has a fault that was not mended.
+            RepairError: The request has a fault that was not repaired.
             ConfigError: The API refuses this pair of models, or an option is wrong.
             SnapshotError: The state is corrupt, or from a newer release.
             ReplayNeeded: The request continues a server-held thread that has to start again.
@@ -149,10 +145,7 @@ class Governor:
         return self._start(request, after, policy, accounts.claim_on(policy.scopes, self._store))
 
     async def astart(
-        self,
-        request: Mapping[str, Any],
-        after: Attempt | None = None,
-        **options: Unpack[RequestOptions],
+        self, request: Params, after: Attempt | None = None, **options: Unpack[RequestOptions]
     ) -> Attempt:
         """`start`, with the same `request`, `after` and `options`, which never blocks on a store.
 
@@ -170,6 +163,7 @@ class Governor:
         return started[0]
 
     def _policy_for(self, options: Mapping[str, Any]) -> Policy:
+        """Check the options of one request, and add them to the governor's own."""
         if unknown := options.keys() - RequestOptions.__optional_keys__:
             raise ConfigError(f"start has no option {min(unknown)!r}.")
         for key in ("name", "caller"):
@@ -185,7 +179,7 @@ class Governor:
         return self._policy._replace(**{**options, **own})
 
     def _start(
-        self, request: Mapping[str, Any], after: Attempt | None, policy: Policy, claim: Claim
+        self, request: Params, after: Attempt | None, policy: Policy, claim: Claim
     ) -> Attempt:
         if not isinstance(request, Mapping) or not isinstance(request.get("betas") or [], list):
             raise InvalidInput("Expected a request as a mapping, with any betas as a list.")
@@ -195,18 +189,12 @@ class Governor:
         if policy.state and policy.name:
             with store.opened():
                 policy.state.add_to(records, policy.name)
-        arguments = request, policy, claim, records, after._retry if after else None
-        if continues_thread(request):
-            draft, problems = threads.identify(*arguments), list[Problem]()
-        else:
-            draft, problems = prepare.identify(*arguments)
+        identify = threads.identify if continues_thread(request) else prepare.identify
+        draft = identify(request, policy, records, after._retry if after else None)
+        draft.claim = claim
         claim.draw_on(draft.lineage.inherited.account)
         try:
-            if not draft.is_thread:
-                prepare.govern(draft, problems)
-            elif draft.advisor and (draft.edits.offer or not draft.cursor.advisor_removed):
-                prepare.hold_budget(draft, draft.advisor)
-            prepare.reserve(draft)
+            prepare.govern(draft)
         except BaseException:
             Attempt(draft, self._total, 0).cancel()
             raise
@@ -221,7 +209,7 @@ class Attempts:
     """The governor's loop, which does no I/O: send this, report what came, and go on if need be."""
 
     _governor: Governor
-    _request: Mapping[str, Any]
+    _request: Params
     _options: RequestOptions
     _last: Attempt | None = None
 

@@ -18,10 +18,10 @@ from ..spend.ledger import NOTHING, Ledger, Usage
 from ..wire import blocks, responses
 from ..wire.blocks import advisor_in, field, without
 from ..wire.responses import Response
-from . import memory, prepare, restore, threads
-from .draft import Draft
+from . import prepare, restore, threads
+from .draft import Draft, with_drop_block
 from .identify import Retry
-from .records import Inherited, Record, bytes_of
+from .records import Inherited, Record
 from .rounds import Round, TurnText, server_ids_in
 from .state import ConversationState, new_id
 
@@ -39,9 +39,8 @@ class Attempt:
 
     def __init__(self, draft: Draft, total: Ledger, number: int) -> None:
         self._number, self._goes_on = number, False
-        self.request = (
-            draft.request if draft.request["betas"] else blocks.without(draft.request, "betas")
-        )
+        sent = draft.request
+        self.request = sent if sent["betas"] else without(sent, "betas")
         self.is_over, self._draft, self._total, self._is_async = False, draft, total, False
         self._spent: Ledger | None = None
         self._record: Record | None = None
@@ -70,23 +69,22 @@ class Attempt:
         """JSON data for the host to keep, and give to `start` with the next request."""
         stage, data = self._state
         if stage != (self.is_over, self._record):
-            state = self._draft.policy.state or ConversationState(
-                data.get("id") or new_id(uuid4()), NOTHING
+            new = ConversationState(data.get("id") or new_id(uuid4()), NOTHING)
+            retry = self._retry[1] if self._retry and self._may_not_show else None
+            state = (self._draft.policy.state or new).after(
+                self._draft.lineage, self._record, retry
             )
-            record, retry = (
-                self._record,
-                self._retry[1] if self._retry and self._may_not_show else None,
+            self._state = (
+                (self.is_over, self._record),
+                evolve(state, ledger=self._ledger()).to_dict(),
             )
-            state = state.after(self._draft.lineage, record, retry)
-            self._state = (self.is_over, record), evolve(state, ledger=self._ledger()).to_dict()
         return self._state[1]
 
     def _ledger(self) -> Ledger:
+        """Return the conversation's spend. Until the attempt is over, it counts there as lost."""
+        account, held = self._draft.lineage.inherited.account, self._draft.claim.reservation
         with LOCK:
-            held = None if self.is_over else self._draft.claim.reservation
-            return self._draft.lineage.inherited.account.ledger.plus(
-                held.as_spent() if held else NOTHING
-            )
+            return account.ledger.plus(held.as_spent() if held and not self.is_over else NOTHING)
 
     def receive(self, response: Any) -> None:
         """Take the whole `response`, as a dict or an SDK message. One that is malformed is lost."""
@@ -102,9 +100,8 @@ class Attempt:
         if self.is_over or exchange.stream.add_piece(event) or responses.is_ignored(event):
             return
         with suppress(ProtocolError):
-            announce(
-                exchange.add(event := responses.read_event(event)), self._draft.policy.listener
-            )
+            event = responses.read_event(event)
+            announce(exchange.add(event), self._draft.policy.listener)
             if event["type"] == "message_stop":
                 self._settle(exchange.stream.so_far(exchange.model, whole=True), lost=False)
 
@@ -138,10 +135,8 @@ class Attempt:
         """
         if self.is_over:
             return False
-        draft, stream = self._draft, self._exchange.stream
-        verdict = diagnose(
-            error, self.request, changes_refused=draft.edits.changes_refused, began=stream.has_begun
-        )
+        draft = self._draft
+        verdict = diagnose(self._exchange, error, self.request, draft.edits.changes_refused)
         if not verdict.lost:
             # What this request added to the edits never took effect.
             draft.edits = draft.lineage.inherited.edits
@@ -177,7 +172,7 @@ class Attempt:
         await self._draft.claim.asave()
 
     def _save_later(self) -> None:
-        """For where nothing can be awaited. The store writes it with its next work."""
+        """Have the store write the settlement with its next work, where nothing can be awaited."""
         self._draft.claim.save(later=True)
 
     def _learn(self, verdict: Verdict) -> bool:
@@ -188,34 +183,31 @@ class Attempt:
         edit = request.repair(*draft.editing, rule)
         if rule.name != "bound-thinking":
             draft.remember(edit)
+            draft.note(changes_refused=edits.changes_refused or verdict.refuses_changes)
             changes_params = without(edit.request, "messages") != without(draft.request, "messages")
             if verdict.refuses_changes or changes_params or not (edit.left_out or edit.appended):
-                draft.note(
-                    changes_refused=edits.changes_refused or verdict.refuses_changes,
-                    repairs=edits.repairs | {rule},
-                )
-        elif draft.can_drop_blocks and not blocks.drops_invalid_thinking(draft.request):
+                draft.note(repairs=edits.repairs | {rule})
+        elif with_drop_block(draft.request) != draft.request and not edits.drop_block:
             draft.note(drop_block=True)
         else:
-            prepare.void_all_thinking(draft)
+            draft.void_all_thinking()
         if draft.edits != edits:  # Otherwise the same request would only be refused again.
             log.warning("Retrying after a 400: %s", rule.repaired)
         return draft.edits != edits
 
-    @uninterrupted
     def _settle(self, response: Response | None, *, lost: bool) -> None:
+        """Charge the attempt once, and keep what its conversation's next request will inherit."""
         draft = self._draft
         before, store = draft.lineage.inherited, draft.lineage.records.store
         spent, events, ended, was_ignored = settle(self._exchange, response, draft.size, lost=lost)
         draft.note(changes_refused=draft.edits.changes_refused or was_ignored)
         kept = NewRecord(draft, response) if response and (response.content or not lost) else None
-        learnt: dict[str, Any] = {"context_tokens": spent.context_tokens or before.context_tokens}
-        if kept and not lost:
-            learnt["turn"] = kept.turn
+        turn = kept.turn if kept and not lost else before.turn
         counts_all = draft.policy.budget.max_total_cost is not None and spent != NOTHING
         counted = spent if counts_all else spent.of_the_advisor()
         branch = before.branch if counted is NOTHING else before.branch.plus(counted)
-        after = evolve(before, branch=branch, edits=draft.edits, **learnt)
+        context = spent.context_tokens or before.context_tokens
+        after = evolve(before, branch=branch, edits=draft.edits, context_tokens=context, turn=turn)
         is_news = draft.lineage.is_retry or counted is not NOTHING or draft.edits != before.edits
         may_not_show = lost or not kept or kept.will_not_show
         may_be_retried = is_news and may_not_show
@@ -225,18 +217,21 @@ class Attempt:
                 if may_be_retried:
                     draft.lineage.leave_for_retry((key, after))
                 if kept:
-                    retry = key if may_be_retried else None
-                    is_intact = not (lost or was_ignored)
-                    self._record = kept.remember(after, retry, is_intact=is_intact)
+                    self._record = kept.remember(after, key if may_be_retried else None)
+                if kept and self._record and not (lost or was_ignored):
+                    threads.remember(draft, self._record, kept.response)
+
+        @uninterrupted
+        def charge() -> None:
+            self.is_over, key = True, store.new_id()
+            self._retry, self._spent, self._may_not_show = (key, after), spent, may_not_show
+            self._total.add(spent)
+            draft.claim.settle(spent, partial(remember, key) if kept or may_be_retried else None)
 
         with LOCK:
             if self.is_over:
                 return
-            self.is_over, key = True, store.new_id()
-            self._retry, self._spent = (key, after), spent
-            self._may_not_show = may_not_show
-            self._total.add(spent)
-            draft.claim.settle(spent, partial(remember, key) if kept or may_be_retried else None)
+            charge()
         if not self._is_async:
             draft.claim.save()
         announce(events, draft.policy.listener)
@@ -245,66 +240,44 @@ class Attempt:
 
 
 def _parsed(data: bytes) -> Any:
-    """What is wrong with a response is for the host to report."""
+    """Parse JSON, or return None. What is wrong with a response is for the host to report."""
     with suppress(ValueError, RecursionError):
         return json.loads(data)
 
 
 class NewRecord:
-    """Reading the content takes time, so it is done here, and only `remember` needs the shelf."""
+    """A response, read for its record. That takes time, so only `remember` needs the lock."""
 
     def __init__(self, draft: Draft, response: Response) -> None:
-        self._draft, self._response, content = draft, response, list(response.content)
+        self._lineage, self.response, content = draft.lineage, response, list(response.content)
         current, stop = draft.lineage.rounds[-1], response.stop_reason
-        if (
-            stop in responses.CUT_OFF
-            and blocks.field(draft.request, "resumption", "type") != "enabled"
-        ):
+        if stop in responses.CUT_OFF and field(draft.request, "resumption", "type") != "enabled":
             cut = {block["id"] for block in content if block["type"] == "tool_use"}
             draft.note(left_out=draft.edits.left_out | cut)
             content = [block for block in content if block["type"] != "tool_use"]
-        if stop not in (None, *responses.DISCARDED):
+        # The host may or may not keep a reply that broke off or was refused. Only words would show.
+        if is_whole := stop not in (None, *responses.DISCARDED):
             draft.note(has_paused=stop in responses.PAUSES)
         reply = [*current.reply, {"role": "assistant", "content": content}]
         self._round, whole = Round(current.question, reply), [*draft.begun, *response.content]
         is_wordless = all(b["type"] != "tool_use" and not b.get("text") for b in content)
-        # The host may or may not keep a reply that broke off or was refused. Only words would show.
-        is_whole = stop not in (None, *responses.DISCARDED)
-        self._dropped = restore.dropped_from(whole if is_whole or not is_wordless else draft.begun)
-        self._shape = prepare.shape_of(whole) if is_whole else b""
-        self._keys = server_ids_in(whole)
-        if self._dropped:
-            asked = None if draft.is_thread else draft.asked
-            self._keys += restore.keys_to(self._dropped, self._keys, asked, draft.lineage)
+        dropped = restore.dropped_from(whole if is_whole or not is_wordless else draft.begun)
+        keys, asked = server_ids_in(whole), None if draft.is_thread else draft.asked
+        keys += restore.keys_to(dropped, keys, asked, draft.lineage) if dropped else []
         turn = draft.lineage.inherited.turn
         if not turn or (not current.reply and any(map(blocks.starts_turn, current.question))):
             turn = TurnText(self._round.asked)
         self.turn = turn.after(content)
+        aliases = self.turn.aliases(draft.lineage.name, self._round, is_final=stop != "tool_use")
+        shape = prepare.shape_of(whole) if is_whole else b""
+        self._parts = {"shape": shape, "dropped": dropped, "keys": tuple(keys), "aliases": aliases}
         self.will_not_show = is_wordless or stop in responses.DISCARDED
         """Whether the host's next request may hold no trace of it."""
 
-    def remember(self, inherited: Inherited, retry: int | None, *, is_intact: bool) -> Record:
-        draft, response, lineage, turn = self._draft, self._response, self._draft.lineage, self.turn
-        size = 0
-        if inherited.edits is not lineage.inherited.edits:
-            size += 8 * len(inherited.edits.inserted) + 100 * len(inherited.edits.left_out)
-        is_final = response.stop_reason != "tool_use"
-        record = lineage.remember(
-            self._round,
-            response.content,
-            inherited,
-            size,
-            shape=self._shape,
-            dropped=self._dropped,
-            keys=tuple(self._keys),
-            aliases=turn.aliases(lineage.name, self._round, is_final=is_final),
-            retry=retry,
-        )
-        if is_intact and response.id and draft.request.get("thread"):
-            store = lineage.records.store
-            store.forget(threads.key_continued_by(draft.request))
-            if lineage.record or not draft.is_thread:
-                thread = threads.Thread.after(draft, record, list(response.content))
-                size = 2 * memory.ENTRY_BYTES + bytes_of(thread.reply)
-                store.put(threads.thread_key(response.id), thread, inherited.account, size)
+    def remember(self, inherited: Inherited, retry: int | None) -> Record:
+        lineage, edits, last = self._lineage, inherited.edits, len(self._lineage.rounds) - 1
+        record = lineage.next_record(last, self._round, inherited, retry=retry, **self._parts)
+        is_shared = edits is lineage.inherited.edits
+        size = 0 if is_shared else 8 * len(edits.inserted) + 100 * len(edits.left_out)
+        lineage.records.keep(record, server_ids_in(self.response.content), size)
         return record

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from attrs import define
+from attrs import Factory, define
 
 from ..errors import ConfigError, RepairError
 from ..history import cleanup
@@ -48,14 +48,11 @@ class Policy(NamedTuple):
 
     def adds_to(self, request: Request) -> bool:
         """Whether the host's advisor can advise this request."""
-        tools = (tool for tool in request.get("tools") or () if not blocks.is_advisor_tool(tool))
-        return bool(
-            self.advisor
-            and self.advise
-            and models.PLATFORMS[models.platform_of(request, self.platform)]
-            and models.can_advise(self.advisor.model, request)
-            and not any(blocks.field(tool, "name") == blocks.ADVISOR for tool in tools)
-        )
+        if not (self.advisor and self.advise and models.can_advise(self.advisor.model, request)):
+            return False
+        others = (tool for tool in request.get("tools") or () if not blocks.is_advisor_tool(tool))
+        is_name_free = all(blocks.field(tool, "name") != blocks.ADVISOR for tool in others)
+        return is_name_free and models.PLATFORMS[models.platform_of(request, self.platform)]
 
     def accounts(self, own: Account) -> Accounts:
         return Accounts(own, scopes=self.scopes, default=self.budget)
@@ -66,7 +63,7 @@ class Policy(NamedTuple):
         return self.accounts(_NOBODY).limits
 
     def examine(self, request: Request) -> tuple[list[Problem], Cursor]:
-        """What needs a repair, and where the history stands. Raises if nothing can be done."""
+        """Return what needs a repair, and the history's cursor. Raises if nothing can be done."""
         problems, scan = check.survey(request, self.platform)
         waived = "sticky-history" if self.budget.keep_history else None
         problems = [each for each in problems if each.severity == "error" and each.rule != waived]
@@ -85,30 +82,33 @@ class Policy(NamedTuple):
 
 @define(eq=False, repr=False)
 class Draft:
+    """One request, from when its conversation is known until it has been settled."""
+
     policy: Policy
-    claim: Claim
     lineage: Lineage
     asked: Request
     """The request as the host sent it."""
     request: Request
     cursor: Cursor
-    edits: ReplayedEdits
-    begun: list[Block]
-    """The reply that the request resumes, with any blocks that the host dropped."""
+    problems: list[Problem] | None = Factory(list)
+    """What `check` has found in `request`. None if that has been edited since."""
     advisor: Block | None = None
     """The advisor's definition, as the server will go by it."""
     advisor_model: str | None = None
     """Its model, even where the request goes without it."""
-    is_checked: bool = True
-    """Whether `check` has seen the request, and given `cursor`, since it was last edited."""
+    edits: ReplayedEdits = Factory(lambda self: self.lineage.inherited.edits, takes_self=True)
+    begun: list[Block] = Factory(lambda self: self.lineage.rounds[-1].content, takes_self=True)
+    """The reply that the request resumes, with any blocks that the host dropped."""
+    claim: Claim = Factory(Claim)
 
     @property
     def accounts(self) -> Accounts:
-        """Those that limit it. Inside a scope, a guessed conversation counts this branch alone."""
+        """The accounts that limit it. In a scope, an unnamed conversation counts one branch."""
         inherited, is_guessed = self.lineage.inherited, self.policy.scopes and not self.lineage.name
         return self.policy.accounts(Account(inherited.branch) if is_guessed else inherited.account)
 
     def size(self) -> int:
+        """Estimate the request's tokens, on the high side."""
         lineage, record = self.lineage, self.lineage.record
         is_known = record and not record.is_adopted and lineage.first_new >= len(lineage.rounds) - 1
         known = lineage.inherited.context_tokens if is_known else 0
@@ -121,20 +121,6 @@ class Draft:
     @property
     def is_thread(self) -> bool:
         return blocks.continues_thread(self.request)
-
-    @property
-    def can_drop_blocks(self) -> bool:
-        """Whether the server can be asked to leave out the thinking that an edit has voided."""
-        executor, thinking = traits_of(self.request), blocks.field(self.request, "thinking", "type")
-        # On the models that bind thinking, no `thinking` means adaptive.
-        is_default = not thinking and all(
-            each.known and each.binds for each in models.executors_of(self.request)
-        )
-        return (
-            executor.known
-            and executor.binds
-            and (is_default or thinking in ("adaptive", "enabled"))
-        )
 
     def note(self, **edits: Any) -> None:
         """Change the edits in force."""
@@ -149,7 +135,11 @@ class Draft:
         An edit will recur. Leaving out all thinking after it each time would lose the newer
         thinking too, which is valid, so the server is asked to choose where it can be.
         """
-        return self.request, self.cursor, cleanup.is_bound(self.dropping_blocks(self.request))
+        return self.request, self.cursor, cleanup.is_bound(with_drop_block(self.request))
+
+    def void_all_thinking(self) -> None:
+        """Have all the thinking so far left out, from now on."""
+        self.note(thinking_from=self.lineage.depth + bool(self.begun))
 
     def remember(self, edit: Edit) -> None:
         """Note what later requests would not get again by themselves."""
@@ -163,29 +153,32 @@ class Draft:
         self.remember(edit)
         if any(edit.request.get(name) != self.request.get(name) for name in ("messages", "tools")):
             self.note(drop_block=True)
-            self.is_checked = False
+            self.problems = None
         self.request = {**edit.request, "messages": [*edit.request["messages"], *edit.appended]}
         self.cursor.see(*edit.appended)
 
-    def repair(self, problems: list[Problem] | None = None) -> None:
-        """Repair the request, which has these `problems` unless it has been edited since."""
-        if not self.is_checked:
-            problems, self.cursor = self.policy.examine(self.request)
-        if problems:
+    def repair(self) -> None:
+        """Check the request if it has been edited, and repair any fault."""
+        if self.problems is None:
+            self.problems, self.cursor = self.policy.examine(self.request)
+        if self.problems:
             before, cursor, bound = self.editing
-            repaired, scan = repair.repair_and_scan(
-                self.dropping_blocks(before), None, self.policy.platform, bound=bound
-            )
+            asking, platform = with_drop_block(before), self.policy.platform
+            repaired, scan = repair.repair_and_scan(asking, None, platform, bound=bound)
             for change in repaired.changes:
                 log.warning("Repaired %s", change)
             self.apply(edit_between(before, repaired.request, cursor))
-            self.cursor = scan.cursor() if scan else Cursor()
-        self.is_checked = True
+            self.problems, self.cursor = [], scan.cursor() if scan else Cursor()
 
-    def dropping_blocks(self, request: Request) -> Request:
-        if not self.can_drop_blocks:
-            return request
-        binding = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}
-        return self.cursor.with_betas(
-            {**request, "thinking": (request.get("thinking") or {"type": "adaptive"}) | binding}
-        )
+
+def with_drop_block(request: Request) -> Request:
+    """Ask the server to leave out the thinking that an edit has voided, if it can be asked to."""
+    executor, kind = traits_of(request), blocks.field(request, "thinking", "type")
+    # On the models that bind thinking, no `thinking` means adaptive.
+    if not kind and all(each.known and each.binds for each in models.executors_of(request)):
+        kind = "adaptive"
+    if not (executor.known and executor.binds and kind in ("adaptive", "enabled")):
+        return request
+    thinking = {"type": kind, **(request.get("thinking") or {})}
+    thinking["block_binding"] = {"prefix_mismatch_behavior": "drop_block"}
+    return blocks.with_betas({**request, "thinking": thinking}, blocks.BINDING_BETA)

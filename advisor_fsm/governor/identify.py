@@ -2,25 +2,25 @@
 
 A request carries no conversation id, and a wrong guess leaks advice or resets a budget.
 
-- A name is certain. Without one, the longest match wins (`matching.py`).
+- A name is certain. Without one, the longest match wins.
 - Spend follows the match. Branches share an account only where their common history has shown an
   id or a signature. Others go on from a copy, since many users may say the very same.
 - A retry of a request that brought no reply is the same conversation.
 - What a history shows and no record holds is adopted, and its advice is counted.
 
-Content needs more proof than spend does: see `restoring.py`.
+Content needs more proof than spend does: see `restore.py`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from attrs import define, evolve
 
 from ..history.cleanup import signed
 from ..spend.accounts import Account
 from ..spend.ledger import Ledger
-from ..wire.blocks import Block, all_blocks, is_advice, is_advisor_block
+from ..wire.blocks import all_blocks, is_advice, is_advisor_block
 from .memory import ENTRY_BYTES, Key
 from .records import Inherited, Record, Records, likeness, past_after
 from .rounds import Round, Rounds, aliases_of, canonical, digest, server_ids_in, wording_of
@@ -30,21 +30,19 @@ LOOK_BACK = 16
 _ENOUGH = 3
 """How many are compared where only one record has the same last reply, and no id confirms it."""
 _CERTAIN = 1000
+Retry = tuple[Key, Inherited]
+"""Where a conversation stands after an attempt, and the key under which that waits for the next."""
 
 
 class Match(NamedTuple):
     record: Record
     at: int
     """The index of its round in the request."""
-    score: int
-    """One for each question and each reply that is the same. A mark outweighs all."""
+    score: int = _CERTAIN
+    """One for each question and each reply that is the same. A server id outweighs all."""
     start: int = 0
     """The index of the first round that its ancestry does not contradict."""
     is_tied: bool = False
-
-    @classmethod
-    def certain(cls, record: Record, at: int) -> "Match":
-        return cls(record, at, _CERTAIN)
 
     @property
     def is_certain(self) -> bool:
@@ -57,6 +55,7 @@ class Match(NamedTuple):
 
 
 def find(records: Records, rounds: Rounds, name: str | None) -> Match | None:
+    """Find the record that a request continues: the longest match, from the end backwards."""
     best = None
     last = len(rounds) - 1 if rounds[-1].reply else len(rounds) - 2
     for at in range(last, max(last - LOOK_BACK, -1), -1):
@@ -64,7 +63,6 @@ def find(records: Records, rounds: Rounds, name: str | None) -> Match | None:
         if not match or match.score < 2:
             alias = next(filter(None, map(records.by_key, aliases_of(rounds[at], name))), None)
             match = Match(alias, at, score=2, start=at) if alias else match
-        # A reply alone is enough only at the end, where a summary may be all that precedes it.
         if match and (match.score > 1 or _may_stand_alone(rounds, match)):
             best = match if not best or _is_better(records, match, best) else best
         is_settled = best and (best.is_complete or (best.score > 1 and not best.record.is_adopted))
@@ -74,28 +72,36 @@ def find(records: Records, rounds: Rounds, name: str | None) -> Match | None:
 
 
 def _is_better(records: Records, earlier: Match, later: Match) -> bool:
-    """A host may pin its opening before a summary, and going back to that would lose spend."""
-    is_ancestor = not later.record.is_adopted and _descends(records, later.record, earlier.record)
+    """Whether a match further back beats a later one.
+
+    An ancestor never does: a host may pin its opening, and going back to that would lose spend.
+    """
+    is_ancestor = not later.record.is_adopted and _descends(
+        records, later.record.id, earlier.record
+    )
     return earlier.score > later.score and not is_ancestor
 
 
-def _descends(records: Records, record: Record | None, other: Record) -> bool:
+def _descends(records: Records, record_id: int, other: Record) -> bool:
     """Whether a record's history begins just as the whole history of the `other` does."""
+    record = records.get(record_id)
     while record and record.depth > other.depth:
         record = records.get(record.parent)
     return record is not None and record.chain == other.chain
 
 
 def _may_stand_alone(rounds: Rounds, match: Match) -> bool:
+    """Whether one reply is proof enough. It is so only at the end, as after a summary."""
     is_resumed = match.at == len(rounds) - 1 and match.record.inherited.edits.has_paused
     return (is_resumed or match.at == len(rounds) - 2) and not rounds[match.at].is_wordless
 
 
 def _match_at(records: Records, rounds: Rounds, name: str | None, at: int) -> Match | None:
+    """Find the best record for the round at this index, going by it and those before it."""
     shown = rounds[at]
     if owner := records.owner(shown):
-        return Match.certain(owner, at)
-    if shown.is_signed and not any(map(records.knows, shown.server_ids)):
+        return Match(owner, at)
+    if shown.is_signed and all(records.store.get(key) is None for key in shown.server_ids):
         return None
     alike = records.alike(name, shown.said)
     if len(alike) > 1 and at:
@@ -106,13 +112,12 @@ def _match_at(records: Records, rounds: Rounds, name: str | None, at: int) -> Ma
         # In a crowd, a whole history that waits to be continued is found without a search.
         chain = _chain(rounds, at)
         keys = [likeness(name, chain, has_ids=has_ids) for has_ids in (False, True)]
-        exact = list(filter(None, map(records.same, keys)))
+        exact = list(filter(None, map(records.store.get, keys)))
         if any(same.waiting for same in exact) and (own := records.get(exact[0].record_id)):
             # But it may be the first window that the host cuts, of one that began in another way.
             waiting = (same for same in alike if same.waiting and 0 < at < LOOK_BACK)
-            alike = [
-                *exact,
-                *(t for t in waiting if not _descends(records, records.get(t.record_id), own)),
+            alike = exact + [
+                each for each in waiting if not _descends(records, each.record_id, own)
             ]
     records.store.expect(ids := [same.record_id for same in alike])
     depth = LOOK_BACK if len(ids) > 1 else 1 if shown.server_ids else _ENOUGH
@@ -130,7 +135,7 @@ def _match_at(records: Records, rounds: Rounds, name: str | None, at: int) -> Ma
 
 
 def _chain(rounds: Rounds, at: int) -> bytes:
-    """The `chain` that round `at` has if the history is whole."""
+    """Return the `chain` that round `at` has if the history is whole."""
     chain = digest(b"", rounds[0].asked, rounds[0].said)
     for index in range(1, at + 1):
         past = past_after(chain, rounds[index - 1])
@@ -157,13 +162,9 @@ def _compare(records: Records, rounds: Rounds, record: Record, at: int, depth: i
     return None if shift < 0 and score <= 2 else Match(record, at, score, max(start, -shift))
 
 
-Retry = tuple[Key, Inherited]
-"""Where a conversation stands after an attempt, and the key under which that waits for the next."""
-
-
 @define
 class Lineage:
-    """One request's place among the records. The caller has opened their shelf."""
+    """One request's place among the records. The caller has opened their store."""
 
     records: Records
     rounds: Rounds
@@ -180,27 +181,28 @@ class Lineage:
     """Whatever else tells a retry from a stranger's request."""
 
     @classmethod
-    def of(
-        cls, records: Records, rounds: Rounds, name: str | None, match: Match | None
-    ) -> "Lineage":
-        if match is None:
-            return cls(
-                records, rounds, name, _with_account(records, name, Inherited(), is_new=True)
-            )
-        record, inherited = match.record, match.record.inherited
-        records.use(record.id)
-        if match.is_certain:
-            inherited = (
-                inherited if inherited.has_server_id else evolve(inherited, has_server_id=True)
-            )
-        elif not (inherited.has_server_id and match.is_complete):
+    def of(cls, records: Records, rounds: Rounds, name: str | None, match: Match | None) -> Self:
+        """Take up what a `match` hands on. Without one, the conversation is new."""
+        inherited = match.record.inherited if match else Inherited()
+        if match and match.is_certain and not inherited.has_server_id:
+            inherited = evolve(inherited, has_server_id=True)
+        elif match and not (inherited.has_server_id and match.is_complete):
             inherited = inherited.forked()
-        inherited = _with_account(records, name, inherited, is_new=False)
+        if name is None:
+            records.store.account(None, inherited.account)
+        else:
+            # A name has an account of its own, which starts from its history's spend.
+            account = records.store.account(name_key(name), Account(inherited.branch.copy()))
+            branch = inherited.branch if match else account.ledger.copy()
+            inherited = evolve(inherited, account=account, branch=branch)
+        if not match:
+            return cls(records, rounds, name, inherited)
+        records.use((record := match.record).id)
         return cls(records, rounds, name, inherited, record, record.depth - match.at, match.start)
 
     @property
     def depth(self) -> int:
-        """Of the round to be answered."""
+        """The number of rounds before the one to be answered, with any that were trimmed."""
         return self.shift + len(self.rounds) - 1
 
     @property
@@ -214,12 +216,14 @@ class Lineage:
         return self.record.depth - self.shift + 1 if self.record else 0
 
     def _retry_group(self) -> bytes:
-        """What stays the same in a retry, even one that adds a message: its first new one."""
+        """Return the key that a retry of this request would have too.
+
+        It goes by the first new message alone, since a retry may add others.
+        """
         record, after = self.record, self.first_new
         question = self.rounds[after].question[:1] if after < len(self.rounds) else ()
-        parent = (
-            (str(record.id) if self.inherited.has_server_id else record.chain) if record else None
-        )
+        has_id = self.inherited.has_server_id
+        parent = (str(record.id) if has_id else record.chain) if record else None
         content = [signed(block) for block in all_blocks(question) if block["type"] != "text"]
         asked = wording_of(question), canonical(content)
         return digest("retry", self.name, self.sender, parent, *asked)
@@ -230,15 +234,15 @@ class Lineage:
         if self.record and self.record.retry:
             # The host has kept what there was of a broken reply, so no retry of that will come.
             store.forget(self.record.retry)
-        waiting = (
-            store.group(self._retry_group()) if self.records.host.has_retries and not own else {}
-        )
-        if retry := own or next(reversed(waiting.items()), None):
-            key, self.inherited = retry
+        if not own and self.records.host.has_retries:
+            own = next(reversed(store.group(self._retry_group()).items()), None)
+        if own:
+            key, self.inherited = own
             self.is_retry = True
             store.forget(key)
 
     def leave_for_retry(self, retry: Retry) -> None:
+        """Keep what an attempt has spent and learnt, for when the same request comes again."""
         (key, inherited), store = retry, self.records.store
         self.records.learn(has_retries=True)
         store.put(key, inherited, inherited.account, ENTRY_BYTES, (self._retry_group(),))
@@ -259,31 +263,20 @@ class Lineage:
             with self.records.store.changing(inherited.account):
                 inherited.account.ledger.add(earlier)
             inherited = evolve(inherited, branch=inherited.branch.plus(earlier))
-        host = self.records.host
-        if not self.record and (
-            is_incomplete or (unknown and (host.drops or host.shortest_window))
-        ):
+        may_hide_spend = unknown and (self.records.host.drops or self.records.host.shortest_window)
+        if not self.record and (is_incomplete or may_hide_spend):
             inherited = evolve(inherited, is_unknown=True)
         for index in unknown:
             shown = self.rounds[index]
             if not inherited.has_server_id and (shown.is_signed or advice):
                 inherited = evolve(inherited, has_server_id=True)
             keys = server_ids_in(block for block in shown.content if block["type"] != "tool_use")
-            self.records.keep(
-                record := self._next_record(index, shown, inherited, keys=tuple(keys))
-            )
-            self.record = record
+            self.record = self.next_record(index, shown, inherited, keys=tuple(keys))
+            self.records.keep(self.record)
         self.inherited = inherited
 
-    def remember(
-        self, whole: Round, content: Sequence[Block], inherited: Inherited, size: int, **parts: Any
-    ) -> Record:
-        """Record a response. `whole` is its round, and `size` the bytes of what `parts` hold."""
-        record = self._next_record(len(self.rounds) - 1, whole, inherited, **parts)
-        self.records.keep(record, server_ids_in(content), size)
-        return record
-
-    def _next_record(self, index: int, shown: Round, inherited: Inherited, **parts: Any) -> Record:
+    def next_record(self, index: int, shown: Round, inherited: Inherited, **parts: Any) -> Record:
+        """Make the record of the round at this `index`, as the child of `record`."""
         records, last, depth = self.records, self.record, self.shift + index
         record_id = records.store.new_id()
         parent, past, asked = None, b"" if not depth else digest(str(record_id)), shown.asked
@@ -311,18 +304,6 @@ def trace(records: Records, rounds: Rounds, name: str | None, *, learns: bool) -
             is_kept = any(map(is_advisor_block, rounds[match.at].content))
             records.learn(keeps=is_kept, drops=not is_kept)
     return lineage
-
-
-def _with_account(
-    records: Records, name: str | None, inherited: Inherited, *, is_new: bool
-) -> Inherited:
-    """A name has an account of its own. A new name starts from its history's spend."""
-    if name is None:
-        records.store.account(None, inherited.account)
-        return inherited
-    account = records.store.account(name_key(name), Account(inherited.branch.copy()))
-    branch = account.ledger.copy() if is_new else inherited.branch
-    return evolve(inherited, account=account, branch=branch)
 
 
 def name_key(name: str) -> bytes:

@@ -1,4 +1,4 @@
-"""Where the governor's records are kept. This shelf is in memory, and a store has one like it."""
+"""Where the governor's records are kept: in memory, here, or else in a `Store`."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -15,29 +15,29 @@ Key = bytes | int | str
 Groups = tuple[bytes, ...]
 
 ENTRY_BYTES = 4700
-"""What an entry holds at most, apart from content and marks. Measured with `tracemalloc`."""
+"""What an entry holds at most, apart from content and server ids. Measured with `tracemalloc`."""
 
 
 class RecordStore(Protocol):
     """Values by key. Most belong to a conversation's account, and some are in groups."""
 
     def opened(self) -> AbstractContextManager[object]:
-        """All else happens inside this. It may be nested."""
+        """Open it for all else that follows. This may be nested."""
 
     def reading(self) -> AbstractContextManager[object]:
         """`opened`, for long work that only gets and uses values, and need not keep others out."""
 
     def new_id(self) -> int:
-        """A number that no record has. A later one is higher."""
+        """Return a number that no record has. A later one is higher."""
 
     def account(self, key: bytes | None, new: Account) -> Account:
-        """The account under this key, which `new` becomes if there is none, or no key."""
+        """Return the account under this key, which is `new` if there is none, or no key."""
 
     def changing(self, account: Account) -> AbstractContextManager[object]:
-        """An account is changed inside this."""
+        """Lock an account, so that it can be changed."""
 
     def expect(self, keys: Iterable[Key]) -> None:
-        """A hint that these will be asked for."""
+        """Read at once what is about to be asked for, if that saves time."""
 
     def get(self, key: Key) -> Any: ...
 
@@ -45,12 +45,10 @@ class RecordStore(Protocol):
         """`get`, which also puts off forgetting it."""
 
     def group(self, name: bytes) -> dict[Key, Any]:
-        """The values in a group, oldest first."""
+        """Return the values in a group, oldest first."""
 
-    def put(
-        self, key: Key, value: Any, account: Account | None, size: int, groups: Groups = ()
-    ) -> None:
-        """`size` is the memory that it holds."""
+    def put(self, key: Key, value: Any, account: Account | None, size: int, groups: Groups) -> None:
+        """Keep a value, which holds `size` bytes of memory."""
 
     def attach(self, key: Key, value: Any, owner: Key, groups: Groups = ()) -> None:
         """Put a small value that lasts as long as the one under `owner`."""
@@ -59,12 +57,12 @@ class RecordStore(Protocol):
 
 
 def callers_key(caller: str | None, key: Any) -> Any:
-    """Only keys that are made from a request could be the same for two callers."""
+    """Make a key this caller's own. Only those made from a request could be another's too."""
     return digest("caller", caller, key) if caller and isinstance(key, bytes) else key
 
 
 class CallersStore:
-    """The part of a shelf that one caller sees."""
+    """The part of a record store that one caller sees."""
 
     def __init__(self, store: RecordStore, caller: str) -> None:
         self._records, self._own = store, partial(callers_key, caller)
@@ -86,9 +84,7 @@ class CallersStore:
     def group(self, name: bytes) -> dict[Key, Any]:
         return self._records.group(self._own(name))
 
-    def put(
-        self, key: Key, value: Any, account: Account | None, size: int, groups: Groups = ()
-    ) -> None:
+    def put(self, key: Key, value: Any, account: Account | None, size: int, groups: Groups) -> None:
         self._records.put(self._own(key), value, account, size, tuple(map(self._own, groups)))
 
     def attach(self, key: Key, value: Any, owner: Key, groups: Groups = ()) -> None:
@@ -100,7 +96,7 @@ class CallersStore:
 
 @define(repr=False)
 class MemoryStore:
-    """What was used longest ago is forgotten first."""
+    """A `RecordStore` in memory, which forgets first what was used longest ago."""
 
     max_entries: int
     max_bytes: int
@@ -127,7 +123,7 @@ class MemoryStore:
 
     def account(self, key: bytes | None, new: Account) -> Account:
         if key and not self.use(key):
-            self.put(key, new, new, ENTRY_BYTES)
+            self.put(key, new, new, ENTRY_BYTES, ())
         return (self.get(key) if key else None) or new
 
     def changing(self, account: Account) -> AbstractContextManager[object]:
@@ -148,9 +144,7 @@ class MemoryStore:
     def group(self, name: bytes) -> dict[Key, Any]:
         return self._groups.get(name, {})
 
-    def put(
-        self, key: Key, value: Any, account: Account | None, size: int, groups: Groups = ()
-    ) -> None:
+    def put(self, key: Key, value: Any, account: Account | None, size: int, groups: Groups) -> None:
         self._set(key, value, None, groups)
         self._by_age[key] = size, []
         self.size += size

@@ -54,18 +54,16 @@ class ReplayedEdits(NamedTuple):
     """The depth before which all thinking is void."""
 
     def repaired(self, request: Request) -> Request:
-        if self.left_out:
-            request = {
-                **request,
-                "messages": edits.leave_out_ids(request["messages"], self.left_out),
-            }
+        """Repeat the repairs that earlier refusals called for. With none, this is the request."""
+        if gone := self.left_out:
+            request = {**request, "messages": edits.leave_out_ids(request["messages"], gone)}
         for rule in self.repairs:
             request = rule.apply(request)
         return request
 
 
 def with_insertions(messages: Messages, inserted: Iterable[Insertion], shift: int) -> list[Message]:
-    """`shift` is the depth of the first round of these messages."""
+    """Return the messages with these put in. `shift` is the depth of their first round."""
     rounds, due = Rounds(messages), sorted(inserted, key=lambda each: each[:2])[::-1]
     first = max(due[-1].depth - shift, 0) if due else len(rounds)
     later = [rounds[index] for index in range(first, len(rounds))]
@@ -89,7 +87,7 @@ def with_insertions(messages: Messages, inserted: Iterable[Insertion], shift: in
 _KEY_BYTES = 200
 """What each key of a record holds at most, measured with `tracemalloc`."""
 _AMBIGUOUS = 0
-"""In place of a record's id, for a mark that came in two responses and so proves nothing."""
+"""In place of a record's id, for a server id that came in two responses and so proves nothing."""
 
 
 @stored("account branch edits is_unknown context_tokens turn", has_server_id="is_marked")
@@ -109,7 +107,7 @@ class Inherited:
     turn: TurnText | None = None
 
     def forked(self) -> "Inherited":
-        """For a request that may be a stranger's: the same spend, on an account of its own."""
+        """Copy the spend to an account of its own, for a request that may be a stranger's."""
         return evolve(self, account=Account(self._ledger.copy()), has_server_id=False)
 
     @property
@@ -118,7 +116,7 @@ class Inherited:
 
     @property
     def spent(self) -> tuple[bool, int, Decimal, Decimal]:
-        """For comparing two."""
+        """Its spend, in a form by which two can be compared."""
         ledger, total = self._ledger, self.branch.budgeted_total
         return self.is_unknown, ledger.budgeted_calls, ledger.budgeted_cost, total
 
@@ -144,7 +142,7 @@ class Dropped:
 class Record:
     id: int
     parent: int | None
-    """By id, so that a record keeps no forgotten one alive."""
+    """The id of the record before. A reference would keep a forgotten one alive."""
     depth: int
     """The number of rounds before it, those that the host has trimmed included."""
     name: str | None
@@ -154,9 +152,10 @@ class Record:
     said: bytes
     inherited: Inherited
     shape: bytes | None = None
+    """The `shape_of` its reply. Empty if that broke off or was refused."""
     dropped: Dropped | None = None
     keys: tuple[bytes, ...] = ()
-    """Its marks, and whatever else leads straight to it."""
+    """Its server ids, and whatever else leads straight to it."""
     aliases: tuple[bytes, ...] = ()
     """What finds it if the host keeps the text of its turn in another form."""
     recent: bytes = b""
@@ -179,12 +178,12 @@ class Record:
 
 
 def likeness(name: str | None, chain: bytes, *, has_ids: bool) -> bytes:
-    """The key of the `SameHistory` with this ancestry."""
+    """Return the key of the `SameHistory` with this ancestry."""
     return digest("twins", name, chain, str(has_ids))
 
 
 def past_after(chain: bytes, shown: Round) -> bytes:
-    """The `past` of the next round. Marks tell apart conversations that say the same."""
+    """Return the next round's `past`. Server ids tell apart conversations that say the same."""
     return digest(chain, *shown.server_ids[-1:])
 
 
@@ -212,25 +211,25 @@ class SameHistory(NamedTuple):
 
 @define(repr=False)
 class Records:
-    """The caller has opened the shelf."""
+    """The records as one request sees them. The caller has opened their store."""
 
     store: RecordStore
     _host: Host | None = None
 
     @property
     def host(self) -> Host:
-        """Each fact is kept apart, so that two workers who learn at once lose none."""
+        """What is known of the host. Each fact has its own key, so that workers lose none."""
         if self._host is None:
             self.store.expect(keys := [name.encode() for name in Host._fields])
             self._host = Host._make(map(self.store.use, keys))
         return self._host
 
     def learn(self, **facts: Any) -> None:
-        """A fact is never unlearnt, so those that are false are passed over."""
+        """Keep those of these facts about the host that are true. None is ever unlearnt."""
         for name, fact in facts.items():
             if fact and fact != getattr(self.host, name):
                 self._host = self.host._replace(**{name: fact})
-                self.store.put(name.encode(), fact, None, _KEY_BYTES)
+                self.store.put(name.encode(), fact, None, _KEY_BYTES, ())
 
     def get(self, record_id: int | None) -> Record | None:
         return self.store.get(record_id) if record_id else None
@@ -238,22 +237,15 @@ class Records:
     def use(self, record_id: int | None) -> Record | None:
         return self.store.use(record_id) if record_id else None
 
-    def knows(self, key: bytes) -> bool:
-        return self.store.get(key) is not None
-
     def by_key(self, key: bytes) -> Record | None:
         return self.get(self.store.get(key))
 
     def owner(self, shown: Round) -> Record | None:
-        """The record that a round's marks prove it to be."""
+        """Return the record that a round's server ids prove it to be."""
         return next(filter(None, map(self.by_key, reversed(shown.server_ids))), None)
 
-    def same(self, likeness: bytes) -> SameHistory | None:
-        found: SameHistory | None = self.store.get(likeness)
-        return found
-
     def alike(self, name: str | None, wording: bytes) -> Collection[SameHistory]:
-        """The records under this name whose `said` or `recent` is this."""
+        """Return the records under this name whose `said` or `recent` is this."""
         return self.store.group(_group(name, wording)).values()
 
     def expect_advice(self, name: str | None) -> None:
@@ -261,12 +253,13 @@ class Records:
         self.store.group(_group(name, b"advised"))
 
     def keep(self, record: Record, new_ids: Iterable[bytes] = (), extra_bytes: int = 0) -> None:
+        """Store a record with all its keys. One of the `new_ids` that is known proves nothing."""
         extra_bytes += bytes_of(record.dropped.blocks) if record.dropped else 0
         store, keys = self.store, (*record.keys, *record.aliases)
         store.expect((*keys, record.likeness))
-        ambiguous = {*filter(self.knows, new_ids)}
+        ambiguous = {key for key in new_ids if store.get(key) is not None}
         ambiguous.update(key for key in record.keys if store.get(key) == _AMBIGUOUS)
-        same = self.same(record.likeness) or SameHistory(record.id, 0)
+        same = self.store.get(record.likeness) or SameHistory(record.id, 0)
         highest_spend = _with_higher_spend(record, self.use(same.record_id))
         size = ENTRY_BYTES + _KEY_BYTES * len(keys) + extra_bytes
         groups = (_group(record.name, b"advised"),) if record.name and record.dropped else ()
@@ -279,19 +272,15 @@ class Records:
         self._keep_same_history(highest_spend, same.waiting + 1)
 
     def continued(self, record: Record) -> None:
-        same = self.same(record.likeness)
+        """Note that a later response goes on from this record."""
+        same = self.store.get(record.likeness)
         if same and same.waiting and (highest_spend := self.get(same.record_id)):
             self._keep_same_history(highest_spend, same.waiting - 1)
 
-    def _keep_same_history(self, highest_spend: Record, waiting: int) -> None:
-        groups = tuple(
-            _group(highest_spend.name, each)
-            for each in (highest_spend.said, highest_spend.recent)
-            if each
-        )
-        self.store.attach(
-            highest_spend.likeness, SameHistory(highest_spend.id, waiting), highest_spend.id, groups
-        )
+    def _keep_same_history(self, record: Record, waiting: int) -> None:
+        """Let this record stand for all with the same history."""
+        groups = tuple(_group(record.name, each) for each in (record.said, record.recent) if each)
+        self.store.attach(record.likeness, SameHistory(record.id, waiting), record.id, groups)
 
 
 def _with_higher_spend(newer: Record, older: Record | None) -> Record:
@@ -303,6 +292,6 @@ def _group(name: str | None, wording: bytes) -> bytes:
 
 
 def bytes_of(data: object) -> int:
-    """A high estimate of the memory that JSON data holds."""
+    """Estimate the memory that JSON data holds, on the high side."""
     text = json.dumps(data)
     return len(text) + 400 * text.count('{"')

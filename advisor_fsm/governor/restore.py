@@ -21,7 +21,7 @@ from .rounds import Round, Rounds, canonical, digest, words_of
 
 
 def dropped_from(content: Sequence[Block]) -> Dropped | None:
-    """What to keep of a reply, in case the host drops it."""
+    """Return what to keep of a reply, in case the host drops it."""
     content = [block for block in content if not is_blank(block)]
     ours = tuple((index, block) for index, block in enumerate(content) if is_advisor_block(block))
     others = tuple(block["type"] for block in content if not is_advisor_block(block))
@@ -29,22 +29,22 @@ def dropped_from(content: Sequence[Block]) -> Dropped | None:
 
 
 def keys_to(
-    dropped: Dropped, server_ids: list[bytes], request: Request | None, lineage: Lineage
+    dropped: Dropped, ids: list[bytes], request: Request | None, lineage: Lineage
 ) -> list[bytes]:
-    """The keys that `restored` looks for, so that it need read no record without advice.
+    """Return the keys that `restored` looks for, so that it need read no record without advice.
 
     `request` is None where it does not hold the whole history.
     """
-    keys = [digest("advised", server_id) for server_id in server_ids]
+    keys = [digest("advised", server_id) for server_id in ids]
     if not request or lineage.name or "tool_use" in dropped.others:
         return keys
-    # It may come back with neither a mark nor a name.
+    # It may come back with neither a server id nor a name.
     *_, before = _histories(request, lineage.rounds)
     return [*keys, digest("advised", dropped.words), digest(before, dropped.words)]
 
 
 def restored(request: Request, lineage: Lineage) -> list[Message]:
-    """The request's messages, with each dropped block back where there is proof of its place."""
+    """Return the messages, with each dropped block back where there is proof of its place."""
     records, rounds, named = lineage.records, lineage.rounds, _named_ancestors(lineage)
     wordings = [digest(words_of(shown.content)) for shown in rounds]
     advised = _may_be_advised(lineage, wordings)
@@ -68,7 +68,7 @@ def restored(request: Request, lineage: Lineage) -> list[Message]:
 
 
 def _may_be_advised(lineage: Lineage, wordings: list[bytes]) -> set[int]:
-    """The indexes of the rounds that have a mark, or the words, of a reply with advice."""
+    """Find the rounds that have a server id, or the words, of a reply with advice."""
     store, rounds = lineage.records.store, lineage.rounds
     keys = [
         (index, digest("advised", sign))
@@ -77,14 +77,12 @@ def _may_be_advised(lineage: Lineage, wordings: list[bytes]) -> set[int]:
     ]
     store.expect(key for _, key in keys)
     found = {index: record_id for index, key in keys if (record_id := store.get(key)) is not None}
-    store.expect(
-        [*found.values(), *(server_id for index in found for server_id in rounds[index].server_ids)]
-    )
+    store.expect([*found.values(), *(key for index in found for key in rounds[index].server_ids)])
     return set(found)
 
 
 def _named_ancestors(lineage: Lineage) -> dict[int, Record]:
-    """The records with advice under the request's name, by the index of their round."""
+    """Return the records with advice under the request's name, by the index of their round."""
     found, record = {}, lineage.record if lineage.name else None
     if record:
         lineage.records.expect_advice(lineage.name)
@@ -95,7 +93,7 @@ def _named_ancestors(lineage: Lineage) -> dict[int, Record]:
 
 
 def _histories(request: Request, rounds: Rounds) -> Iterator[bytes]:
-    """For each round, a digest of all that the request holds before its reply."""
+    """Yield for each round a digest of all that the request holds before its reply."""
     so_far = blake2b(digest_size=16)
 
     def add(role: str, content: Sequence[Block]) -> None:
@@ -114,6 +112,7 @@ def _histories(request: Request, rounds: Rounds) -> Iterator[bytes]:
 
 
 def _with_blocks(shown: Round, dropped: Dropped) -> Sequence[Message]:
+    """Return a round's reply with the advisor's blocks, in their old places where possible."""
     if sum(map(is_advisor_block, shown.content)) == len(dropped.blocks):
         return shown.reply
     content = [block for block in shown.content if not (is_blank(block) or is_advisor_block(block))]

@@ -21,6 +21,7 @@ _sorted_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 def canonical(value: object) -> str:
+    """Return JSON that does not depend on the order of keys."""
     try:
         return _sorted_json(value)
     except TypeError:  # Keys that are numbers cannot be sorted among those that are strings.
@@ -33,11 +34,12 @@ def digest(*parts: str | bytes | None) -> bytes:
 
 
 def words_of(content: Iterable[Block]) -> str:
-    """The text without its whitespace, which hosts add where they merge blocks."""
+    """Return the text without its whitespace, which hosts add where they merge blocks."""
     return "".join("".join([b["text"] for b in content if b["type"] == "text"]).split())
 
 
 def wording_of(messages: Iterable[Message]) -> bytes:
+    """Return a digest of the words and the call ids, which is what hosts keep."""
     content = [block for each in messages if each["role"] != "system" for block in blocks_of(each)]
     ids = [server_id_of(block) for block in content if block["type"] in ("tool_use", "tool_result")]
     return digest(words_of(content), *ids)
@@ -63,7 +65,7 @@ class Round:
 
     @cached_property
     def is_signed(self) -> bool:
-        """Whether it has a mark that only a server makes. A tool call may be written by hand."""
+        """Whether it has an id that only a server makes. A tool call may be written by hand."""
         return any(block["type"] != "tool_use" and server_id_of(block) for block in self.content)
 
     @property
@@ -76,9 +78,7 @@ _NO_WORDS = wording_of(())
 
 def server_ids_in(content: Iterable[Block]) -> list[bytes]:
     # A result names its call's id, so the block's type tells the two apart.
-    return [
-        digest(block["type"], server_id) for block in content if (server_id := server_id_of(block))
-    ]
+    return [digest(block["type"], found) for block in content if (found := server_id_of(block))]
 
 
 @stored("prompt first last joined")
@@ -124,7 +124,7 @@ def _encoded(text: str) -> bytes:
 
 
 class Rounds(Sequence[Round]):
-    """The last round is the one to be answered. It has a reply only if the request resumes one."""
+    """A history's rounds. The last is to be answered, and has a reply only if that is resumed."""
 
     def __init__(self, messages: Messages) -> None:
         self.messages, self._roles = messages, list(map(itemgetter("role"), messages))

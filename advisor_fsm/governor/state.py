@@ -1,8 +1,8 @@
 """A conversation's state as JSON, for a host that keeps it with the history.
 
 It holds what the conversation has spent, the record of its last response, and those of any advice
-that the host drops. Putting these on the shelf under a name makes the next request like any named
-one, so a state needs no rules of its own.
+that the host drops. Putting these in the record store under a name makes the next request like any
+named one, so a state needs no rules of its own.
 """
 
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ _PREFIX = "state-"
 
 
 def new_id(*seeds: object) -> str:
-    """It is the conversation's name as well. The prefix keeps it from any name of the host's."""
+    """Make a state's id, which names its conversation. The prefix keeps it from a host's names."""
     return _PREFIX + digest(*map(str, seeds)).hex()
 
 
@@ -47,21 +47,20 @@ class ConversationState:
         return dict(thaw(_FORMAT.write(evolve(self, records=tuple(map(_apart, self.records))))))
 
     def after(self, lineage: Lineage, record: Record | None, retry: Inherited | None) -> Self:
-        """Once an attempt is over. `retry` is where it stands if the host keeps no trace of it."""
-        start, kept = lineage.shift + lineage.start, []
-        for each in self.records:
-            if retry and lineage.record and each.chain == lineage.record.chain:
-                kept.append(evolve(each, inherited=retry))
-            elif not record or (
-                each.dropped
-                and record.inherited.edits.restores
-                and start <= each.depth < record.depth
-            ):
-                kept.append(each)
+        """Return the state once an attempt is over, with its `record` and any advice to restore.
+
+        `retry` is where the conversation stands if the host keeps no trace of the attempt.
+        """
+        kept, start = list(self.records), lineage.shift + lineage.start
+        chain = lineage.record.chain if retry and lineage.record else None
+        if record:
+            restores = range(start, record.depth) if record.inherited.edits.restores else ()
+            kept = [r for r in kept if r.chain == chain or (r.dropped and r.depth in restores)]
+        kept = [evolve(r, inherited=retry) if retry and r.chain == chain else r for r in kept]
         return evolve(self, records=(*kept, record) if record else tuple(kept))
 
     def add_to(self, records: Records, name: str) -> None:
-        """Add what the shelf does not know. It may know more, such as a request that was lost."""
+        """Add what the `records` lack. They may know more, such as a request that was lost."""
         store, last = records.store, None
         account = store.account(name_key(name), Account(self.ledger.copy()))
         with store.changing(account):
@@ -69,27 +68,22 @@ class ConversationState:
         store.expect(evolve(each, name=name).likeness for each in self.records)
         for record in self.records:
             record = evolve(record, name=name)
-            same = records.same(record.likeness)
+            same = store.get(record.likeness)
             if not (known := records.get(same.record_id) if same else None):
                 inherited = evolve(record.inherited, account=account, branch=self.ledger)
-                links: dict[str, Any] = {
-                    "parent": last and last.id,
-                    "last_advised": last and last.id,
-                }
-                known = evolve(record, id=store.new_id(), inherited=inherited, **links)
+                record = evolve(record, parent=last, last_advised=last)
+                known = evolve(record, id=store.new_id(), inherited=inherited)
                 records.keep(known)
-            last = known
+            last = known.id
 
 
 _FORMAT = Format("state", ConversationState, [], is_sparse=True)
 
 
 def _apart(record: Record) -> Record:
-    """Without what only its shelf can make sense of."""
-    inherited = evolve(record.inherited, branch=Ledger())
-    return evolve(
-        record, id=0, parent=None, name=None, last_advised=None, retry=None, inherited=inherited
-    )
+    """Return a record without what only its record store can make sense of."""
+    record = evolve(record, inherited=evolve(record.inherited, branch=Ledger()))
+    return evolve(record, id=0, parent=None, name=None, last_advised=None, retry=None)
 
 
 def _is_well_formed(record: Record) -> bool:

@@ -12,13 +12,14 @@ from ..errors import ReplayNeeded
 from ..history.cursor import Cursor
 from ..rules.catalog import Problem, Tag, tagged
 from ..rules.check import errors_in
-from ..spend.accounts import Claim
 from ..wire import blocks, values
-from ..wire.blocks import Block, Message, Request, field, user_message
+from ..wire.blocks import Block, Message, Request, user_message
+from ..wire.responses import Response
 from ..wire.storage import stored
 from .draft import Draft, Policy
 from .identify import Lineage, Match, Retry
-from .records import Record, Records
+from .memory import ENTRY_BYTES
+from .records import Record, Records, bytes_of
 from .rounds import Rounds, digest
 
 _EDITED = ("tool_choice", "thinking")
@@ -37,28 +38,31 @@ class Thread:
     edited: dict[str, tuple[Any, Any]]
     """For each parameter that the governor may edit, what the host asked for and what was sent."""
 
-    @classmethod
-    def after(cls, draft: Draft, record: Record, content: list[Block]) -> "Thread":
-        cursor = draft.cursor.copy().see({"role": "assistant", "content": content})
-        reply = {"role": "assistant", "content": [*draft.begun, *content]}
+
+def remember(draft: Draft, record: Record, response: Response) -> None:
+    """Move a thread on to this response, if the request is part of one."""
+    if not (response.id and draft.request.get("thread")):
+        return
+    store = draft.lineage.records.store
+    store.forget(_key_continued_by(draft.request))
+    if draft.lineage.record or not draft.is_thread:
+        cursor = draft.cursor.copy().see({"role": "assistant", "content": response.content})
+        reply = {"role": "assistant", "content": [*draft.begun, *response.content]}
         betas = [beta for beta in draft.request["betas"] if beta in blocks.BETAS]
         edited = {name: (draft.asked.get(name), draft.request.get(name)) for name in _EDITED}
-        return cls(record, reply, cursor, draft.advisor, betas, edited)
+        thread = Thread(record, reply, cursor, draft.advisor, betas, edited)
+        size = 2 * ENTRY_BYTES + bytes_of(reply)
+        store.put(digest("thread", response.id), thread, record.inherited.account, size, ())
 
 
-def thread_key(response_id: object) -> bytes:
-    return digest("thread", str(response_id))
+def _key_continued_by(request: Request) -> bytes:
+    return digest("thread", str(blocks.field(request, "thread", "previous_message_id")))
 
 
-def key_continued_by(request: Request) -> bytes:
-    return thread_key(field(request, "thread", "previous_message_id"))
-
-
-def identify(
-    asked: Request, policy: Policy, claim: Claim, records: Records, retry: Retry | None
-) -> Draft:
+def identify(asked: Request, policy: Policy, records: Records, retry: Retry | None) -> Draft:
+    """Check a request that continues a thread, and find its conversation."""
     with records.store.reading():
-        thread: Thread | None = records.store.get(key_continued_by(asked))
+        thread: Thread | None = records.store.get(_key_continued_by(asked))
     if thread is None and policy.limits.is_limited:
         raise ReplayNeeded("the budget cannot be held on a thread whose history is unknown")
     problems = errors_in(asked, policy.platform)
@@ -73,19 +77,16 @@ def identify(
         lineage.inherited = evolve(lineage.inherited, is_unknown=True)
         is_added = policy.advisor and policy.advise
         request = blocks.with_betas(asked, blocks.ADVISOR_BETA) if is_added else asked
-        return Draft(policy, claim, lineage, asked, request, Cursor(), lineage.inherited.edits, [])
+        return Draft(policy, lineage, asked, request, Cursor(), begun=[])
     rounds = Rounds([thread.reply, *asked["messages"]])
+    name = policy.name or thread.record.name
     with records.store.opened():
-        lineage = Lineage.of(
-            records, rounds, policy.name or thread.record.name, Match.certain(thread.record, 0)
-        )
+        lineage = Lineage.of(records, rounds, name, Match(thread.record, 0))
         lineage.take_up_retry(retry)
     same = {name: sent for name, (own, sent) in thread.edited.items() if asked.get(name) == own}
     request = blocks.with_betas(blocks.without(asked, *same) | values.given(same), *thread.betas)
-    cursor, edits = thread.cursor.copy().see(*asked["messages"]), lineage.inherited.edits
-    return Draft(
-        policy, claim, lineage, asked, request, cursor, edits, rounds[-1].content, thread.advisor
-    )
+    cursor = thread.cursor.copy().see(*asked["messages"])
+    return Draft(policy, lineage, asked, request, cursor, advisor=thread.advisor)
 
 
 def _problems_after(thread: Thread, request: Request) -> list[Problem]:
