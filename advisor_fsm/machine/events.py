@@ -76,7 +76,10 @@ def failed(call_id: str, code: str, model: str | None) -> Consultation:
     return Consultation(call_id, "failed", error_code=code, model=model, tokens=Tokens(), cost=ZERO)
 
 
-def _ending(block: Block, model: str | None) -> Consultation:
+def _consultation(block: Block, model: str | None) -> Consultation:
+    """Read what the advisor's call, or its result, says of the consultation."""
+    if is_advisor_call(block):
+        return Consultation(block["id"], "started", model=model)
     call_id, content = block["tool_use_id"], block.get("content")
     if not is_advice(block):
         return failed(call_id, str(field(content, "error_code")), model)
@@ -93,10 +96,7 @@ def _ending(block: Block, model: str | None) -> Consultation:
 
 
 def consultations_in(blocks: Iterable[Block], model: str | None) -> list[Consultation]:
-    return [
-        Consultation(b["id"], "started", model=model) if is_advisor_call(b) else _ending(b, model)
-        for b in filter(is_advisor_block, blocks)
-    ]
+    return [_consultation(block, model) for block in filter(is_advisor_block, blocks)]
 
 
 def ended(consultations: Iterable[Consultation]) -> list[Consultation]:

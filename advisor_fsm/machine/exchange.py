@@ -16,201 +16,9 @@ from ..rules.refusal import Refusal, class_names
 from ..spend.budget import Estimate, estimate_calls, estimate_executor, estimate_request
 from ..spend.ledger import Ledger, billed
 from ..wire import blocks, values
-from ..wire.blocks import Block, Request
+from ..wire.blocks import Block, Request, field
 from ..wire.responses import CUT_OFF, DISCARDED, PAUSES, Response, Stream, Tokens
 from .events import Consultation, abandoned, consultations_in, ended
-
-
-@define(eq=False)
-class Exchange:
-    """A request in flight, and its stream so far."""
-
-    request: Request = attrs.field(repr=False)
-    """Only its parameters are read. They may hold credentials."""
-    advisor: Block | None
-    """The advisor's entry in the request's `tools`."""
-    cursor: Cursor
-    """At the end of the request's history."""
-    advisor_model: str | None
-    """The conversation's advisor, even where this request goes without it."""
-    calls: OpenCalls = Factory(lambda self: self.cursor.open_calls.copy(), takes_self=True)
-    stream: Stream = Factory(Stream)
-    consults: str | None = None
-    """If this is a client-side advisor's request, the id of the call that it answers."""
-    copy = values.copy_fields
-
-    @property
-    def model(self) -> str:
-        return str(self.request.get("model"))
-
-    def reservation(self, size: int) -> Estimate:
-        if self.consults:
-            return estimate_calls(self.request, self.advisor, 1, size)
-        is_offered = self.advisor and not self.cursor.advisor_removed
-        calls = (
-            calls_allowed(blocks.field(self.advisor, "max_uses"), self.cursor) if is_offered else 0
-        )
-        return estimate_request(self.request, self.advisor, calls, size)
-
-    def so_far(self, error: object = None) -> Response | None:
-        """Return what arrived of a response that failed with this `error`, if anything did."""
-        shown = error._response if isinstance(error, ProtocolError) else None
-        return shown or self.stream.so_far(self.model, whole=False)
-
-    def calls_after(self, event: Block) -> OpenCalls:
-        """The calls that would be open after a stream event. Raises if it is out of order."""
-        calls = self.calls.after(self.stream.started_by(event))
-        if withdrawn := self.stream.withdrawn_by(event):
-            calls.pop(withdrawn.get("id", ""), None)
-        return calls
-
-    def add(self, event: Block) -> list[Consultation]:
-        """Take a stream event, and return what it shows of consultations."""
-        content, shown = self.stream.content, len(self.stream.content)
-        withdrawn = self.stream.withdrawn_by(event)
-        self.stream.add(event)
-        if withdrawn and self.calls.pop(withdrawn.get("id", ""), None):
-            return abandoned(
-                [withdrawn["id"]] if blocks.is_advisor_call(withdrawn) else [], self.advisor_model
-            )
-        for block in content[shown:]:
-            self.calls.see(block)
-        return consultations_in(content[shown:], self.advisor_model)
-
-
-def calls_allowed(max_uses: int | None, cursor: Cursor) -> int:
-    """Count the consultations that a request which offers the advisor may run.
-
-    With no `max_uses` nothing says how many, so it is those that it carries, or else one.
-    """
-    return max(max_uses - cursor.used, 0) if max_uses else len(cursor.open_calls.advisor_ids) or 1
-
-
-def request_size(request: Request, messages: Messages, known: int) -> int:
-    """A high estimate of a request's tokens. `known` is the context of the last reply, or 0."""
-    end = len(messages) if known else 0
-    while end and messages[end - 1]["role"] != "assistant":
-        end -= 1
-    # The head may have changed since, so it is counted again.
-    head = {name: request.get(name) for name in ("system", "tools")}
-    return known + rough_size([head, *messages[blocks.reply_start(messages, end) :]])
-
-
-class Settlement(NamedTuple):
-    spent: Ledger
-    events: Sequence[Consultation] = ()
-    """Those that the stream has not shown already."""
-    ended: Sequence[Consultation] = ()
-    """Each consultation whose result came, with its cost."""
-    removal_was_ignored: bool = False
-
-
-def settle(
-    exchange: Exchange, response: Response | None, size: Callable[[], int], *, lost: bool = False
-) -> Settlement:
-    """What an exchange spent.
-
-    `response` is all that arrived, and has a stop reason only if it is whole. `lost` means that the
-    server may have done more than that. `size` gives the `request_size`, which is seldom needed.
-    """
-    if lost and (exchange.consults or not (response or exchange.stream.has_begun)):
-        # Unknown means spent.
-        return Settlement(exchange.reservation(size()).as_spent())
-    if exchange.consults and response:
-        # From here on, it is counted and priced as if the server had run it.
-        call = {"type": "server_tool_use", "id": exchange.consults, "name": blocks.ADVISOR}
-        response = _as_the_servers_advice(response, exchange.consults)
-        exchange = evolve(exchange, calls=OpenCalls().after([call]), stream=Stream())
-    spent, content, model = Ledger(), response.content if response else (), exchange.advisor_model
-    if response:
-        spent.record(response, model)
-    is_reported = not response or (bool(response.entries) and not spent.unpriced_calls)
-    if is_reported and not (lost or exchange.calls or any(map(blocks.is_advisor_block, content))):
-        return Settlement(_or_reserved(spent, exchange, size))
-    unseen = content[len(exchange.stream.content) :]
-    still_open = exchange.calls.after(unseen).advisor_ids
-    if lost or not is_reported:
-        _add_unreported(spent, exchange, response, size, len(still_open) if lost else 0, lost=lost)
-    if not response or not response.stop_reason:
-        # The calls that the request carried will be sent again.
-        still_open = [each for each in still_open if each not in exchange.cursor.open_calls]
-    elif response.stop_reason in (*PAUSES, "tool_use"):
-        still_open = []
-    is_removed = bool(exchange.advisor) and exchange.cursor.advisor_removed
-    shown = priced(consultations_in(content, model), response) if response else []
-    seen = len(shown) - sum(map(blocks.is_advisor_block, unseen))
-    return Settlement(
-        _or_reserved(spent, exchange, size),
-        [*shown[seen:], *abandoned(still_open, model)],
-        ended(shown),
-        is_removed and any(map(blocks.is_advisor_call, content)),
-    )
-
-
-def _as_the_servers_advice(response: Response, call_id: str) -> Response:
-    stop = response.stop_reason
-    text = "".join(block["text"] for block in response.content if block["type"] == "text")
-    reason = "refusal" if stop in DISCARDED else "max_tokens" if stop in CUT_OFF else "end_turn"
-    content = {"type": "advisor_result", "text": text, "stop_reason": reason}
-    is_free = stop == "refusal" and not response.billed_anyway
-    entries = [
-        ("advisor_message", model, Tokens() if is_free and not tokens.output else tokens)
-        for _, model, tokens in response.entries[-1:]
-    ]
-    result = {"type": blocks.ADVISOR_RESULT, "tool_use_id": call_id, "content": content}
-    return evolve(response, content=[result], stop_reason="end_turn", entries=entries)
-
-
-def _add_unreported(
-    spent: Ledger,
-    exchange: Exchange,
-    response: Response | None,
-    size: Callable[[], int],
-    open_calls: int,
-    *,
-    lost: bool,
-) -> None:
-    """Estimate what a response shows and its usage lacks, and the calls that it left running."""
-    request, advice = exchange.request, spent.unpriced_calls
-    entries, content = (response.entries, response.content) if response else ([], ())
-    context = spent.context_tokens or size()
-    calls = estimate_calls(request, exchange.advisor, advice + open_calls, context)
-    spent.add(calls._replace(calls=open_calls).as_spent())
-    # A stream reports its first reading at its start, and all else with its stop reason.
-    if exchange.consults or (
-        entries and (not lost or blocks.field(exchange.stream.message, "stop_reason"))
-    ):
-        return
-    written = sum(_written(block) for block in [*content, *exchange.stream.pieces()])
-    unreported = max(0, written - sum(tokens.output for *_, tokens in entries))
-    readings = [Tokens(output=unreported), *[Tokens(context)] * (advice + (not entries))]
-    spent.add(estimate_executor(request, readings).as_spent())
-
-
-def _written(block: Block) -> int:
-    """About the tokens that the executor wrote for a block."""
-    return rough_size([block[name] for name in ("text", "thinking", "input") if block.get(name)])
-
-
-def _or_reserved(spent: Ledger, exchange: Exchange, size: Callable[[], int]) -> Ledger:
-    """A response from a model with no price counts as the most that its request could cost."""
-    if spent.cost is None:
-        spent.budgeted_total += exchange.reservation(size()).total_cost
-    return spent
-
-
-def priced(consultations: list[Consultation], response: Response) -> list[Consultation]:
-    """Each piece of advice has an entry in the usage. Earlier ones are of a discarded output."""
-    entries = [entry for entry in response.entries if entry[0] == "advisor_message"]
-    advised = [
-        at for at, each in enumerate(consultations) if each.status not in ("started", "failed")
-    ]
-    if len(entries) >= len(advised):
-        for at, (_, model, tokens) in zip(advised[::-1], entries[::-1], strict=False):
-            cost = billed(model, tokens, response.usage, advising=True)
-            consultations[at] = evolve(consultations[at], model=model, tokens=tokens, cost=cost)
-    return consultations
-
 
 MAX_STEPS, MAX_PAUSES = 50, 10
 """The most requests that a driver sends by itself for one answer, and the most pauses in a row."""
@@ -237,17 +45,194 @@ _CODES: dict[int | None, str] = {
 }
 _NEVER_CONNECTED = {"ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol"}
 _NEVER_CONNECTED |= {"ConnectionRefusedError", "gaierror"}
-_NOT_SENT = {
-    "TypeError",
-    "ValueError",
-    "AnthropicError",
-    "ConfigError",
-    "BudgetError",
-    "StoreError",
-    "RepairError",
-    "UnicodeEncodeError",
-}
+_NOT_SENT = {"TypeError", "ValueError", "UnicodeEncodeError", "AnthropicError"}
+_NOT_SENT |= {"ConfigError", "BudgetError", "StoreError", "RepairError"}
 """What the SDK or the middleware raises before sending. A subclass may come from a response."""
+
+
+@define(eq=False)
+class Exchange:
+    """A request in flight, and its stream so far."""
+
+    request: Request = attrs.field(repr=False)
+    """Only its parameters are read. They may hold credentials."""
+    advisor: Block | None
+    """The advisor's entry in the request's `tools`."""
+    cursor: Cursor
+    """At the end of the request's history."""
+    advisor_model: str | None
+    """The conversation's advisor, even where this request goes without it."""
+    calls: OpenCalls = Factory(lambda self: self.cursor.open_calls.copy(), takes_self=True)
+    stream: Stream = Factory(Stream)
+    consults: str | None = None
+    """If this is a client-side advisor's request, the id of the call that it answers."""
+    copy = values.copy_fields
+
+    @property
+    def model(self) -> str:
+        return str(self.request.get("model"))
+
+    def reservation(self, size: int) -> Estimate:
+        """Estimate all that the request may bring, given its `size` in tokens."""
+        if self.consults:
+            return estimate_calls(self.request, self.advisor, 1, size)
+        is_offered = self.advisor and not self.cursor.advisor_removed
+        calls = calls_allowed(field(self.advisor, "max_uses"), self.cursor) if is_offered else 0
+        return estimate_request(self.request, self.advisor, calls, size)
+
+    def so_far(self, error: object = None) -> Response | None:
+        """Return what arrived of a response that failed with this `error`, if anything did."""
+        shown = error._response if isinstance(error, ProtocolError) else None
+        return shown or self.stream.so_far(self.model, whole=False)
+
+    def calls_after(self, event: Block) -> OpenCalls:
+        """Return the calls that a stream event would leave open. Raises if it is out of order."""
+        calls = self.calls.after(self.stream.started_by(event))
+        if withdrawn := self.stream.withdrawn_by(event):
+            calls.pop(withdrawn.get("id", ""), None)
+        return calls
+
+    def add(self, event: Block) -> list[Consultation]:
+        """Take a stream event, and return what it shows of consultations."""
+        content, shown = self.stream.content, len(self.stream.content)
+        withdrawn = self.stream.withdrawn_by(event)
+        self.stream.add(event)
+        if withdrawn and self.calls.pop(withdrawn.get("id", ""), None):
+            ids = [withdrawn["id"]] if blocks.is_advisor_call(withdrawn) else []
+            return abandoned(ids, self.advisor_model)
+        for block in content[shown:]:
+            self.calls.see(block)
+        return consultations_in(content[shown:], self.advisor_model)
+
+
+def calls_allowed(max_uses: int | None, cursor: Cursor) -> int:
+    """Count the consultations that a request which offers the advisor may run.
+
+    With no `max_uses` nothing says how many, so it is those that it carries, or else one.
+    """
+    return max(max_uses - cursor.used, 0) if max_uses else len(cursor.open_calls.advisor_ids) or 1
+
+
+def request_size(request: Request, messages: Messages, known: int) -> int:
+    """Estimate a request's tokens, on the high side. `known` is the last context size, or 0."""
+    end = len(messages) if known else 0
+    while end and messages[end - 1]["role"] != "assistant":
+        end -= 1
+    # The head may have changed since, so it is counted again.
+    head = {name: request.get(name) for name in ("system", "tools")}
+    return known + rough_size([head, *messages[blocks.reply_start(messages, end) :]])
+
+
+class Settlement(NamedTuple):
+    spent: Ledger
+    events: Sequence[Consultation] = ()
+    """Those that the stream has not shown already."""
+    ended: Sequence[Consultation] = ()
+    """Each consultation whose result came, with its cost."""
+    removal_was_ignored: bool = False
+
+
+def settle(
+    exchange: Exchange, response: Response | None, size: Callable[[], int], *, lost: bool = False
+) -> Settlement:
+    """Work out what an exchange spent.
+
+    `response` is all that arrived, and has a stop reason only if it is whole. `lost` means that the
+    server may have done more than that. `size` gives the `request_size`, which is seldom needed.
+    """
+    if lost and (exchange.consults or not (response or exchange.stream.has_begun)):
+        # Unknown means spent.
+        return Settlement(exchange.reservation(size()).as_spent())
+    if exchange.consults and response:
+        # From here on, it is counted and priced as if the server had run it.
+        call = {"type": "server_tool_use", "id": exchange.consults, "name": blocks.ADVISOR}
+        response = _as_the_servers_advice(response, exchange.consults)
+        exchange = evolve(exchange, calls=OpenCalls().after([call]), stream=Stream())
+    spent, content, model = Ledger(), response.content if response else (), exchange.advisor_model
+    if response:
+        spent.record(response, model)
+    is_reported = not response or (bool(response.entries) and not spent.unpriced_calls)
+    if is_reported and not (lost or exchange.calls or any(map(blocks.is_advisor_block, content))):
+        return Settlement(_or_reserved(spent, exchange, size))
+    unseen = content[len(exchange.stream.content) :]
+    still_open = exchange.calls.after(unseen).advisor_ids
+    if lost or not is_reported:
+        context = spent.context_tokens or size()
+        spent.add(_unreported(exchange, response, spent.unpriced_calls, context, lost))
+    if not response or not response.stop_reason:
+        # The calls that the request carried will be sent again.
+        still_open = [each for each in still_open if each not in exchange.cursor.open_calls]
+    elif response.stop_reason in (*PAUSES, "tool_use"):
+        still_open = []
+    is_removed = bool(exchange.advisor) and exchange.cursor.advisor_removed
+    shown = priced(consultations_in(content, model), response) if response else []
+    seen = len(shown) - sum(map(blocks.is_advisor_block, unseen))
+    events = [*shown[seen:], *abandoned(still_open, model)]
+    was_ignored = is_removed and any(map(blocks.is_advisor_call, content))
+    return Settlement(_or_reserved(spent, exchange, size), events, ended(shown), was_ignored)
+
+
+def _as_the_servers_advice(response: Response, call_id: str) -> Response:
+    """Rewrite a client-side advisor's response as the result that the server would have given."""
+    stop = response.stop_reason
+    text = "".join(block["text"] for block in response.content if block["type"] == "text")
+    reason = "refusal" if stop in DISCARDED else "max_tokens" if stop in CUT_OFF else "end_turn"
+    content = {"type": "advisor_result", "text": text, "stop_reason": reason}
+    is_free = stop == "refusal" and not response.billed_anyway
+    entries = [
+        ("advisor_message", model, Tokens() if is_free and not tokens.output else tokens)
+        for _, model, tokens in response.entries[-1:]
+    ]
+    result = {"type": blocks.ADVISOR_RESULT, "tool_use_id": call_id, "content": content}
+    return evolve(response, content=[result], stop_reason="end_turn", entries=entries)
+
+
+def _unreported(
+    exchange: Exchange, response: Response | None, advice: int, context: int, lost: bool
+) -> Ledger:
+    """Estimate what a response shows and its usage lacks, and the calls that it left running.
+
+    `advice` is how many of its consultations have no price, and `context` the size that they read.
+    """
+    entries, content = (response.entries, response.content) if response else ([], ())
+    running = (
+        len(exchange.calls.after(content[len(exchange.stream.content) :]).advisor_ids)
+        if lost
+        else 0
+    )
+    calls = estimate_calls(exchange.request, exchange.advisor, advice + running, context)
+    spent = calls._replace(calls=running).as_spent()
+    # A stream reports its first reading at its start, and all else with its stop reason.
+    is_reported = entries and (not lost or field(exchange.stream.message, "stop_reason"))
+    if exchange.consults or is_reported:
+        return spent
+    written = sum(_written(block) for block in [*content, *exchange.stream.pieces()])
+    unreported = max(0, written - sum(tokens.output for *_, tokens in entries))
+    readings = [Tokens(output=unreported), *[Tokens(context)] * (advice + (not entries))]
+    return spent.plus(estimate_executor(exchange.request, readings).as_spent())
+
+
+def _written(block: Block) -> int:
+    """Estimate the tokens that the executor wrote for a block."""
+    return rough_size([block[name] for name in ("text", "thinking", "input") if block.get(name)])
+
+
+def _or_reserved(spent: Ledger, exchange: Exchange, size: Callable[[], int]) -> Ledger:
+    """Count a response from a model with no price as the most that its request could cost."""
+    if spent.cost is None:
+        spent.budgeted_total += exchange.reservation(size()).total_cost
+    return spent
+
+
+def priced(consultations: list[Consultation], response: Response) -> list[Consultation]:
+    """Give each piece of advice its entry in the usage. Earlier ones are of a discarded output."""
+    entries = [entry for entry in response.entries if entry[0] == "advisor_message"]
+    advised = [at for at, c in enumerate(consultations) if c.status not in ("started", "failed")]
+    if len(entries) >= len(advised):
+        for at, (_, model, tokens) in zip(advised[::-1], entries[::-1], strict=False):
+            cost = billed(model, tokens, response.usage, advising=True)
+            consultations[at] = evolve(consultations[at], model=model, tokens=tokens, cost=cost)
+    return consultations
 
 
 class Verdict(NamedTuple):
@@ -257,13 +242,12 @@ class Verdict(NamedTuple):
     rule: Rule | None = None
     """The rule whose repair would let the request through."""
     refuses_changes: bool = False
-    """Whether the cure is to switch tools off by leaving them out, from now on."""
+    """Whether the repair is to switch tools off by leaving them out, from now on."""
 
 
-def diagnose(
-    error: Any, request: Request, *, changes_refused: bool, began: bool = False
-) -> Verdict:
-    """`error` is an exception, an error body or a message. `began` is whether a stream had."""
+def diagnose(exchange: Exchange, error: Any, request: Request, changes_refused: bool) -> Verdict:
+    """Say what an `error` means for a `request`. It is an exception, an error body or a message."""
+    began = exchange.stream.has_begun
     refusal = Refusal.of(error)
     rule = None if began else refusal.rule_behind(request)
     is_history_fault = any(rule.repaired for rule in refusal.rules_named())
@@ -279,23 +263,23 @@ def was_not_sent(error: Any) -> bool:
 
 
 def advisor_error_code(error: Any) -> str:
-    """What the server's advisor tool would have called this failure of a client-side advisor."""
+    """Name a client-side advisor's failure as the server's advisor tool would have."""
     refusal = Refusal.of(error)
     if refusal.status == 400 and "too long" in refusal.text:
         return "prompt_too_long"
     if any("Timeout" in name for name in class_names(error)):
         return "execution_time_exceeded"
-    kind = blocks.field(getattr(error, "body", error), "error", "type")
+    kind = field(getattr(error, "body", error), "error", "type")
     return _CODES.get(_STATUS_OF.get(kind, refusal.status), "unavailable")
 
 
 def is_transient(error: Any) -> bool:
     """Whether a stream that ended with this `error` event may work if it is sent again."""
-    return blocks.field(getattr(error, "body", None), "error", "type") in (None, *_TRANSIENT)
+    return field(getattr(error, "body", None), "error", "type") in (None, *_TRANSIENT)
 
 
 def may_have_run(error: Any) -> bool:
-    """Unless the error shows that the server did no work, it may have."""
+    """Whether the server may have worked on the request. Only an error can rule that out."""
     refusal = Refusal.of(error)
     if refusal.status:
         return refusal.status < 400 or refusal.status in _TIMEOUTS

@@ -81,7 +81,7 @@ class Offer:
 
 
 def decide(state: AdvisorState, terms: Terms, turn: Turn, left: int | None) -> Offer:
-    """The advisor's next state, and what the next request does about it.
+    """Decide the advisor's next state, and what the next request does about it.
 
     `left` is how many consultations may still start: None for any number, negative if overspent.
     """
@@ -101,9 +101,8 @@ def decide(state: AdvisorState, terms: Terms, turn: Turn, left: int | None) -> O
     state = ADVISOR.next(state, outcome)
 
     # A turn that is under way goes on as it is, or with a lower `max_uses`, or not at all.
-    is_fixed = (
-        turn.is_bound or terms.changes_refused or (turn.stage == "paused" and turn.knows_tools)
-    )
+    keeps_tools = turn.stage == "paused" and turn.knows_tools
+    is_fixed = turn.is_bound or terms.changes_refused or keeps_tools
     if can_go_on and not (offered and state is OFF):
         return Offer(state, Action.KEEP, outcome=outcome)
     if is_under_way and (state is OFF or is_fixed or not offered):
@@ -119,6 +118,7 @@ def decide(state: AdvisorState, terms: Terms, turn: Turn, left: int | None) -> O
 
 
 def fits(max_uses: int | None, used: int, left: int | None) -> bool:
+    """Whether all that `max_uses` still allows in this turn is within what is `left`."""
     return left is None or (max_uses is not None and max(0, max_uses - used) <= left)
 
 
@@ -128,7 +128,10 @@ def is_affordable(terms: Terms, left: int | None, used: int = 0) -> bool:
 
 
 def _can_be_declared(terms: Terms, used: int, left: int | None) -> bool:
-    """`max_uses` can be lowered to fit, unless the executor's thinking is signed over the tools."""
+    """Whether the advisor has a `max_uses` that fits, or one that can be lowered until it does.
+
+    It cannot be lowered where the executor's thinking is signed over the tools.
+    """
     if not terms.advisor:
         return False
     is_fixed = terms.executor.binds and not terms.advisor.client_side
@@ -146,7 +149,7 @@ def _can_go_on(terms: Terms, cursor: Cursor, offered: Block | None, left: int | 
 
 
 def _is_worth_keeping(terms: Terms, offered: Block, used: int, left: int | None) -> bool:
-    """Dropping a spent advisor loses its advice, so it stays to the end of the turn.
+    """Whether a spent advisor stays to the end of the turn, since dropping it loses its advice.
 
     That is safe only while the server is seen to count `max_uses` by turn.
     """

@@ -14,8 +14,9 @@ from ..history import attachments, cleanup, edits
 from ..history.attachments import Limits
 from ..history.cursor import Cursor, ending_of
 from ..rules.catalog import Rule
-from ..wire import blocks, models
+from ..wire import blocks
 from ..wire.blocks import Block, Message, Request, all_blocks, server_id_of, without
+from ..wire.models import can_advise, traits_of
 from ..wire.values import given
 
 Wanted = Mapping[str, Block | None]
@@ -39,31 +40,34 @@ def edit_between(before: Request, after: Request, cursor: Cursor, reason: str = 
     if new is old or not new:
         return Edit(after, reason)
     reply = list(all_blocks(old[blocks.reply_start(old, len(old)) :]))
-    at_risk = _ids_of(block for block in reply if block["type"] in blocks.THINKING)
+    at_risk = server_ids_of(block for block in reply if block["type"] in blocks.THINKING)
     at_risk = at_risk.union(cursor.open_calls)
-    left_out = at_risk and at_risk - _ids_of(all_blocks(new))
-    calls = _ids_of(block for block in reply if block["type"] == "tool_use")
-    follows_reply = new[-1] == cleanup.CONTINUE or calls & _ids_of(blocks.blocks_of(new[-1]))
+    left_out = at_risk and at_risk - server_ids_of(all_blocks(new))
+    calls = server_ids_of(block for block in reply if block["type"] == "tool_use")
+    follows_reply = new[-1] == cleanup.CONTINUE or calls & server_ids_of(blocks.blocks_of(new[-1]))
     is_new = new[-1] != old[-1] and all(new[-1] is not each for each in old)
     if new[-1]["role"] == "user" and follows_reply and is_new:
         return Edit({**after, "messages": new[:-1]}, reason, left_out, (new[-1],))
     return Edit(after, reason, left_out)
 
 
-def _ids_of(content: Iterable[Block]) -> frozenset[str]:
+def server_ids_of(content: Iterable[Block]) -> frozenset[str]:
     return frozenset(filter(None, map(server_id_of, content)))
 
 
-def _finished(before: Request, after: Request, cursor: Cursor, bound: bool, reason: str) -> Edit:
-    after = cleanup.finish(before, after, bound=bound, cursor=cursor)
-    return edit_between(before, after, cursor, reason)
+def finished(
+    request: Request, cursor: Cursor, bound: bool, after: Request, reason: str = ""
+) -> Edit:
+    """Clear up after an edit that turned the `request` into `after`, and say what it did."""
+    after = cleanup.finish(request, after, bound=bound, cursor=cursor)
+    return edit_between(request, after, cursor, reason)
 
 
 def end_turn(request: Request, cursor: Cursor, bound: bool) -> Edit:
     """Give up a turn that is under way: leave out its open calls, and go on from a user message."""
     after = {**request, "messages": edits.leave_out_open_calls(request["messages"])}
     reason = f"Left out {len(cursor.open_calls)} open call(s)."
-    edit = _finished(request, after, cursor, bound, reason)
+    edit = finished(request, cursor, bound, after, reason)
     is_reply_left = ending_of(edit.request["messages"]).role == "assistant"
     return edit._replace(appended=(dict(cleanup.CONTINUE),) if is_reply_left else ())
 
@@ -75,15 +79,15 @@ def has_refused_prefill(request: Request, cursor: Cursor, *, is_pause: bool) -> 
     """
     if not cursor.ends_in_prefill:
         return False
-    executor, last = models.traits_of(request), blocks.blocks_of(request["messages"][-1])[-1:]
+    executor, last = traits_of(request), blocks.blocks_of(request["messages"][-1])[-1:]
     takes_prefill = executor.prefill or not (executor.known or is_pause)
     return not takes_prefill or any(block.get("text", "")[-1:].isspace() for block in last)
 
 
 def repair(request: Request, cursor: Cursor, bound: bool, rule: Rule) -> Edit:
     """Apply the repair of the `rule` that the API has refused the request for."""
-    edit = _finished(request, rule.apply(request), cursor, bound, rule.repaired)
-    old, new = (_ids_of(all_blocks(each["messages"])) for each in (request, edit.request))
+    edit = finished(request, cursor, bound, rule.apply(request), rule.repaired)
+    old, new = (server_ids_of(all_blocks(each["messages"])) for each in (request, edit.request))
     return edit._replace(left_out=old - new)
 
 
@@ -113,13 +117,11 @@ def switch_tools(
     tools = {key: tool for key, tool in {**without(declared, *wanted), **wanted}.items() if tool}
     if tools.keys() == declared.keys():
         # The old order and spelling stay, so that only a real change is an edit.
-        tools = {
-            k: old if given(old) == given(tools[k]) else tools[k] for k, old in declared.items()
-        }
+        tools = declared | {k: new for k, new in tools.items() if given(new) != given(declared[k])}
     after = edits.with_tools(request, list(tools.values()))
     if not cursor.offered.keys().isdisjoint(wanted):
         after["messages"] = edits.leave_out_tool_changes(request["messages"], wanted)
-    return _finished(request, after, cursor, bound, "Left out what depended on the old tools.")
+    return finished(request, cursor, bound, after, "Left out what depended on the old tools.")
 
 
 def _by_appending(request: Request, cursor: Cursor, wanted: Wanted) -> Edit | None:
@@ -139,10 +141,10 @@ def _by_appending(request: Request, cursor: Cursor, wanted: Wanted) -> Edit | No
                 additions.append(blocks.tool_change("tool_addition", key))
         elif declared:
             # A removed advisor is still declared, so the API still checks the pair.
-            is_refused = blocks.is_advisor_tool(declared) and not models.can_advise(
-                declared["model"], request
-            )
-            if "name" not in declared or is_refused:
+            is_advisor = blocks.is_advisor_tool(declared)
+            if "name" not in declared or (
+                is_advisor and not can_advise(declared["model"], request)
+            ):
                 return None
             if cursor.offered.get(key) is not False:
                 removals += edits.removal_of(key)
@@ -182,9 +184,10 @@ def fit(
             messages = fitted
             gone.append("attachments, to keep the API's limits on them")
     reason = f"Left out {', and '.join(gone)}."
-    return _finished(request, {**request, "messages": messages}, cursor, bound, reason)
+    return finished(request, cursor, bound, {**request, "messages": messages}, reason)
 
 
 def fit_params(request: Request, cursor: Cursor) -> Request:
     """Return the request with the betas that it needs, and no `tool_choice` that it cannot keep."""
-    return cursor.with_betas(cursor.with_compact_edit(cleanup.without_void_choice(request, cursor)))
+    request = cursor.with_betas(cleanup.without_void_choice(request, cursor))
+    return request if "compaction" in request else cursor.with_compact_edit(request)

@@ -266,11 +266,11 @@ def outcome_of_response(
     return Outcome.PAUSE if is_paused else None
 
 
-def outcome_of_ending(state: State, *, has_held_input: bool, is_spent: bool) -> Outcome:
+def outcome_of_ending(state: State, *, has_held: bool, is_spent: bool) -> Outcome:
     """Choose the outcome of a move that ends the turn."""
     if state in USERS_MOVE:
         return Outcome.NO_EFFECT
-    if has_held_input:
+    if has_held:
         return Outcome.INPUT_HELD
     return Outcome.BUDGET_SPENT if is_spent else Outcome.TURN_OVER
 
