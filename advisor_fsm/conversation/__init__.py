@@ -10,17 +10,9 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from attrs import evolve, frozen
 
-from .. import prompts
-from ..errors import (
-    AdvisorError,
-    ConfigError,
-    InvalidInput,
-    InvalidTransition,
-    SnapshotError,
-    StaleResponse,
-)
+from .. import errors, prompts
+from ..errors import ConfigError, InvalidInput, InvalidTransition
 from ..history import cuts
-from ..history.messages import Note
 from ..machine import tables
 from ..machine.events import Consultation, Listener, announce, log
 from ..machine.tables import AdvisorState, Due, Outcome, State, Transition
@@ -29,9 +21,9 @@ from ..spend.accounts import LOCK, Claim
 from ..spend.budget import Budget, needs_fixed_uses
 from ..spend.ledger import Ledger, Usage
 from ..wire import responses
-from ..wire.blocks import MAX_MESSAGES, Message, Request, all_blocks, blocks_of, without
+from ..wire.blocks import MAX_MESSAGES, Message, Request, all_blocks, without
 from ..wire.models import Advisor
-from ..wire.values import FrozenDict, decode, encode, given, thaw
+from ..wire.values import decode, encode, given, thaw
 from . import encoding, inputs, receive, rewind, send, snapshot
 from .data import ConversationData, Cut
 from .settings import ROUTING, Settings, read_params, read_tools, refuse_near_misses, runnables_in
@@ -40,7 +32,6 @@ Content = str | Sequence[Any]
 P = ParamSpec("P")
 R = TypeVar("R")
 Method = Callable[Concatenate["Conversation", P], R]
-_NONE = FrozenDict()
 
 
 @frozen
@@ -70,7 +61,7 @@ def _move(name: str, *, announces: bool = True) -> Callable[[Method[P, R]], Meth
                     if self._data.position.state not in sources:
                         raise self._refusal(name, kwargs.get("token"))
                     result = whole(self, *args, **kwargs)
-                except AdvisorError as error:
+                except errors.AdvisorError as error:
                     error.state, error.allowed = self.state, self.allowed
                     raise
                 news = self._take_news() if announces else ()
@@ -130,7 +121,7 @@ class Conversation:
         params = read_params({"model": model, "max_tokens": max_tokens, **params})
         settings = Settings(params, own, advisor or declared, budget or Budget(), platform=platform)
         data = ConversationData.of(settings.checked(warn=True), Ledger(), Ledger())
-        self._start(data.begin(), listener, runnables_in(tools or ()))
+        self._start(data.begin(), listener, tools)
 
     @classmethod
     def from_request(
@@ -153,13 +144,13 @@ class Conversation:
             A conversation that goes on from there.
 
         Raises:
-            InvalidInput: The history is broken. `repair` may mend it.
+            InvalidInput: The history is broken. `repair` may help.
             ConfigError: The request's settings cannot work.
         """
         if isinstance(request, Mapping) and isinstance(request.get("tools"), Iterator):
             request = {**request, "tools": list(request["tools"])}
         data = inputs.adopt(request, budget or Budget(), platform)
-        return cls.__new__(cls)._start(data, listener, runnables_in(request.get("tools") or ()))
+        return cls.__new__(cls)._start(data, listener, request.get("tools"))
 
     @_move("add_user")
     def add_user(self, content: Content) -> None:
@@ -202,8 +193,7 @@ class Conversation:
             ConfigError: An override would edit the history or break a rule.
             BudgetError: `max_total_cost` is reached.
         """
-        request: encoding.CreateParams = self._send(overrides, as_bytes=False)
-        return request
+        return cast(encoding.CreateParams, self._send(overrides, as_bytes=False))
 
     @_move("next_request")
     def next_request_bytes(self, /, **overrides: Any) -> encoding.EncodedRequest:
@@ -220,8 +210,7 @@ class Conversation:
             ConfigError: An override would edit the history or break a rule.
             BudgetError: `max_total_cost` is reached.
         """
-        encoded: encoding.EncodedRequest = self._send(overrides, as_bytes=True)
-        return encoded
+        return cast(encoding.EncodedRequest, self._send(overrides, as_bytes=True))
 
     def next_batch_request(self, custom_id: str, **overrides: Any) -> Request:
         """`next_request`, as a batch of one.
@@ -326,12 +315,12 @@ class Conversation:
 
         Args:
             error: The exception, the API's error body or its message. It tells whether the request
-                may have been billed, and what would cure it.
+                may have been billed, and what would repair it.
             token: The `request_token` of the request that this belongs to, to guard against a late
                 one.
 
         Returns:
-            Whether it is worthwhile to go on at once. That is so if the cause has been cured, or if
+            Whether it is worthwhile to go on at once. That is so if the cause was repaired, or if
             a client-side advisor failed, for which the executor gets an error result.
 
         Raises:
@@ -349,8 +338,8 @@ class Conversation:
         safe from any thread while `run` or `arun` drives the conversation, and stops that at once.
         """
         receive.interrupt(self._data)
-        if stop_run := self._stop_run:
-            self._stop_run = None
+        stop_run, self._stop_run = self._stop_run, None
+        if stop_run:
             stop_run()
 
     @_move("rewind")
@@ -436,10 +425,9 @@ class Conversation:
             ConfigError: The budget could not be held with this advisor.
         """
         settings, prefix, advisor = self._data.settings, self._data.sent.prefix, self.advisor
-        is_fixed = (
-            needs_fixed_uses(settings.executor, settings.params) and not settings.is_client_side
-        )
-        if advisor and is_fixed and ((prefix and prefix.advisor) or not advisor.max_uses):
+        is_fixed = needs_fixed_uses(settings.executor, settings.params)
+        may_rise = advisor and ((prefix and prefix.advisor) or not advisor.max_uses)
+        if advisor and may_rise and is_fixed and not advisor.client_side:
             # A larger budget must not raise `max_uses`, which would be an edit to the tools.
             advisor = evolve(advisor, max_uses=settings.budget.max_uses(advisor))
         self._data.change(advisor=advisor, budget=budget)
@@ -472,9 +460,7 @@ class Conversation:
         if not self._data.settings.enabled:
             raise InvalidTransition("The advisor is switched off. Call enable_advisor first.")
         if self.advisor and self.advisor.defer_loading:
-            raise ConfigError(
-                "An advisor with defer_loading cannot be forced, since it is not loaded."
-            )
+            raise ConfigError("An advisor with defer_loading cannot be forced: it is not loaded.")
         self._data.change()
         self._data.pending.set_force(True)
 
@@ -635,27 +621,16 @@ class Conversation:
     @property
     def pending_tool_calls(self) -> list[ToolCall]:
         """The calls that still need `add_tool_result`, in the executor's order."""
-        return [
-            ToolCall(id, call["name"], call["input"], call.get("toolset_name"))
-            for id, call in self._data.sent.history.cursor.owed.items()
-            if self._data.is_owed_by_host(id)
-        ]
+        owed = self._data.sent.history.cursor.owed
+        calls = [call for id, call in owed.items() if self._data.is_owed_by_host(id)]
+        return [ToolCall(c["id"], c["name"], c["input"], c.get("toolset_name")) for c in calls]
 
     @property
     def text(self) -> str:
         """The assistant's text since the last user text or tool result, across pauses."""
-        pieces: list[str] = []
-        for message in (
-            () if self._data.hosts_results() else reversed(self._data.sent.history.messages)
-        ):
-            if message["role"] == "assistant":
-                texts = [block["text"] for block in blocks_of(message) if block["type"] == "text"]
-                pieces += [
-                    text for text in texts[::-1] if not text.startswith(prompts.ADVICE_LABEL)
-                ]
-            elif message["role"] == "user" and not isinstance(message, Note):
-                break
-        return "".join(reversed(pieces))
+        replies = () if self._data.hosts_results() else self._data.last_replies()
+        texts = [block["text"] for block in all_blocks(replies) if block["type"] == "text"]
+        return "".join(text for text in texts if not text.startswith(prompts.ADVICE_LABEL))
 
     @property
     def stop_reason(self) -> str | None:
@@ -711,8 +686,8 @@ class Conversation:
     @property
     def budget(self) -> Budget:
         """The limits on spend. A subagent's are what its parents leave it."""
-        data = self._data
-        return data.accounts_apart().limits if data.accounts.parents else data.settings.budget
+        data, is_subagent = self._data, bool(self._data.accounts.parents)
+        return data.accounts.apart(data.claim).limits if is_subagent else data.settings.budget
 
     def to_dict(self) -> dict[str, Any]:
         """Save the conversation, in any state.
@@ -749,7 +724,7 @@ class Conversation:
         if params:
             refuse_near_misses(params)
             loaded.amend(lambda settings: settings.overridden(params).checked())
-        snapshot.require_urls(loaded.settings, SnapshotError)
+        snapshot.require_urls(loaded.settings, errors.SnapshotError)
         return cls.__new__(cls)._start(loaded, listener)
 
     def to_json(self) -> str:
@@ -764,14 +739,16 @@ class Conversation:
         try:
             data = decode(text)
         except (ValueError, TypeError, RecursionError) as error:
-            raise SnapshotError(f"The snapshot is not JSON: {error}") from None
+            raise errors.SnapshotError(f"The snapshot is not JSON: {error}") from None
         return cls.from_dict(data, listener=listener, **params)
 
     def __copy__(self, _memo: object = None) -> Self:
-        """An independent conversation in the same state, with the same listener."""
+        """Return an independent conversation in the same state, with the same listener."""
         with self._lock:
             data = self._current().apart()
-            return type(self).__new__(type(self))._start(data, self.listener, self._runnables)
+            return (
+                type(self).__new__(type(self))._start(data, self.listener, self._runnables.values())
+            )
 
     __deepcopy__ = __copy__
 
@@ -786,14 +763,10 @@ class Conversation:
         count = len(self._data.sent.history.messages)
         return f"<{type(self).__name__} {self.model!r} {self.state}, {count} messages>"
 
-    def _start(
-        self,
-        data: ConversationData,
-        listener: Listener | None,
-        runnables: Mapping[str, Any] = _NONE,
-    ) -> Self:
+    def _start(self, data: ConversationData, listener: Listener | None, tools: Any = None) -> Self:
+        """Take up the data. Of the `tools`, it keeps those that bring their own function."""
         self._data, self._lock, self.listener = data, RLock(), listener
-        self._runnables, self._stop_run = runnables, None
+        self._runnables, self._stop_run = runnables_in(tools or ()), None
         return self
 
     def _take_news(self) -> Sequence[Consultation | Transition | str]:
@@ -804,9 +777,9 @@ class Conversation:
         del events[:], edges[:]
         return news
 
-    def _refusal(self, name: str, token: Any) -> AdvisorError:
+    def _refusal(self, name: str, token: Any) -> errors.AdvisorError:
         if token is not None:
-            return StaleResponse(f"Request {token!r} is no longer in flight.")
+            return errors.StaleResponse(f"Request {token!r} is no longer in flight.")
         return InvalidTransition(f"{name} is not allowed while {tables.MEANINGS[self.state]}.")
 
     def _check_token(self, token: int | None) -> None:
@@ -842,19 +815,15 @@ class Conversation:
         if not self.advisor:
             raise ConfigError("This conversation has no advisor. Call set_advisor first.")
         if self._data.is_spent():
-            raise InvalidTransition(
-                "The budget allows no more consultations. Call set_budget first."
-            )
+            raise InvalidTransition("The budget allows no more consultations. Call set_budget.")
 
     def _send(self, overrides: Request, claim: Claim | None = None, *, as_bytes: bool) -> Any:
         """Put the next request in flight, and return it as keywords or as bytes."""
         data = self._data
         if as_bytes:
             encoding.check_version(data.settings.params, overrides)
-        may_be_too_long = (
-            len(data.sent.history.messages) + len(data.pending.held) > MAX_MESSAGES - 3
-        )
-        if may_be_too_long and len(self.messages) > MAX_MESSAGES:
+        length = len(data.sent.history.messages) + len(data.pending.held)
+        if length > MAX_MESSAGES - 3 and len(self.messages) > MAX_MESSAGES:
             raise InvalidTransition(f"The history is over {MAX_MESSAGES:,} messages. Call trim.")
         if overrides:
             refuse_near_misses(overrides)
@@ -864,21 +833,19 @@ class Conversation:
         if "mcp_servers" in data.settings.params:
             snapshot.require_urls(data.settings, ConfigError)
         request = send.within_budget(data, overrides, claim)
-        if "messages" in request:  # A client-side advisor's.
-            return (
-                encoding.as_bytes(request, list(map(encode, request["messages"])))
-                if as_bytes
-                else request
-            )
-        history = send.history_to_send(data)
-        if as_bytes:
-            return encoding.as_bytes(request, history.encoded())
-        return {**request, "messages": history.messages.copy()}
+        if "messages" not in request:  # Only a client-side advisor's request has them already.
+            history = send.history_to_send(data)
+            if as_bytes:
+                return encoding.as_bytes(request, history.encoded())
+            return {**request, "messages": history.messages.copy()}
+        return encoding.as_bytes(request, [encode(request["messages"][0])]) if as_bytes else request
 
     _send_quietly = _move("next_request", announces=False)(_send)
 
 
 class Controls:
+    """What `run` and `charged` need of a conversation, beyond its public members."""
+
     def __init__(self, chat: Conversation) -> None:
         self._chat, self._data, self.lock = chat, chat._data, chat._lock
 

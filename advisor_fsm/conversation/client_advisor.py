@@ -5,11 +5,11 @@ from collections.abc import Container, Mapping, Sequence
 from attrs import define
 
 from .. import prompts
-from ..history import attachments, content, messages
-from ..history.messages import History
+from ..history import attachments, content
+from ..history.messages import History, index_of_result, quoted, quoted_head
 from ..machine.events import Consultation
 from ..wire import blocks
-from ..wire.blocks import Block, Message, Params, Request
+from ..wire.blocks import Block, Message, Request
 from ..wire.models import Advisor, lookup
 from ..wire.values import FrozenDict, copy_fields, freeze, given
 from .settings import ROUTING, Prefix
@@ -63,33 +63,24 @@ class ClientAdvisor:
         return None
 
 
-def request_for(advisor: Advisor, params: Params) -> tuple[Request, Block]:
+def request_for(advisor: Advisor, params: Request) -> tuple[Request, Block]:
     """Return a consultation's request without its messages, and the advisor's definition in it."""
     max_tokens = advisor.max_tokens or min(_MAX_TOKENS, lookup(advisor.model).max_output)
     request = {name: params.get(name) for name in (*ROUTING, "stream")}
     request |= {"model": advisor.model, "max_tokens": max_tokens, "system": prompts.ADVISOR}
-    request["betas"] = [
-        beta for beta in params.get("betas", ()) if beta != blocks.ADVISOR_BETA
-    ] or None
+    request["betas"] = blocks.without_beta(params, blocks.ADVISOR_BETA).get("betas") or None
     return given(request), {"max_tokens": max_tokens, **advisor._definition()}
 
 
-def entries_for(
-    request: Request, prefix: Prefix, history: History, results: Message, platform: str
+def quote(
+    prefix: Prefix, history: History, results: Message, request: Request, platform: str
 ) -> list[Block]:
-    """Quote all that the executor has seen, with this round's `results`."""
-    entries = [
-        *messages.quoted_head(prefix.request()),
-        *history.quoted(),
-        *messages.quoted(results),
-    ]
+    """Quote all that the executor has seen, with this round's `results`, for the `request`."""
+    entries = [*quoted_head(prefix.request()), *history.quoted(), *quoted(results)]
     limits = attachments.Limits.of(request, platform)
     if history.cursor.copy().see(results).may_exceed(limits):
-        return list(
-            attachments.fit(request | {"messages": [blocks.user_message(entries)]}, limits)[0][
-                "content"
-            ]
-        )
+        (fitted,) = attachments.fit(request | {"messages": [blocks.user_message(entries)]}, limits)
+        return list(fitted["content"])
     return entries
 
 
@@ -98,8 +89,7 @@ def cached(entries: list[Block], advisor: Advisor, earlier: Sequence[Consultatio
     if advisor.caching:
         # The API looks only 20 blocks back for a hit, so the last prompt's end is marked as well.
         last = next((each.id for each in reversed(earlier) if each.cost != 0), None)
-        last_end = messages.index_of_result(entries, last) if last else None
-        for end in filter(None, (last_end, len(entries))):
+        for end in filter(None, (index_of_result(entries, last) if last else 0, len(entries))):
             entries[end - 1] = freeze({**entries[end - 1], "cache_control": advisor.caching})
     return FrozenDict(blocks.user_message(entries))
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any, Literal, Self
 
 from attrs import Factory, define, evolve, field, frozen
@@ -123,9 +124,8 @@ class Sent:
     """Whether the server has refused or ignored a system message that switches a tool."""
 
     def declare(self, prefix: Prefix, *, has_lost_thinking: bool = False) -> None:
-        self.bound = (self.bound and not has_lost_thinking) or cleanup.is_bound(
-            prefix.settings.params
-        )
+        is_still_bound = self.bound and not has_lost_thinking
+        self.bound = is_still_bound or cleanup.is_bound(prefix.settings.params)
         self.prefix, self.plan = prefix, None
 
     def keep_plan(self, plan: Plan) -> None:
@@ -211,11 +211,8 @@ class Journal:
 
 def _block_keys(message: Message) -> list[tuple[str, str | bytes]]:
     """Name each block in a way that outlasts an edit, which makes new messages."""
-    return [
-        (message["role"], block.get("text") or blocks.server_id_of(block) or encode(block))
-        for block in blocks.blocks_of(message)
-        if block["type"] not in blocks.THINKING
-    ]
+    said = (block for block in blocks.blocks_of(message) if block["type"] not in blocks.THINKING)
+    return [(message["role"], b.get("text") or blocks.server_id_of(b) or encode(b)) for b in said]
 
 
 @define
@@ -269,9 +266,7 @@ class ConversationData:
     def ending(self, *spent: Ledger, taken_back: int = 0) -> Outcome:
         """Return the outcome of ending the turn, once so many held inputs are `taken_back`."""
         has_held, is_spent = len(self.pending.held) > taken_back, self.is_spent(*spent)
-        return tables.outcome_of_ending(
-            self.position.state, has_held_input=has_held, is_spent=is_spent
-        )
+        return tables.outcome_of_ending(self.position.state, has_held=has_held, is_spent=is_spent)
 
     @property
     def due(self) -> Due:
@@ -291,10 +286,9 @@ class ConversationData:
 
     @property
     def terms(self) -> Terms:
-        advisor = self.settings.advisor if self.settings.enabled else None
-        return Terms(
-            advisor, self.accounts.limits, self.settings.executor, self.sent.changes_refused
-        )
+        settings, limits = self.settings, self.accounts.limits
+        advisor = settings.advisor if settings.enabled else None
+        return Terms(advisor, limits, settings.executor, self.sent.changes_refused)
 
     def decide(self, stage: Stage, *, reserved: bool = True) -> Offer:
         """Decide on the advisor at this `stage`. A request must leave what others `reserved`."""
@@ -307,9 +301,7 @@ class ConversationData:
         """Whether a new turn could not afford the advisor, after `more` and under `settings`."""
         settings = settings or self.settings
         accounts = self.accounts.without_scopes(settings.budget)
-        terms = Terms(
-            settings.advisor, accounts.limits, settings.executor, self.sent.changes_refused
-        )
+        terms = Terms(settings.advisor, accounts.limits, settings.executor, changes_refused=False)
         return settings.advisor is not None and not offer.is_affordable(terms, accounts.left(*more))
 
     @property
@@ -337,6 +329,10 @@ class ConversationData:
         """The request in flight, where there must be one."""
         assert self.sent.flight
         return self.sent.flight
+
+    @property
+    def claim(self) -> Claim | None:
+        return self.sent.flight.claim if self.sent.flight else None
 
     def declare(self, prefix: Prefix, *, has_lost_thinking: bool = False) -> None:
         self.sent.declare(prefix, has_lost_thinking=has_lost_thinking)
@@ -377,10 +373,9 @@ class ConversationData:
     def draw_on(self, parent: "ConversationData", budget: Budget | None) -> None:
         """Make a new conversation a subagent, with no limits but this `budget` and its parents'."""
         budget = budget or Budget(keep_history=parent.settings.budget.keep_history)
-        self.settings, parents = evolve(self.settings, budget=budget), parent.accounts.parents
-        self.accounts = Accounts(
-            evolve(self.accounts.own, budget=budget), (parent.accounts.own, *parents)
-        )
+        self.settings, own = evolve(self.settings, budget=budget), self.accounts.own
+        parents = parent.accounts.own, *parent.accounts.parents
+        self.accounts = Accounts(evolve(own, budget=budget), parents)
         parent.accounts.is_shared = True
         self.begin()
         if parent.sent.flight and not parent.flight.claim:
@@ -388,18 +383,15 @@ class ConversationData:
 
     def abandon(self) -> None:
         """Count the request of a subagent that is gone as lost."""
-        if (flight := self.sent.flight) and flight.claim and flight.claim.reservation:
-            self.settle(flight.claim.reservation.as_spent())
-
-    def accounts_apart(self) -> Accounts:
-        return self.accounts.apart(self.sent.flight.claim if self.sent.flight else None)
+        if self.claim and self.claim.reservation:
+            self.settle(self.claim.reservation.as_spent())
 
     def apart(self) -> "ConversationData":
         """Return a copy that shares no budget. What others have in flight counts as lost in it."""
         with LOCK:
             twin = self.copy()
             if self.accounts.is_shared:
-                twin.accounts = self.accounts_apart()
+                twin.accounts = self.accounts.apart(self.claim)
                 twin.settings = evolve(self.settings, budget=twin.accounts.limits)
         return twin
 
@@ -434,6 +426,12 @@ class ConversationData:
         self.journal.add(message)
         self.sent.history.append(message)
 
+    def last_replies(self) -> list[Message]:
+        """Return the assistant's messages since the host's last one."""
+        newest_first = reversed(self.sent.history.messages)
+        since = takewhile(lambda each: each["role"] != "user" or type(each) is Note, newest_first)
+        return [each for each in since if each["role"] == "assistant"][::-1]
+
     def release(self) -> None:
         """Pass the held input on to the history."""
         for message in self.pending.take_held():
@@ -453,12 +451,10 @@ class ConversationData:
         return params | {"messages": history.messages}, history.cursor, self.sent.bound
 
     def commit(self, edit: Edit) -> None:
-        """Make an edit for good. What it appends is sent only if the turn goes on."""
+        """Make an edit for good. If it asks to continue, held input does that instead."""
         self.rewrite(edit.request["messages"], edit.reason)
-        for message in () if self.position.stage == "over" else edit.appended:
+        if edit.appended and self.position.stage != "over":
             self.end_reply()
-            if message["role"] == "system":
-                self.append(freeze(message))
 
     def edit(self, edit: edits.MessagesEdit, reason: str) -> None:
         """Make an edit that only a `Conversation` needs, and clear up after it."""

@@ -81,7 +81,7 @@ def for_batch(request: Params, custom_id: str) -> Request:
 
 
 def check_version(*sources: Request) -> None:
-    """Only a request as bytes has a version that is known here."""
+    """Refuse parameters that the API version lacks. Only a request as bytes has a known one."""
     params = {name: value for each in sources for name, value in given(each).items()}
     if (version_of(params) or blocks.API_VERSION) >= blocks.API_VERSION:
         for name in _body(params).keys() & blocks.SAMPLING:
@@ -95,16 +95,14 @@ def as_bytes(params: Request, messages: Sequence[bytes]) -> EncodedRequest:
     headers = {"content-type": "application/json", "anthropic-version": blocks.API_VERSION}
     if "betas" in params:
         headers["anthropic-beta"] = ",".join(params["betas"])
-    headers |= {
-        header: params[name] for name, header in blocks.AS_HEADERS.items() if name in params
-    }
+    headers |= given({header: params.get(name) for name, header in blocks.AS_HEADERS.items()})
     extra = params.get("extra_headers", {})
     headers |= {name.lower(): value for name, value in extra.items() if isinstance(value, str)}
     return EncodedRequest(joined(_body(params), messages), headers)
 
 
 def joined(params: Params, messages: Sequence[bytes]) -> bytes:
-    """A request's body. The brackets go on the end pieces, so that the history is copied once."""
+    """Join a request's body. The brackets go on the end pieces, so the history is copied once."""
     pieces = list(messages)
     pieces[0] = encode(blocks.without(params, "messages"))[:-1] + b',"messages":[' + pieces[0]
     pieces[-1] += b"]}"

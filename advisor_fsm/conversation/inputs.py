@@ -7,14 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..errors import InvalidInput
-from ..history import attachments, cuts, edits, pairs
-from ..history.content import (
-    mixes_references,
-    paths_to_surrogates,
-    repaired_block,
-    without_citations,
-    without_stray_fields,
-)
+from ..history import attachments, content, cuts, edits, pairs
 from ..history.cursor import Cursor
 from ..history.messages import History, frozen_message
 from ..machine.events import consultations_in, ended
@@ -24,70 +17,61 @@ from ..rules.check import check, errors_in
 from ..spend.budget import Budget, estimate_history
 from ..spend.ledger import Ledger
 from ..wire import blocks
-from ..wire.blocks import (
-    Block,
-    Message,
-    all_blocks,
-    as_blocks,
-    block_fault,
-    is_all_text,
-    is_blank,
-    is_programmatic,
-    user_message,
-    without,
-)
+from ..wire.blocks import Block, Message
 from ..wire.values import MAX_DEPTH, FrozenDict, freeze
 from .data import ConversationData, Journal
 from .settings import Prefix, Settings, frozen_tools, read_params, read_tools
 
 
-def _content(content: Any, what: str, settings: Settings) -> Any:
-    if isinstance(content, str):
-        return content if content.isascii() else _whole(content, what)
-    if not isinstance(content, list | tuple):
-        found = type(content).__name__
+def _content(said: Any, what: str, settings: Settings) -> Any:
+    """Return a read-only copy of text or blocks, as the API takes them. `what` is for errors."""
+    if isinstance(said, str):
+        return said if said.isascii() else _whole(said, what)
+    if not isinstance(said, list | tuple):
+        found = type(said).__name__
         raise InvalidInput(f"{what} must be a string or a list of blocks, not {found}.")
-    blocks = _whole(freeze(content, MAX_DEPTH - 2), what)
-    for index, block in enumerate(blocks):
-        if fault := block_fault(block):
+    parts = _whole(freeze(said, MAX_DEPTH - 2), what)
+    for index, block in enumerate(parts):
+        if fault := blocks.block_fault(block):
             raise InvalidInput(f"{what} is malformed: at {index}{fault[0]}, expected {fault[1]}.")
         if pairs.owner_of(block) or "parsed_output" in block:
             kind = "parsed_output" if "parsed_output" in block else block["type"]
             raise InvalidInput(f"{what} cannot hold {kind!r}. Results go to add_tool_result.")
-    messages = without_stray_fields([user_message(list(map(without_citations, blocks)))])
-    blocks = attachments.map_attachments(messages, attachments.relabelled)[0]["content"]
-    for block in attachments.attachments_in(blocks):
+    messages = content.without_stray_fields(
+        [blocks.user_message(list(map(content.without_citations, parts)))]
+    )
+    parts = attachments.map_attachments(messages, attachments.relabelled)[0]["content"]
+    for block in attachments.attachments_in(parts):
         if block["type"] == "image" and (why := settings.limits.why_never(block)):
             raise InvalidInput(f"{what} cannot be sent: an image {why}.")
         if len(attachments.data_of(block) or "") > settings.limits.request_bytes:
-            raise InvalidInput(
-                f"{what} cannot be sent: a document is larger than a request may be."
-            )
-    return freeze(list(filter(edits.without_empty_text, blocks)))
+            raise InvalidInput(f"{what} cannot be sent: a document is larger than a request.")
+    return freeze(list(filter(edits.without_empty_text, parts)))
 
 
 def _whole(value: Any, what: str) -> Any:
-    for path in paths_to_surrogates(value):
+    """Return the value, unless it holds half of a character."""
+    for path in content.paths_to_surrogates(value):
         raise InvalidInput(f"{what} is not text: it has a lone surrogate{path and ' at '}{path}.")
     return value
 
 
-def user_input(content: Any, settings: Settings) -> Message:
-    content = _content(content, "User input", settings)
-    if all(map(is_blank, as_blocks(content))):
+def user_input(said: Any, settings: Settings) -> Message:
+    said = _content(said, "User input", settings)
+    if all(map(blocks.is_blank, blocks.as_blocks(said))):
         raise InvalidInput("User input is empty or only whitespace, which the API refuses.")
-    return FrozenDict(role="user", content=content)
+    return FrozenDict(role="user", content=said)
 
 
-def tool_result(call: Block, content: Any, is_error: bool, settings: Settings) -> Block:
-    content = _content(content, "A tool result", settings) or ""
-    result = {"type": "tool_result", "tool_use_id": call["id"], "content": content}
-    if type(content) is not str and is_programmatic(call) and not is_all_text(result):
+def tool_result(call: Block, said: Any, is_error: bool, settings: Settings) -> Block:
+    said = _content(said, "A tool result", settings) or ""
+    result = {"type": "tool_result", "tool_use_id": call["id"], "content": said}
+    if type(said) is not str and blocks.is_programmatic(call) and not blocks.is_all_text(result):
         raise InvalidInput(f"Code made the call {call['id']!r}: its result must be text.")
-    if type(content) is not str and mixes_references(result):
+    if type(said) is not str and content.mixes_references(result):
         raise InvalidInput("A tool result that holds a tool_reference can hold nothing else.")
     if is_error:
-        result = dict(freeze(repaired_block(result | {"is_error": True})))
+        result = dict(freeze(content.repaired_block(result | {"is_error": True})))
     if call.get("toolset_name"):
         result["toolset_name"] = call["toolset_name"]
     return FrozenDict(result)
@@ -104,18 +88,16 @@ def take_in(data: ConversationData, messages: Iterable[Message], problems: list[
     _refuse([each for each in problems if each.rule not in tagged(Tag.CONTENT | Tag.FITTED)])
     data.sent.replace_history(History.of(messages))
     for name in sorted(tagged(Tag.CONTENT).intersection(problem.rule for problem in problems)):
-        rule, request = (
-            RULES[name],
-            data.settings.request() | {"messages": data.sent.history.messages},
-        )
-        repaired = rule.repair_on(data.settings.platform, request)["messages"]
-        data.edit(lambda _: repaired, f"{rule.repaired} [{name}]")  # noqa: B023 (called at once)
+        request = data.settings.request() | {"messages": data.sent.history.messages}
+        repaired = RULES[name].repair_on(data.settings.platform, request)["messages"]
+        data.edit(lambda _: repaired, f"{RULES[name].repaired} [{name}]")  # noqa: B023
 
 
 def adopt(request: Any, budget: Budget, platform: str | None) -> ConversationData:
+    """Derive a conversation from a request that someone else built."""
     if not isinstance(request, Mapping) or not isinstance(request.get("messages"), list | tuple):
         raise InvalidInput("Expected a request: a mapping with a list of messages.")
-    params = read_params(without(request, "messages", "tools", "stream"))
+    params = read_params(blocks.without(request, "messages", "tools", "stream"))
     declared = frozen_tools(request.get("tools"))
     problems = check(request["messages"]) if request["messages"] else []
     _refuse([each for each in problems if each.rule in tagged(Tag.UNADOPTABLE)])
@@ -135,7 +117,9 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> ConversationDat
     take_in(data, edits.as_the_server_kept_it(messages), problems)
     if any(problem.rule.startswith("bound-thinking") for problem in problems):
         data.edit(edits.leave_out_thinking, "Left out the thinking bound to the old tools.")
-    data.journal.report([], ended(consultations_in(all_blocks(messages), data.advisor_model)))
+    data.journal.report(
+        [], ended(consultations_in(blocks.all_blocks(messages), data.advisor_model))
+    )
     if calls := data.sent.history.cursor.advice:
         size = cuts.rough_size(messages) if budget.limits_cost else 0
         tool = settings.advisor.to_tool() if settings.advisor else None
@@ -145,9 +129,9 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> ConversationDat
 
 
 def history_faults(
-    params: Mapping[str, Any], messages: Sequence[Message], platform: str | None = None
+    params: Block, messages: Sequence[Message], platform: str | None = None
 ) -> list[Problem]:
-    """The errors of a history whose last results may still be on their way."""
+    """List the errors of a history whose last results may still be on their way."""
     if not messages:
         return []
     problems = errors_in({**params, "messages": messages}, platform)
@@ -155,7 +139,9 @@ def history_faults(
     if "unanswered-call" not in rules or "shape" in rules:
         return problems
     results = [blocks.error_result(call_id, "Pending.") for call_id in Cursor().see(*messages).owed]
-    answered = errors_in({**params, "messages": [*messages, user_message(results)]}, platform)
+    answered = errors_in(
+        {**params, "messages": [*messages, blocks.user_message(results)]}, platform
+    )
     return problems if len(answered) >= len(problems) else answered
 
 
@@ -170,10 +156,9 @@ def _first_state(data: ConversationData) -> State:
     if cursor.owed:
         start = max(i for i, each in enumerate(messages) if each["role"] == "assistant") + 1
         if later := messages[start:]:
-            data.sent.replace_history(
-                History.of([*messages[:start], *filter(blocks.is_directive, later)])
-            )
-            data.add_results(*all_blocks(later))
+            kept = [*messages[:start], *filter(blocks.is_directive, later)]
+            data.sent.replace_history(History.of(kept))
+            data.add_results(*blocks.all_blocks(later))
         data.sent.note_stop("tool_use")
         return State.TOOL_USE_PENDING
     executor = data.settings.executor

@@ -17,23 +17,30 @@ from ..machine.request import Edit, repair
 from ..machine.tables import Outcome
 from ..rules.catalog import Rule
 from ..wire import blocks
-from ..wire.blocks import Block, Message, Request, field, is_advisor_block, is_blank
+from ..wire.blocks import Block, Message, Request, field, is_advisor_block
 from ..wire.responses import DISCARDED, Response, read_response
 from ..wire.values import FrozenDict, FrozenList
 from . import client_advisor
 from .data import ConversationData
 from .settings import Prefix, Settings, read_params, read_tools
 
+_OF_THE_ADVISOR = ("server_tool_use", blocks.ADVISOR_RESULT)
 _ONE_REQUEST_ONLY = dict.fromkeys(("compaction", "fallback_credit_token"))
+
+
+class _Kept(NamedTuple):
+    """What goes into the history for a response."""
+
+    earlier: list[Message]
+    """The messages at the end of the history whose place `run` takes."""
+    run: list[Message]
+    is_edited: bool = False
 
 
 def feed(data: ConversationData, event: Block) -> None:
     flight, kind = data.flight, field(event, "content_block", "type")
-    starts_call_or_result = kind in ("server_tool_use", blocks.ADVISOR_RESULT)
-    may_matter = (
-        starts_call_or_result or field(event, "message", "content") or event.get("incomplete")
-    )
-    if may_matter and not flight.consults:
+    starts = kind in _OF_THE_ADVISOR or field(event, "message", "content")
+    if (starts or event.get("incomplete")) and not flight.consults:
         # A stray result is refused now, because it would count even if the stream then broke.
         flight.calls.after_response(filter(is_advisor_block, flight.stream.started_by(event)))
         is_consulting = bool(flight.calls_after(event).advisor_ids)
@@ -59,7 +66,7 @@ def take_response(data: ConversationData, raw: Any, *, streamed: bool = False) -
         data.move_advisor()
         return
     kept = _as_sent_back(data, content, runs_tools=stop == "tool_use")
-    going_back = blocks.all_blocks(kept.run) if kept else content
+    going_back = blocks.all_blocks(kept.run) if kept.is_edited else content
     to_advisor = [data.client_advisor.owns(b) for b in going_back if b["type"] == "tool_use"]
     outcome = tables.outcome_of_response(
         None if data.pending.compaction else stop,
@@ -81,11 +88,9 @@ def take_response(data: ConversationData, raw: Any, *, streamed: bool = False) -
         data.rewrite([summary], "Replaced the history with its signed summary.")
         data.sent.scale_context(before)
     elif data.pending.compaction:
-        data.journal.log(
-            f"No summary came, so the history stays. The response stopped with {stop}."
-        )
+        data.journal.log(f"No summary came, so the history stays. The stop reason was {stop}.")
     else:
-        _keep(data, content, kept)
+        _keep(data, kept)
     if not outcome:
         data.pending.set_compaction(None)
         data.leave_out_open_calls("The turn ended before their results.")
@@ -101,18 +106,15 @@ def fail(data: ConversationData, error: Any) -> bool:
     if flight.consults:
         return _fail_consultation(data, flight.consults, error)
     request = {"container": sent.container} | flight.request | {"messages": sent.history.messages}
-    verdict = exchange.diagnose(
-        error, request, changes_refused=sent.changes_refused, began=flight.stream.has_begun
-    )
+    verdict = exchange.diagnose(flight, error, request, sent.changes_refused)
     response = _so_far(data, error)
     settlement = exchange.settle(flight, response, data.request_size, lost=verdict.lost)
     rule = None if verdict.refuses_changes else verdict.rule
     edit = repair(request, flight.cursor, sent.bound, rule) if rule else Edit(request)
-    ends_pause = edit.appended or (
-        rule and cursor.ending_of(edit.request["messages"]).role != flight.cursor.role
-    )
+    is_reply_gone = rule and cursor.ending_of(edit.request["messages"]).role != flight.cursor.role
+    is_paused = flight.resumes_pause and not (edit.appended or is_reply_gone)
 
-    data.move("fail", tables.outcome_in_turn(is_paused=flight.resumes_pause and not ends_pause))
+    data.move("fail", tables.outcome_in_turn(is_paused=is_paused))
     _land(data, response, settlement)
     data.pending.set_force(data.pending.force or flight.forced)
     data.journal.log("Left out a broken stream." if response else "The request failed.")
@@ -160,10 +162,7 @@ def _repair_settings(data: ConversationData, rule: Rule) -> bool:
             return settings
         tools, advisor = read_tools(request.pop("tools", None))
         if settings.is_client_side:
-            tools, advisor = (
-                tuple(t for t in tools if t.get("name") != blocks.ADVISOR),
-                settings.advisor,
-            )
+            tools, advisor = tools[:-1], settings.advisor  # Its definition came last.
         return evolve(settings, params=read_params(request), tools=tools, advisor=advisor)
 
     before = data.prefix.request(), data.settings, data.sent.container
@@ -183,9 +182,8 @@ def interrupt(data: ConversationData) -> None:
         settlement = exchange.settle(flight, response, data.request_size, lost=True)
         data.move("interrupt", data.ending(settlement.spent))
         _land(data, response, settlement)
-        running = (
-            [flight.consults] if flight.consults else [id for id in running if id in flight.calls]
-        )
+        running = [id for id in running if id in flight.calls]
+        running = [flight.consults] if flight.consults else running
         if response and response.content and not (data.pending.compaction or flight.consults):
             _keep_what_was_shown(data, response.content)
     else:
@@ -205,7 +203,7 @@ def _keep_what_was_shown(data: ConversationData, content: Sequence[Block]) -> No
         data.sent.history.cursor.calls_after_response(content)
     except ProtocolError:
         content = FrozenList(block for block in content if block["type"] == "text")
-    _keep(data, content, _as_sent_back(data, content, runs_tools=False))
+    _keep(data, _as_sent_back(data, content, runs_tools=False))
 
 
 def _so_far(data: ConversationData, error: Any = None) -> Response | None:
@@ -235,29 +233,21 @@ def _stop_appending(data: ConversationData, why: str) -> None:
     data.journal.log(f"{why} From now on, tools are switched off by leaving them out.")
 
 
-class _Kept(NamedTuple):
-    earlier: list[Message]
-    """The messages at the end of the history whose place `run` takes."""
-    run: list[Message]
-
-
-def _as_sent_back(
-    data: ConversationData, content: Sequence[Block], *, runs_tools: bool
-) -> _Kept | None:
-    """What the API will take back of this content. None means all of it, as is usual."""
+def _as_sent_back(data: ConversationData, content: Sequence[Block], runs_tools: bool) -> _Kept:
+    """Work out what the API will take back of a response's content."""
+    message = FrozenDict(role="assistant", content=content)
     if _needs_no_edit(content, runs_tools):
-        return None
+        return _Kept([], [message])
 
     def after(earlier: list[Message]) -> _Kept:
-        signed = edits.as_the_server_kept_it([*earlier, {"role": "assistant", "content": content}])
+        signed = edits.as_the_server_kept_it([*earlier, message])
         run = edits.leave_out_empty_text(repair_blocks(without_stray_fields(signed)))
         if not runs_tools:
             run = edits.leave_out_client_calls(run)
         if data.prefix.settings.executor.text_after_calls == "no":
             run = edits.text_before_calls(run)
-        return _Kept(
-            earlier, cleanup.finish_messages([*earlier, signed[-1]], run, bound=data.sent.bound)
-        )
+        run = cleanup.finish_messages([*earlier, signed[-1]], run, bound=data.sent.bound)
+        return _Kept(earlier, run, is_edited=bool(content) and run != [*earlier, message])
 
     # After pauses, the reply so far may be long. It is read only if the edit can concern it.
     alone, kinds = after([]), [block["type"] for block in content]
@@ -265,34 +255,27 @@ def _as_sent_back(
         kinds.pop()
     thinking = sum(block["type"] in blocks.THINKING for block in blocks.all_blocks(alone.run))
     has_lost_thinking = thinking < sum(kind in blocks.THINKING for kind in kinds)
-    if has_lost_thinking or "fallback" in kinds:
-        return after(list(data.sent.history.last_run()))
-    return alone
+    concerns_earlier = has_lost_thinking or "fallback" in kinds
+    return after(list(data.sent.history.last_run())) if concerns_earlier else alone
 
 
 def _needs_no_edit(content: Sequence[Block], runs_tools: bool) -> bool:
+    """Whether a quick look shows that all of the content can go back, as is usual."""
     has_call = False
     for block in content:
         kind = block["type"]
         has_call = has_call or kind == "tool_use"
-        is_late_or_blank = kind == "text" and (has_call or is_blank(block))
+        is_late_or_blank = kind == "text" and (has_call or blocks.is_blank(block))
         is_odd = kind == "fallback" or "parsed_output" in block or "index" in block
         if is_late_or_blank or is_odd or (kind != "text" and repaired_block(block) is not block):
             return False
-    return (
-        bool(content)
-        and content[-1]["type"] not in blocks.THINKING
-        and (runs_tools or not has_call)
-    )
+    ends_well = bool(content) and content[-1]["type"] not in blocks.THINKING
+    return ends_well and (runs_tools or not has_call)
 
 
-def _keep(data: ConversationData, content: Sequence[Block], kept: _Kept | None) -> None:
-    history, message = data.sent.history, FrozenDict(role="assistant", content=content)
-    if kept is None:
-        history.append(message)
-        return
-    earlier, run = kept
-    if content and run != [*earlier, message]:
+def _keep(data: ConversationData, kept: _Kept) -> None:
+    history, (earlier, run, is_edited) = data.sent.history, kept
+    if is_edited:
         data.journal.log("Left out the parts of the response that the API does not take back.")
     if run[: len(earlier)] == earlier:
         for each in run[len(earlier) :]:

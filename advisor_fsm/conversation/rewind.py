@@ -66,10 +66,8 @@ def _take_back_turns(data: ConversationData, turns: int) -> Any:
 
 
 def _take_back_held(data: ConversationData, count: int) -> Any:
-    state = data.position.state
-    outcome = tables.outcome_in_turn(
-        owes_results=state is tables.TOOL_USE_PENDING, is_paused=state is tables.PAUSED
-    )
+    owes, is_paused = (data.position.state is s for s in (tables.TOOL_USE_PENDING, tables.PAUSED))
+    outcome = tables.outcome_in_turn(owes_results=owes, is_paused=is_paused)
     data.move("rewind", data.ending(taken_back=count) if data.due is Due.NEW_TURN else outcome)
     data.journal.log("Took back input that was held.")
     return data.pending.take_held(-count)[0]["content"]
@@ -114,7 +112,7 @@ def _take_back_message(data: ConversationData, index: int, held: int) -> Any:
 
 
 def _inputs(messages: list[Message]) -> Iterator[int]:
-    """The indexes of the messages that the host supplied, newest first."""
+    """Yield the indexes of the messages that the host supplied, newest first."""
     for index in reversed(range(len(messages))):
         if messages[index]["role"] == "user" and not isinstance(messages[index], Note):
             yield index
@@ -135,14 +133,12 @@ def cut_when_possible(data: ConversationData, cut: Cut | None) -> None:
 
 
 def apply_cut(data: ConversationData, cut: Cut) -> None:
+    """Cut the history at the last place before `cut.start` from which it stands on its own."""
     data.pending.set_cut(None)
     messages = data.sent.history.messages
     points = cuts.cut_points(messages)
-    if (
-        cut.summary
-        and data.position.stage == "over"
-        and data.sent.history.cursor.role == "assistant"
-    ):
+    is_answered = data.position.stage == "over" and data.sent.history.cursor.role == "assistant"
+    if cut.summary and is_answered:
         points.append(len(messages))
     start = max((point for point in points if point <= cut.start), default=0)
     kept = cuts.cut(messages, start)

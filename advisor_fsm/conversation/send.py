@@ -20,26 +20,26 @@ from ..rules import steps
 from ..rules.check import doubts_force, why_no_force
 from ..spend.accounts import LOCK, Claim
 from ..spend.budget import check_budget
-from ..wire import blocks, values
-from ..wire.blocks import Block, Message, Params, Request, text_block, user_message
+from ..wire import blocks
+from ..wire.blocks import Block, Message, Request, text_block, user_message
 from ..wire.models import Advisor
+from ..wire.values import freeze, given
 from . import client_advisor, rewind
 from .data import ConversationData, InFlight, LogKind, Plan
 from .settings import Prefix
 
+_Refusal = tuple[str, str]
 _ONLY_FOR_SAMPLING = ("tool_choice", "stop_sequences", "context_management")
 
 
-def within_budget(data: ConversationData, overrides: Params, claim: Claim | None) -> Request:
+def within_budget(data: ConversationData, overrides: Request, claim: Claim | None) -> Request:
     """Build the next request unless a budget is spent, and reserve it in those that are shared."""
     if not (claim or data.accounts.is_shared):
         data.accounts.refuse_if_spent()
         return next_request(data, overrides)
     claim, settings = claim or Claim(), data.settings
     accounts = evolve(data.accounts, scopes=tuple(claim.accounts), is_shared=True)
-    check_budget(
-        accounts.limits, settings.advisor, settings.executor, {**settings.params, **overrides}
-    )
+    check_budget(accounts.limits, settings.advisor, settings.executor, settings.params | overrides)
     with LOCK:
         accounts.refuse_if_spent()
         data.accounts = accounts
@@ -48,7 +48,7 @@ def within_budget(data: ConversationData, overrides: Params, claim: Claim | None
     return request
 
 
-def next_request(data: ConversationData, overrides: Params) -> Request:
+def next_request(data: ConversationData, overrides: Request) -> Request:
     """Bring the history up to date, and put the request that is due in flight.
 
     The executor's request lacks its messages, which are those of `history_to_send`.
@@ -60,13 +60,11 @@ def next_request(data: ConversationData, overrides: Params) -> Request:
         offer, advisor = data.decide("over"), data.terms.advisor
         refusal = data.client_advisor.refusal(advisor, is_affordable=offer.state is tables.ON)
         if advisor and not refusal:
-            return _ask_for_advice(data, advisor, offer, overrides)
-    return _ask_the_executor(data, refusal, overrides)
+            return _ask_for_advice(data, advisor, overrides)
+    return _ask_executor(data, refusal, overrides)
 
 
-def _ask_the_executor(
-    data: ConversationData, refusal: tuple[str, str] | None, overrides: Params
-) -> Request:
+def _ask_executor(data: ConversationData, refusal: _Refusal | None, overrides: Request) -> Request:
     """Send the executor's request. With a `refusal`, that answers its calls of the advisor."""
     sent, is_paused = data.sent, data.position.state is tables.PAUSED
     _leave_container_if_asked(data, overrides)
@@ -96,7 +94,7 @@ def _ask_the_executor(
     return request
 
 
-def _ask_for_summary(data: ConversationData, overrides: Params) -> Request:
+def _ask_for_summary(data: ConversationData, overrides: Request) -> Request:
     """Send the history as it stands, under the last prefix. Nothing is sampled, or can consult."""
     data.move("next_request", Outcome.EXECUTOR_WORKS)
     _leave_container_if_asked(data, overrides)
@@ -112,35 +110,29 @@ def _ask_for_summary(data: ConversationData, overrides: Params) -> Request:
     return request
 
 
-def _ask_for_advice(
-    data: ConversationData, advisor: Advisor, offer: Offer, overrides: Params
-) -> Request:
+def _ask_for_advice(data: ConversationData, advisor: Advisor, overrides: Request) -> Request:
     """Send a client-side advisor's request. Unlike the executor's, it has its messages."""
     call_id, history = data.consultations_due()[0], data.sent.history
     data.move("next_request", Outcome.ADVISOR_WORKS)
-    data.position.move_advisor(offer.outcome)
+    data.position.move_advisor(Outcome.WANTED)
     request, tool = client_advisor.request_for(advisor, data.settings.overridden(overrides).params)
     data.sent.take_off(InFlight(request, tool, Cursor(), advisor.model, consults=call_id))
     data.journal.report([Consultation(call_id, "started", model=advisor.model)])
     results = user_message(data.client_advisor.in_order(history.cursor.owed, data.pending.results))
-    entries = client_advisor.entries_for(
-        request, data.prefix, history, results, data.settings.where
-    )
-    return request | {
-        "messages": [client_advisor.cached(entries, advisor, data.journal.consultations)]
-    }
+    entries = client_advisor.quote(data.prefix, history, results, request, data.settings.where)
+    message = client_advisor.cached(entries, advisor, data.journal.consultations)
+    return request | {"messages": [message]}
 
 
 def _refuse_consultations(data: ConversationData, code: str, words: str) -> None:
     for call_id in data.consultations_due():
         ending = failed(call_id, code, data.advisor_model)
-        data.journal.report(
-            [Consultation(call_id, "started", model=ending.model), ending], [ending]
-        )
+        started = Consultation(call_id, "started", model=ending.model)
+        data.journal.report([started, ending], [ending])
         data.add_results(blocks.error_result(call_id, words))
 
 
-def _leave_container_if_asked(data: ConversationData, overrides: Params) -> None:
+def _leave_container_if_asked(data: ConversationData, overrides: Request) -> None:
     if overrides.get("container", "") is None:
         data.sent.leave_container()
         data.edit(steps.without_running_code, "Left out the code that was running.")
@@ -167,7 +159,7 @@ def _can_carry_advice(data: ConversationData) -> bool:
     return bool(data.prefix.advisor) or is_tolerated
 
 
-def preview(data: ConversationData, overrides: Params) -> Request:
+def preview(data: ConversationData, overrides: Request) -> Request:
     """Build the next request on a copy. At the user's move, give only its messages."""
     data = data.copy()
     if data.position.state in tables.SENDABLE:
@@ -178,7 +170,7 @@ def preview(data: ConversationData, overrides: Params) -> Request:
     return {"messages": data.sent.history.messages}
 
 
-def check_overrides(data: ConversationData, overrides: Params) -> None:
+def check_overrides(data: ConversationData, overrides: Request) -> None:
     """Raise `ConfigError` if the next request could not have these parameters."""
     settings = data.prefix.settings if data.is_under_way else data.settings
     changed = settings.overridden(overrides).checked().params
@@ -191,25 +183,22 @@ def check_overrides(data: ConversationData, overrides: Params) -> None:
     new_betas = {*changed.get("betas", ())} - {*settings.params.get("betas", ()), *blocks.BETAS}
     if data.position.state is tables.PAUSED and new_betas:
         raise ConfigError("A pause is resumed with the same betas.")
-    if blocks.drops_invalid_thinking(changed) and not blocks.drops_invalid_thinking(
-        settings.params
-    ):
+    had_drop_block = blocks.drops_invalid_thinking(settings.params)
+    if blocks.drops_invalid_thinking(changed) and not had_drop_block:
         raise ConfigError("drop_block must stay on once it is sent, so set it with set_executor.")
     forces = blocks.field(overrides, "tool_choice", "type") in ("tool", "any")
     if forces and data.due is not Due.ADVICE and "tool_choice" not in preview(data, overrides):
         raise ConfigError("tool_choice asks for a tool that is not on offer.")
 
 
-def _params_with(data: ConversationData, overrides: Params) -> Request:
+def _params_with(data: ConversationData, overrides: Request) -> Request:
     """Return the request's parameters, in lists and dicts that its sender may change."""
     sent, prefix = data.sent, data.prefix
     if sent.plan and sent.plan.revision == sent.history.cursor.revision and not overrides:
         request = dict(sent.plan.params)
     else:
-        own = (
-            evolve(prefix, settings=prefix.settings.overridden(overrides)) if overrides else prefix
-        )
-        request = _params(own, sent.history.cursor)
+        settings = prefix.settings.overridden(overrides) if overrides else prefix.settings
+        request = _params(evolve(prefix, settings=settings), sent.history.cursor)
     for name in ("tools", "betas", "extra_headers", "extra_query"):
         if name in request:
             request[name] = request[name].copy()
@@ -218,10 +207,8 @@ def _params_with(data: ConversationData, overrides: Params) -> Request:
         settings = prefix.settings.with_params({"betas": overrides["betas"]})
         data.declare(evolve(prefix, settings=settings))
     if sent.container and "container" not in overrides:
-        old = request.get("container")
-        request["container"] = (
-            old | {"id": sent.container} if isinstance(old, dict) else sent.container
-        )
+        old, id = request.get("container"), sent.container
+        request["container"] = old | {"id": id} if isinstance(old, dict) else id
     sent.history.fit_breakpoints(request)
     return request
 
@@ -254,7 +241,7 @@ def _resume(data: ConversationData, offer: Offer) -> bool:
     return not (is_compacted and _switch(data, data.decide("open")).appended)
 
 
-def _catch_up(data: ConversationData, overrides: Params) -> bool:
+def _catch_up(data: ConversationData, overrides: Request) -> bool:
     """Apply all that was waiting. True if `tool_choice` is to force a consultation."""
     sent, pending = data.sent, data.pending
     if pending.cut:
@@ -274,7 +261,7 @@ def _catch_up(data: ConversationData, overrides: Params) -> bool:
     return forced
 
 
-def _force(data: ConversationData, overrides: Params) -> bool:
+def _force(data: ConversationData, overrides: Request) -> bool:
     """Ask for a consultation. True if `tool_choice` can do that; otherwise a reminder is added."""
     settings, used = data.settings, data.sent.history.cursor.used
     if data.decide("over").action is not Action.OFFER:
@@ -312,8 +299,13 @@ def _declare(data: ConversationData, offer: Offer) -> Offer:
     _fit(data)
     if ended_with_user and data.position.stage != "over":
         data.end_reply()
-    if content := [*blocks.all_blocks(edit.appended), *_new_instructions(data)]:
-        data.commit(Edit(data.editing[0], appended=({"role": "system", "content": content},)))
+    # `in` consumes the iterator, so each instruction is looked for after the last.
+    said, instructions = iter(sent.history.cursor.instructions), data.settings.instructions
+    due = [text_block(text) for text in instructions if data.terms.appends and text not in said]
+    changes = blocks.all_blocks(each for each in edit.appended if each["role"] == "system")
+    if (content := [*changes, *due]) and data.position.stage != "over":
+        data.end_reply()
+        data.append(freeze({"role": "system", "content": content}))
     sent.keep_plan(Plan(offer, sent.history.cursor.revision, _params(new, sent.history.cursor)))
     return offer
 
@@ -326,7 +318,7 @@ def _switch(data: ConversationData, offer: Offer) -> Edit:
         # It stays whatever the budget, because the library answers the calls that cannot run.
         tools.append(settings.advisor.to_tool())
     elif settings.advisor and offer.action is Action.OFFER:
-        tools.append(values.given(settings.advisor.to_tool() | {"max_uses": offer.max_uses}))
+        tools.append(given(settings.advisor.to_tool() | {"max_uses": offer.max_uses}))
     wanted: dict[str, Block | None] = {machine.key_of(tool): tool for tool in tools}
     known = (*map(machine.key_of, declared), *history.cursor.offered)
     wanted |= {key: None for key in known if key not in wanted}
@@ -336,14 +328,6 @@ def _switch(data: ConversationData, offer: Offer) -> Edit:
         request["system"] = [*system, *map(text_block, settings.instructions)]
     appends = appends and data.sent.prefix is not None
     return machine.switch_tools(request, history.cursor, data.sent.bound, wanted, appends=appends)
-
-
-def _new_instructions(data: ConversationData) -> list[Block]:
-    """List the instructions that a system message has yet to give, if the executor takes one."""
-    said = iter(data.sent.history.cursor.instructions)
-    wanted = data.settings.instructions if data.terms.appends else ()
-    # `in` consumes the iterator, so each is looked for after the last.
-    return [text_block(text) for text in wanted if text not in said]
 
 
 def _leave_behind(data: ConversationData, old: Prefix, new: Prefix, edit: Edit) -> None:

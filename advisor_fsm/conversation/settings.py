@@ -14,22 +14,21 @@ from ..history.attachments import Limits
 from ..rules.check import check_settings
 from ..spend.budget import Budget, check_budget, check_types
 from ..wire import blocks
-from ..wire.blocks import (
-    ADVISOR,
-    AS_HEADERS,
-    SAMPLING,
-    TRANSPORT,
-    Block,
-    Request,
-    field,
-    is_advisor_tool,
-)
+from ..wire.blocks import ADVISOR, TRANSPORT, Block, Request, field
 from ..wire.models import Advisor, Model, platform_of, traits_of
+from ..wire.storage import stored
 from ..wire.values import freeze, freeze_or, given
 from .encoding import CreateParams
 
 _frozen = partial(freeze_or, ConfigError)
-ROUTING = ("inference_geo", "service_tier", "billing_policy", "metadata", *AS_HEADERS, *TRANSPORT)
+ROUTING = (
+    "inference_geo",
+    "service_tier",
+    "billing_policy",
+    "metadata",
+    *blocks.AS_HEADERS,
+    *TRANSPORT,
+)
 """Where requests run and who pays. Subagents and a client-side advisor take these over."""
 _OWNED = ("messages", "model", "system", "tools", "fallbacks")
 _CHANGE_THE_RULES = {
@@ -51,15 +50,14 @@ class Settings:
     instructions: tuple[str, ...] = ()
     platform: str | None = None
     executor: Model = attrs.field(init=False, eq=False, repr=False)
-    is_client_side: bool = attrs.field(init=False, eq=False, repr=False)
-
-    @is_client_side.default
-    def _side(self) -> bool:
-        return isinstance(self.advisor, Advisor) and self.advisor.client_side
 
     @executor.default
     def _traits(self) -> Model:
         return traits_of(self.params)
+
+    @property
+    def is_client_side(self) -> bool:
+        return self.advisor is not None and self.advisor.client_side
 
     @property
     def where(self) -> str:
@@ -71,11 +69,12 @@ class Settings:
         return Limits.of(self.params, self.where)
 
     def request(self) -> Block:
-        """The parameters with every tool that may be offered."""
+        """Return the parameters, with every tool that may be offered."""
         advisor = [self.advisor.to_tool()] if self.advisor else []
         return {**self.params, "tools": [*self.tools, *advisor]}
 
     def checked(self, *, warn: bool = False) -> "Settings":
+        """Return these settings, or raise `ConfigError` if a request with them would fail."""
         check_types(self.advisor, self.budget)
         if not isinstance(self.params.get("model"), str) or not self.params["model"].strip():
             raise ConfigError("model must be a model id, such as 'claude-sonnet-5-6'.")
@@ -93,7 +92,7 @@ class Settings:
         return self
 
     def with_params(self, params: Mapping[str, Any]) -> "Settings":
-        """These settings with some parameters replaced, or removed where they are None."""
+        """Return these settings with some parameters replaced, or removed where they are None."""
         betas = [*self.params.get("betas", ()), *_betas(params.get("betas"))]
         merged = read_params({**self.params, **params, "betas": betas})
         if blocks.drops_invalid_thinking(self.params) and not blocks.drops_invalid_thinking(merged):
@@ -128,7 +127,7 @@ def _betas(betas: Any) -> list[str]:
 
 
 def read_params(raw: Mapping[str, Any]) -> Block:
-    """A private copy of request parameters, with each one in the place where it is looked for."""
+    """Copy request parameters, and put each one in the place where it is looked for."""
     params = given(raw)
     for name in ("messages", "tools"):
         if name in params:
@@ -170,20 +169,21 @@ def frozen_tools(tools: Any) -> list[Block]:
 
 
 def read_tools(tools: Any) -> tuple[tuple[Block, ...], Advisor | None]:
-    """The tools other than the advisor, and the advisor if it is among them."""
+    """Return the tools other than the advisor, and the advisor if it is among them."""
     frozen = frozen_tools(tools)
-    advisors = [Advisor.from_tool(tool) for tool in frozen if is_advisor_tool(tool)]
+    advisors = [Advisor.from_tool(tool) for tool in frozen if blocks.is_advisor_tool(tool)]
     if len(advisors) > 1:
         raise ConfigError("tools holds two advisors. Keep one.")
-    return tuple(t for t in frozen if not is_advisor_tool(t)), next(iter(advisors), None)
+    return tuple(t for t in frozen if not blocks.is_advisor_tool(t)), next(iter(advisors), None)
 
 
 def runnables_in(tools: Iterable[Any]) -> dict[str, Any]:
-    """The SDK's tools that bring their own function, by name. A toolset goes by its family."""
+    """Return the tools that bring their own function, by name. A toolset goes by its family."""
     runnable = (tool for tool in tools if hasattr(tool, "call"))
     return {getattr(tool, "toolset_name", None) or tool.name: tool for tool in runnable}
 
 
+@stored("tools system")
 @attrs.frozen
 class Prefix:
     """What stands before a request's messages. Bound thinking is signed over it."""
@@ -202,22 +202,19 @@ class Prefix:
         return cls(settings, tuple(freeze(request.get("tools", ()))), freeze(request.get("system")))
 
     def request(self) -> Request:
-        """All of the request but its messages."""
+        """Return all of the request but its messages."""
         own = {"system": self.system, "tools": list(self.tools) or None}
         return given({**self.settings.params, **own})
 
 
-_KNOWN = {
-    *CreateParams.__annotations__,
-    *(*ROUTING, *SAMPLING, "stream", "thread", "resumption", "server_timeout_minutes"),
-}
+_KNOWN = {*CreateParams.__annotations__, *ROUTING, *blocks.SAMPLING, "stream"}
+_KNOWN |= {"thread", "resumption", "server_timeout_minutes"}
+_OF_RUN = ("max_steps", "max_pauses", "on_event", "approve")
 _MEANT = {
     **{name: f"advisor=Advisor(..., {name}=...)" for name in fields_dict(Advisor)},
     **{name: f"budget=Budget({name}=...)" for name in fields_dict(Budget)},
     **{name: name for name in (*_KNOWN, "advisor", "budget", "platform", "listener")},
-    **{
-        name: f"run(..., {name}=...)" for name in ("max_steps", "max_pauses", "on_event", "approve")
-    },
+    **{name: f"run(..., {name}=...)" for name in _OF_RUN},
     "advisor_model": "advisor=Advisor(model)",
     "system_prompt": "system",
     "max_output_tokens": "max_tokens",
@@ -227,7 +224,7 @@ _MEANT = {
 
 
 def refuse_near_misses(names: Iterable[str]) -> None:
-    """A name that is like no other may be the API's newest, so it passes."""
+    """Refuse a misspelt parameter. One that is like no other may be the API's newest."""
     for name in set(names) - _KNOWN:
         for meant in get_close_matches(name.lower(), _MEANT, n=1, cutoff=0.76):
             raise ConfigError(

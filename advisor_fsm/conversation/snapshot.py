@@ -137,10 +137,10 @@ _SERVER_FIELDS = ("type", "name", "tool_configuration")
 
 
 def public_params(params: Block) -> Block:
+    """Return the parameters without any that may hold a credential."""
     kept = {k: v for k, v in without(params, *TRANSPORT).items() if not _SECRET_NAME.search(k)}
-    kept |= {
-        name: without_tokens(kept[name]) for name in ("fallbacks", "resumption") if name in kept
-    }
+    for name in kept.keys() & {"fallbacks", "resumption"}:
+        kept[name] = without_tokens(kept[name])
     if isinstance(params.get("timeout"), int | float):
         kept["timeout"] = params["timeout"]
     if "mcp_servers" in kept:
@@ -182,6 +182,7 @@ _EDGES = {f"{e.source} {e.move} {e.dest}": e for e in tables.CONVERSATION.edges.
 
 def save(data: ConversationData) -> dict[str, Any]:
     position, pending, sent, journal = data.position, data.pending, data.sent, data.journal
+    prefix = sent.prefix
     # A message that stands in the transcript unchanged is stored as its index there.
     indexes = {id(entry.get("content")): index for index, entry in enumerate(journal.transcript)}
 
@@ -196,7 +197,7 @@ def save(data: ConversationData) -> dict[str, Any]:
         "path": [f"{edge.source} {edge.move} {edge.dest}" for edge in position.path],
         "turn": _turn(data),
         "settings": _save_settings(data.settings),
-        "head": sent.prefix and _save_prefix(sent.prefix),
+        "head": prefix and keys_of(prefix) | {"settings": _save_settings(prefix.settings)},
         "flight": sent.flight and _save_flight(sent.flight),
         "used": data.client_advisor.used,
         "ledger": evolve(data.accounts.own.ledger, context_tokens=sent.context_tokens),
@@ -205,11 +206,6 @@ def save(data: ConversationData) -> dict[str, Any]:
         "notes": [i for i, each in enumerate(sent.history.messages) if isinstance(each, Note)],
     }
     return FORMAT.write(snapshot | keys_of(pending) | keys_of(sent) | keys_of(journal))
-
-
-def _save_prefix(prefix: Prefix) -> Block:
-    settings = _save_settings(prefix.settings)
-    return {"settings": settings, "tools": prefix.tools, "system": prefix.system}
 
 
 def _save_settings(settings: Settings) -> Block:
@@ -251,7 +247,7 @@ def load(saved: Mapping[str, Any]) -> ConversationData:
         )
         if stored["head"]:
             data.declare(_load_prefix(stored["head"]))
-        _load_history(data, stored["transcript"], stored["messages"], stored["notes"])
+        _load_history(data, stored)
         if stored["flight"]:
             data.sent.flight = _load_flight(stored["flight"], data)
         _check_loose_ends(data, stored["turn"])
@@ -267,9 +263,8 @@ def _load_settings(stored: Block) -> Settings:
     stored |= {name: tuple(stored[name]) for name in ("tools", "instructions")}
     advisor, client_side = stored["advisor"], stored.pop("is_client_side")
     advisor = None if advisor is None else Advisor.from_tool(advisor, client_side=client_side)
-    return Settings(
-        **stored | {"params": read_params(stored["params"]), "advisor": advisor}
-    ).checked()
+    stored |= {"params": read_params(stored["params"]), "advisor": advisor}
+    return Settings(**stored).checked()
 
 
 def _load_prefix(stored: Block) -> Prefix:
@@ -284,9 +279,8 @@ def _load_prefix(stored: Block) -> Prefix:
 def _load_flight(stored: Block, data: ConversationData) -> InFlight:
     if not (prefix := data.sent.prefix):
         raise ValueError("its turn has no request")
-    flight = InFlight(
-        prefix.request(), prefix.advisor, data.sent.history.cursor, data.advisor_model
-    )
+    cursor = data.sent.history.cursor
+    flight = InFlight(prefix.request(), prefix.advisor, cursor, data.advisor_model)
     if stored["consults"]:
         advisor = Advisor.from_tool(stored["advisor"], client_side=True)
         request, tool = request_for(advisor, data.settings.params)
@@ -301,9 +295,8 @@ def _load_flight(stored: Block, data: ConversationData) -> InFlight:
     return flight
 
 
-def _load_history(
-    data: ConversationData, transcript: list[Message], messages: list[Any], notes: list[int]
-) -> None:
+def _load_history(data: ConversationData, stored: Block) -> None:
+    transcript, messages = stored["transcript"], stored["messages"]
     for entry in transcript:
         if not (is_directive(entry) or "content" in entry):
             raise ValueError("an entry of its transcript is empty")
@@ -312,7 +305,7 @@ def _load_history(
         if type(message) is int and message >= 0:
             entry = transcript[message]
             messages[index] = FrozenDict(role=entry["role"], content=entry["content"])
-    for index in notes:
+    for index in stored["notes"]:
         messages[index] = Note(messages[index])
     problems = history_faults({}, messages, data.settings.platform)
     # An earlier release let through some content that is now repaired.
