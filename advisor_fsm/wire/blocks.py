@@ -26,6 +26,7 @@ BETAS = (ADVISOR_BETA, TOOL_CHANGES_BETA, INLINE_TOOLS_BETA, BINDING_BETA, ON_DE
 
 THINKING = frozenset({"thinking", "redacted_thinking"})
 SERVER_CALLS = frozenset({"server_tool_use", "mcp_tool_use"})
+CALLS = SERVER_CALLS | {"tool_use"}
 TOOL_CHANGES = frozenset({"tool_addition", "tool_removal"})
 REPLACED = THINKING | {"connector_text", "tool_use"}
 """What must not go back of an attempt that a fallback replaced."""
@@ -46,6 +47,13 @@ AS_HEADERS = {
 }
 OUTSIDE_THE_BODY = ("betas", "extra_body", *AS_HEADERS, *TRANSPORT)
 COMPACT_EDIT = "compact_20260112"
+
+_CALL = (("id", str), ("name", str), ("input", dict))
+_RESULT = (("tool_use_id", str),)
+_Shape = tuple[tuple[str, type], ...]
+_FIELDS: dict[str, _Shape] = {"text": (("text", str),), "tool_use": _CALL, "tool_result": _RESULT}
+_FIELDS |= dict.fromkeys(SERVER_CALLS, _CALL[:2])
+"""For each type of block, the fields that it must have, with their types."""
 
 
 def text_block(text: str) -> Block:
@@ -83,9 +91,19 @@ def runs(messages: Iterable[Message]) -> Iterator[tuple[str, list[Message]]]:
     return ((role, list(run)) for role, run in groupby(messages, lambda each: each["role"]))
 
 
+def run_numbers(messages: Iterable[Message]) -> list[int]:
+    return [number for number, (_, run) in enumerate(runs(messages)) for _ in run]
+
+
 def reply_start(messages: Sequence[Message], end: int) -> int:
     """Where the assistant messages that lead up to `end` begin."""
     while end and messages[end - 1]["role"] == "assistant":
+        end -= 1
+    return end
+
+
+def after_last(messages: Sequence[Message], role: str, end: int) -> int:
+    while end and messages[end - 1]["role"] != role:
         end -= 1
     return end
 
@@ -101,6 +119,10 @@ def field(value: Any, *path: str) -> Any:
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None
     return value
+
+
+def as_list(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, (list, tuple)) else ()
 
 
 def without(data: Mapping[str, Any], *keys: str) -> dict[str, Any]:
@@ -165,9 +187,8 @@ def is_declined(result: Block) -> bool:
 
 
 def has_compact_edit(request: Params) -> bool:
-    edits = field(request, "context_management", "edits")
-    kinds = (field(edit, "type") for edit in edits) if isinstance(edits, list | tuple) else ()
-    return any(str(kind).startswith("compact_") for kind in kinds)
+    edits = as_list(field(request, "context_management", "edits"))
+    return any(str(field(edit, "type")).startswith("compact_") for edit in edits)
 
 
 def is_blank(block: Block) -> bool:
@@ -204,9 +225,8 @@ def changed_tool(change: Block) -> tuple[str | None, Block | None]:
 
 def tool_changes_in(block: Block) -> list[Block]:
     """The block if it is a tool change, or those that a compaction block carries over."""
-    carried = block.get("tool_changes") if block["type"] == "compaction" else [block]
-    listed = carried if isinstance(carried, list | tuple) else ()
-    return [each for each in listed if field(each, "type") in ("tool_addition", "tool_removal")]
+    carried = as_list(block.get("tool_changes")) if block["type"] == "compaction" else [block]
+    return [each for each in carried if field(each, "type") in ("tool_addition", "tool_removal")]
 
 
 def references(block: Block) -> list[str]:
@@ -261,16 +281,6 @@ def without_beta(request: Request, beta: str) -> Request:
     if "betas" not in request:
         return request
     return {**request, "betas": [b for b in split_betas(",".join(request["betas"])) if b != beta]}
-
-
-_CALL = (("id", str), ("name", str), ("input", dict))
-_RESULT = (("tool_use_id", str),)
-_FIELDS: dict[str, tuple[tuple[str, type], ...]] = {
-    "text": (("text", str),),
-    "tool_use": _CALL,
-    "tool_result": _RESULT,
-    **dict.fromkeys(SERVER_CALLS, _CALL[:2]),
-}
 
 
 def block_fault(block: Any, *, any_input: bool = False) -> tuple[str, str] | None:

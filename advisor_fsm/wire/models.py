@@ -11,12 +11,9 @@ from attrs import evolve, frozen
 
 from .. import prompts
 from ..errors import ConfigError
-from .blocks import ADVISOR, ADVISOR_TYPE, Block, field
+from .blocks import ADVISOR, ADVISOR_TYPE, Block, as_list, field
 from .values import FrozenDict, freeze_or, given
 
-PLATFORMS = dict.fromkeys(("anthropic", "aws", "google-cloud"), True)
-PLATFORMS |= dict.fromkeys(("bedrock", "vertex", "foundry"), False)
-"""Whether each platform has the advisor tool."""
 _MB = 2**20
 PLATFORM_LIMITS = {
     "anthropic": (128 * _MB, 10 * _MB),
@@ -27,6 +24,15 @@ PLATFORM_LIMITS = {
     "foundry": (32 * _MB, 10 * _MB),
 }
 """The most bytes in a request, and in the base64 of one image."""
+PLATFORMS = {name: name in ("anthropic", "aws", "google-cloud") for name in PLATFORM_LIMITS}
+"""Whether each platform has the advisor tool."""
+_OLDER = re.compile(r"claude-([123][-.].*|(opus|sonnet)-4(-[015])?|4-(opus|sonnet))")
+_DECORATION = re.compile(r"^.*anthropic[.:]|^.*/|(-\d{8}|-latest)?(-v\d+(:\d+)?)?(@.*|\[.*)?$")
+MIN_TOKENS = 1024
+_SERVER_TOOL = {"type": ADVISOR_TYPE, "name": ADVISOR}
+_NO_INPUT = {"type": "object", "properties": {}}
+_CLIENT_TOOL = {"name": ADVISOR, "description": prompts.ADVISOR_TOOL, "input_schema": _NO_INPUT}
+_OF_ANY_TOOL = ("cache_control", "defer_loading", "allowed_callers")
 
 
 def dollars(amount: Decimal | float | str) -> Decimal:
@@ -111,9 +117,8 @@ class Model:
 
     def refuses_thinking(self, kind: object) -> bool:
         """Whether it is known to refuse thinking of this `kind`."""
-        return self.known and (
-            not self.manual_thinking if kind == "enabled" else kind in self.refused_thinking
-        )
+        refuses = not self.manual_thinking if kind == "enabled" else kind in self.refused_thinking
+        return self.known and refuses
 
 
 _EARLY: dict[str, Any] = {"prefill": True, "manual_thinking": True, "text_after_calls": "no"}
@@ -150,9 +155,6 @@ def _with_refused_thinking(model: Model) -> Model:
 
 
 MODELS = {model.id: _with_refused_thinking(model) for model in _TABLE}
-
-_OLDER = re.compile(r"claude-([123][-.].*|(opus|sonnet)-4(-[015])?|4-(opus|sonnet))")
-_DECORATION = re.compile(r"^.*anthropic[.:]|^.*/|(-\d{8}|-latest)?(-v\d+(:\d+)?)?(@.*|\[.*)?$")
 
 
 def register_model(model: Model) -> None:
@@ -198,23 +200,18 @@ def advisors_for(executor: str) -> list[str]:
 
 def executors_of(request: Mapping[str, Any]) -> list[Model]:
     """The request's model and its named fallbacks."""
-    fallbacks = request.get("fallbacks")
     names = [request.get("model")]
-    if isinstance(fallbacks, list | tuple):
-        names += [field(fallback, "model") for fallback in fallbacks]
+    for fallback in as_list(request.get("fallbacks")):
+        names.append(field(fallback, "model"))
     return [lookup(name) for name in names if isinstance(name, str)]
 
 
 def thinking_of(request: Mapping[str, Any]) -> list[tuple[Model, Any]]:
     """Each model that may serve the request, with its type of thinking, which may be its own."""
-    fallbacks = request.get("fallbacks")
-    entries = [request, *(fallbacks if isinstance(fallbacks, list | tuple) else ())]
+    entries = [request, *as_list(request.get("fallbacks"))]
+    named = [entry for entry in entries if isinstance(field(entry, "model"), str)]
     own = field(request, "thinking", "type")
-    return [
-        (lookup(name), field(entry, "thinking", "type") or own)
-        for entry in entries
-        if isinstance(name := field(entry, "model"), str)
-    ]
+    return [(lookup(entry["model"]), field(entry, "thinking", "type") or own) for entry in named]
 
 
 def can_advise(advisor: str, request: Mapping[str, Any]) -> bool:
@@ -254,21 +251,12 @@ def platform_of(request: Mapping[str, Any], platform: str | None = None) -> str:
     return "anthropic"
 
 
-MIN_TOKENS = 1024
-_CLIENT_TOOL = {
-    "name": ADVISOR,
-    "description": prompts.ADVISOR_TOOL,
-    "input_schema": {"type": "object", "properties": {}},
-}
-_OF_ANY_TOOL = ("cache_control", "defer_loading", "allowed_callers")
-
-
 def _setting(default: Any = None) -> Any:
     converter = partial(freeze_or, ConfigError, "A setting of the advisor")
     return attrs.field(default=default, converter=converter, hash=False)
 
 
-@attrs.frozen
+@frozen
 class Advisor:
     """The stronger model that the executor may consult.
 
@@ -317,13 +305,12 @@ class Advisor:
     def _definition(self) -> Block:
         """All its settings, as the API's advisor tool has them."""
         fields = given({name: getattr(self, name) for name in _FIELDS})
-        return {"type": ADVISOR_TYPE, "name": ADVISOR, **fields, **self.extra}
+        return {**_SERVER_TOOL, **fields, **self.extra}
 
     @classmethod
     def from_tool(cls, tool: Block, *, client_side: bool = False) -> Self:
         """Read `tool`, a definition of the API's advisor. `client_side` is as for `Advisor`."""
-        standard = {"type": ADVISOR_TYPE, "name": ADVISOR}
-        extra = {k: v for k, v in tool.items() if k not in _FIELDS and standard.get(k) != v}
+        extra = {k: v for k, v in tool.items() if k not in _FIELDS and _SERVER_TOOL.get(k) != v}
         fields: dict[str, Any] = {name: tool.get(name) for name in _FIELDS}
         return cls(**fields, extra=extra, client_side=client_side)
 

@@ -8,15 +8,8 @@ from typing import Any, NamedTuple, Self
 from attrs import Factory, define, evolve
 
 from ..errors import ProtocolError
-from .blocks import (
-    ADVISOR_RESULT,
-    SERVER_CALLS,
-    Block,
-    block_fault,
-    field,
-    is_server_result,
-    without,
-)
+from . import blocks
+from .blocks import CALLS, Block, field, is_server_result
 from .storage import Index, stored
 from .values import MAX_DEPTH, as_data, copy_fields, freeze_or, given
 
@@ -26,6 +19,14 @@ CUT_OFF = ("max_tokens", "model_context_window_exceeded")
 _COUNTS = [f"{k}_tokens" for k in ("input", "output", "cache_read_input", "cache_creation_input")]
 _BILLED_CATEGORIES = ("bio", "frontier_llm", "reasoning_extraction")
 PAUSES = ("pause_turn", "compaction")
+
+_PIECES = {kind: (f"{kind}_delta", kind) for kind in ("text", "thinking", "connector_text")}
+_PIECES |= dict.fromkeys(CALLS, ("input_json_delta", "partial_json"))
+"""For each type of block that comes in pieces, the type of its deltas and their field."""
+_DELTAS = {kind for kind, _ in _PIECES.values()}
+_PARTS = ("index", "message", "content_block", "delta", "usage", "incomplete", "error")
+_BLOCK_EVENTS = ("content_block_start", "content_block_delta", "content_block_stop")
+EVENTS = frozenset({"message_start", "message_delta", "message_stop", "error", *_BLOCK_EVENTS})
 
 
 @stored("input output cache_read cache_write cache_write_1h")
@@ -72,22 +73,18 @@ def read_response(response: Any, model: str, *, streamed: bool = False) -> Respo
         raise ProtocolError("The response's role is not assistant.")
     if not isinstance(data.get("content"), list | tuple):
         raise ProtocolError("The response's content is not a list of blocks.")
-    stop_reason, response_id = data.get("stop_reason"), data.get("id")
+    stop_reason = data.get("stop_reason")
     if not isinstance(stop_reason, str | None):
         raise ProtocolError("The response's stop_reason is not a string.")
     content = frozen_from_server(data["content"])
-    for index, block in enumerate(content):
-        check_block(block, index)
+    _check_blocks(content)
     usage, container = as_data(data.get("usage")), field(data, "container", "id")
-    read = Response(
-        response_id if isinstance(response_id, str) else None,
-        content,
-        stop_reason,
-        usage,
-        entries := entries_of(usage, data.get("model") or model, content),
-        container if isinstance(container, str) else None,
-        _billed_anyway(data, entries) if stop_reason == "refusal" or len(entries) > 1 else (),
-    )
+    container = container if isinstance(container, str) else None
+    response_id = data["id"] if isinstance(data.get("id"), str) else None
+    entries = entries_of(usage, data.get("model") or model, content)
+    read = Response(response_id, content, stop_reason, usage, entries, container)
+    if stop_reason == "refusal" or len(entries) > 1:
+        read.billed_anyway = _billed_anyway(data, entries)
     if stop_reason is None and not streamed:
         error = ProtocolError("The response has no stop_reason.")
         error._response = read
@@ -133,24 +130,10 @@ def _tokens(entry: Any) -> Tokens:
     return Tokens._make(counts)
 
 
-def check_block(block: Any, index: int) -> None:
-    if fault := block_fault(block):
-        raise ProtocolError(f"The response's content.{index}{fault[0]} is not {fault[1]}.")
-
-
-_CALLS = SERVER_CALLS | {"tool_use"}
-_GROWS = {"text": "text", "thinking": "thinking", "connector_text": "connector_text"}
-_PIECES = {
-    **{kind: (f"{kind}_delta", name) for kind, name in _GROWS.items()},
-    **dict.fromkeys(_CALLS, ("input_json_delta", "partial_json")),
-}
-"""For each type of block that comes in pieces, the type of its deltas and their field."""
-_DELTAS = {kind for kind, _ in _PIECES.values()}
-_PARTS = ("index", "message", "content_block", "delta", "usage", "incomplete", "error")
-EVENTS = frozenset(
-    {"message_start", "message_delta", "message_stop", "error"}
-    | {"content_block_start", "content_block_delta", "content_block_stop"}
-)
+def _check_blocks(content: Sequence[Any], start: int = 0) -> None:
+    for index, block in enumerate(content, start):
+        if fault := blocks.block_fault(block):
+            raise ProtocolError(f"The response's content.{index}{fault[0]} is not {fault[1]}.")
 
 
 @stored("delta_type delta_field pieces citations")
@@ -211,9 +194,8 @@ class Stream:
             block = _part(event, "content_block")
             if event.get("index") != due:
                 raise ProtocolError(f"Block {event.get('index')!r} started where {due} was due.")
-            started = [{"input": {}, **block} if str(block.get("type")) in _CALLS else block]
-        for index, block in enumerate(started, due):
-            check_block(block, index)
+            started = [{"input": {}, **block} if str(block.get("type")) in CALLS else block]
+        _check_blocks(started, due)
         return started
 
     def withdrawn_by(self, event: Block) -> Block | None:
@@ -315,13 +297,13 @@ class Stream:
         """`response`, read for its cost. It never raises, so nothing can block `fail`."""
         if not self.has_begun:
             return None
-        data = without(self.response(), "role", "type")
+        data = blocks.without(self.response(), "role", "type")
         stop_reason = data.get("stop_reason")
         data["stop_reason"] = stop_reason if whole and isinstance(stop_reason, str) else None
         try:
             return read_response(data, model, streamed=True)
         except ProtocolError:
-            content = [block for block in data["content"] if block["type"] == ADVISOR_RESULT]
+            content = [block for block in data["content"] if block["type"] == blocks.ADVISOR_RESULT]
             return read_response({"content": content}, model, streamed=True)
 
     def copy(self) -> Self:

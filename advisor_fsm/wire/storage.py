@@ -121,11 +121,9 @@ def _converter(is_sparse: bool) -> "Converter":
     from cattrs import Converter, cols, gen  # On first use, since importing it takes 15 ms.
 
     def writer(cls: Any) -> Any:
-        keys, names = _KEYS[cls], get_type_hints(cls)
-        fields: dict[str, Any] = {
-            n: gen.override(omit_if_default=is_sparse, rename=keys.get(n), omit=n not in keys)
-            for n in names
-        }
+        fields: dict[str, Any] = {name: gen.override(omit=True) for name in get_type_hints(cls)}
+        for name, key in _KEYS[cls].items():
+            fields[name] = gen.override(omit_if_default=is_sparse, rename=key, omit=False)
         if cols.is_namedtuple(cls):
             return cols.namedtuple_dict_unstructure_factory(cls, converter, **fields)
         return gen.make_dict_unstructure_fn(cls, converter, **fields)
