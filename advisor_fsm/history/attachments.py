@@ -39,6 +39,9 @@ _PATCH, _LARGEST_IMAGE, _PAGE = 28, 4_784, 3_000
 """An image has a token for each square of so many pixels, and is scaled down to so many tokens. A
 page of a PDF has about so many."""
 _REMEMBERED = 4_096
+_KINDS = ("image", "document")
+_HOLDERS = ("tool_result", "mcp_tool_result", "document")
+_as_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
 
 
 class Image(NamedTuple):
@@ -62,10 +65,6 @@ def bare(data: str) -> str:
     """Base64 without the start of a data URL, or the marks that `str` puts around bytes."""
     data = data[2:-1] if data.startswith("b'") and data.endswith("'") else data
     return data[found.end() :] if (found := _DATA_URL.match(data)) else data
-
-
-def starts_as_base64(data: str) -> bool:
-    return bool(_BASE64.fullmatch(bare(data)[:200]))
 
 
 def _once(read: Callable[[str], T]) -> Callable[[str], T]:
@@ -141,11 +140,6 @@ def tokens_of(block: Block) -> int:
     return min(ceil(width / _PATCH) * ceil(height / _PATCH) or _LARGEST_IMAGE, _LARGEST_IMAGE)
 
 
-_KINDS = ("image", "document")
-_HOLDERS = ("tool_result", "mcp_tool_result", "document")
-_as_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
-
-
 class Limits(NamedTuple):
     request_bytes: int
     image_bytes: int
@@ -163,7 +157,7 @@ class Limits(NamedTuple):
             return None
         if not data:
             return "is empty"
-        if not found.media_type and not starts_as_base64(data):
+        if not found.media_type and not _BASE64.fullmatch(bare(data)[:200]):
             return "is not base64"
         if (kind := found.media_type or image["source"].get("media_type")) not in IMAGE_TYPES:
             return f"is {str(kind)[:40]}, not JPEG, PNG, GIF or WebP"

@@ -12,7 +12,6 @@ from ..wire.blocks import At, Block, Message, Params, Request, all_blocks, block
 from . import content, edits, search
 from .cursor import Cursor, ending_of
 from .edits import Messages
-from .search import OpenCalls
 
 CONTINUE = blocks.user_message(prompts.CONTINUE)
 
@@ -81,8 +80,7 @@ def finish_messages(before: Messages, after: Messages, *, bound: bool) -> list[M
     result = _tidy(content.following(before, after))
     if bound and (start := _first_difference(before, result)):
         unbound = edits.leave_out_thinking(result, start)
-        if unbound != result:
-            return _tidy(unbound)
+        return result if unbound == result else _tidy(unbound)
     return result
 
 
@@ -109,17 +107,15 @@ def signed(block: Block) -> Block:
 
 
 def _tidy(messages: Messages) -> list[Message]:
-    suspects = [
-        i
-        for i, each in enumerate(messages)
-        if not (content := each.get("content"))
-        or (
-            content.isspace()
-            if isinstance(content, str)
-            else (last := content[-1])["type"] in blocks.THINKING
-            or (last["type"] == "text" and not last["text"].strip())
-        )
-    ]
+    suspects = []
+    for i, message in enumerate(messages):
+        if isinstance(content := message.get("content") or "", str):
+            is_suspect = not content.strip()
+        else:
+            kind = (last := content[-1])["type"]
+            is_suspect = not last["text"].strip() if kind == "text" else kind in blocks.THINKING
+        if is_suspect:
+            suspects.append(i)
     result = list(messages)
     if suspects:
         span = search.rounds_around(messages, suspects[0], suspects[-1])
@@ -153,7 +149,7 @@ def _place_system_messages(messages: list[Message]) -> list[Message]:
         return messages
     result: list[Message] = []
     waiting: list[Message] = []
-    open_calls = OpenCalls()
+    open_calls = search.OpenCalls()
     previous: Message | None = None
     last_place, changes_tools, unusual = None, False, set(search.unusual(messages))
     for i, message in enumerate((*messages, None)):
@@ -163,10 +159,8 @@ def _place_system_messages(messages: list[Message]) -> list[Message]:
             continue
         if previous and not open_calls and (not message or message["role"] == "assistant"):
             after_user = previous["role"] == "user"
-            if waiting and (
-                after_user
-                or (blocks.is_server_result(blocks_of(previous)[-1]) and not changes_tools)
-            ):
+            is_movable = waiting and not changes_tools
+            if after_user or (is_movable and blocks.is_server_result(blocks_of(previous)[-1])):
                 result += waiting
                 waiting, changes_tools = [], False
             if after_user:

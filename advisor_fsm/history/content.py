@@ -10,18 +10,7 @@ from typing import Any
 
 from .. import prompts
 from ..wire import blocks, values
-from ..wire.blocks import (
-    MAX_BREAKPOINTS,
-    At,
-    Block,
-    Message,
-    all_blocks,
-    as_blocks,
-    blocks_of,
-    field,
-    text_block,
-    without,
-)
+from ..wire.blocks import At, Block, Message, all_blocks, blocks_of, field, text_block, without
 from . import attachments
 from .edits import Messages, edit_blocks, located, map_blocks
 
@@ -44,6 +33,8 @@ _NEEDED = {
     "tool_use": "type id name input",
     "tool_result": "type tool_use_id content",
 }
+_FREE_FORM = ("input", "input_schema")
+"""Fields whose keys the user chose, so that they may have any name."""
 _OF_A_STREAM = frozenset({"index", "partial_json", "__json_buf"})
 _STRAY = _OF_A_STREAM.union(
     ("model", "usage", "stop_reason", "stop_sequence", "stop_details", "container"),
@@ -51,23 +42,23 @@ _STRAY = _OF_A_STREAM.union(
     FIELDS["text"] | FIELDS["thinking"] | {"id", "name", "input", "role", "content"},
 )
 """Fields of streams, responses, frameworks and other blocks. Any other may be the API's newest."""
+_STRAY_IN = {kind: _STRAY - own for kind, own in FIELDS.items()}
 _ENCODED_SURROGATE = re.compile(rb"\xed[\xa0-\xbf][\x80-\xbf]")
 SURROGATE = re.compile("[\ud800-\udfff]")
+_INDEXES = {"document": "document_index", "search_result": "search_result_index"}
+_as_sorted_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 def stray_fields(kind: str, holder: Block) -> Collection[str]:
     """`kind` is the type of the block, or "message"."""
-    return (
-        (holder.keys() - FIELDS[kind]) & _STRAY if kind in FIELDS else holder.keys() & _OF_A_STREAM
-    )
+    return _STRAY_IN.get(kind, _OF_A_STREAM).intersection(holder)
 
 
 def without_stray_fields(messages: Messages) -> list[Message]:
     result = []
     for message in messages:
-        if stray := stray_fields("message", message):
-            message = without(message, *stray)
-        result.append(_with_tidy_content(message))
+        stray = stray_fields("message", message)
+        result.append(_with_tidy_content(without(message, *stray) if stray else message))
     return result
 
 
@@ -89,7 +80,7 @@ def _tidied(block: Block) -> list[Block]:
         pieces = block.get("partial_json") or block.get("__json_buf")
         return [{**rest, "input": _as_object(pieces)} if pieces and not rest["input"] else rest]
     said = [block[name] for name in ("text", "content") if name in stray]
-    known = [each.get("text") for each in (rest, *as_blocks(rest.get("content")))]
+    known = [each.get("text") for each in (rest, *blocks.as_blocks(rest.get("content")))]
     texts = [text_block(each) for each in said if isinstance(each, str) and each.strip()]
     if not (texts := [each for each in texts if each["text"] not in known]):
         return [rest]
@@ -110,19 +101,15 @@ def without_field(value: Any, place: str, holder: str, name: str) -> Any:
     kind = str(value.get("type") or ("custom" if place == "tools" else ""))
     is_needed = name in _NEEDED.get("message" if place == "messages" else kind, "type").split()
     is_holder = holder in (kind, place) or (place == "cache_control" and holder == "ephemeral")
-    return {
-        key: item if key in ("input", "input_schema") else without_field(item, key, holder, name)
-        for key, item in value.items()
-        if key != name or is_needed or not is_holder
-    }
+    kept = without(value, name) if is_holder and not is_needed else value
+    return {k: v if k in _FREE_FORM else without_field(v, k, holder, name) for k, v in kept.items()}
 
 
 def without_citations(block: Block) -> Block:
     if block["type"] == "tool_result" and isinstance(parts := block.get("content"), list):
         return {**block, "content": list(map(without_citations, parts))}
-    return (
-        without(block, "citations") if block["type"] == "text" and "citations" in block else block
-    )
+    has_citations = block["type"] == "text" and "citations" in block
+    return without(block, "citations") if has_citations else block
 
 
 def is_unsigned(thinking: Block) -> bool:
@@ -132,9 +119,9 @@ def is_unsigned(thinking: Block) -> bool:
 def repaired_block(block: Block) -> Block | None:
     """The block as the API takes it, which is usually the same one. None if it takes no part."""
     kind = block["type"]
-    if kind == "tool_use" and (
-        len(block["name"]) > MAX_NAME or not isinstance(block["input"], dict)
-    ):
+    if kind == "tool_use":
+        if len(block["name"]) <= MAX_NAME and isinstance(block["input"], dict):
+            return block
         return {**block, "name": block["name"][:MAX_NAME], "input": _as_object(block["input"])}
     if kind == "tool_result" and block.get("is_error"):
         if is_empty(block):
@@ -143,12 +130,9 @@ def repaired_block(block: Block) -> Block | None:
             parts = blocks_of(block)
             label = [] if blocks.references(block) else [text_block(prompts.FAILED_WITH)]
             return {**without(block, "is_error"), "content": [*label, *parts]}
-    is_void = (
-        is_unsigned(block)
-        if kind in blocks.THINKING
-        else kind == "compaction" and block.get("content") == ""
-    )
-    return None if is_void else block
+    if kind in blocks.THINKING:
+        return None if is_unsigned(block) else block
+    return None if kind == "compaction" and block.get("content") == "" else block
 
 
 def repair_blocks(messages: Messages) -> list[Message]:
@@ -156,7 +140,7 @@ def repair_blocks(messages: Messages) -> list[Message]:
 
 
 def is_empty(result: Block) -> bool:
-    return all(map(blocks.is_blank, as_blocks(result.get("content"))))
+    return all(map(blocks.is_blank, blocks_of(result)))
 
 
 def mixes_references(result: Block) -> bool:
@@ -200,10 +184,10 @@ def without_surrogates(value: Any) -> Any:
     return value
 
 
-def breakpoints(blocks: Iterable[Block]) -> list[bool]:
+def breakpoints(content: Iterable[Block]) -> list[bool]:
     """For each breakpoint in these blocks, in order, whether it lasts an hour."""
     found = []
-    for block in blocks:
+    for block in content:
         if "content" in block and _has_parts(block):
             found += breakpoints(block["content"])
         if block.get("cache_control"):
@@ -216,7 +200,7 @@ def _has_parts(block: Block) -> bool:
 
 
 def _newest_that_fit(marks: list[bool], before: list[bool], after: list[bool]) -> Iterator[bool]:
-    room, long_only = MAX_BREAKPOINTS - len(before) - len(after), any(after)
+    room, long_only = blocks.MAX_BREAKPOINTS - len(before) - len(after), any(after)
     keep = []
     for is_long in reversed(marks):
         fits = room > 0 and (all(before) if is_long else not long_only)
@@ -226,9 +210,9 @@ def _newest_that_fit(marks: list[bool], before: list[bool], after: list[bool]) -
     return reversed(keep)
 
 
-def _unmarked(blocks: Iterable[Block], keep: Iterator[bool]) -> list[Block]:
+def _unmarked(content: Iterable[Block], keep: Iterator[bool]) -> list[Block]:
     result = []
-    for block in blocks:
+    for block in content:
         if _has_parts(block):
             block = {**block, "content": _unmarked(block["content"], keep)}
         dropped = block.get("cache_control") and not next(keep)
@@ -260,9 +244,6 @@ def fit_prefix(request: Mapping[str, Any]) -> dict[str, Any]:
     keep = _newest_that_fit(breakpoints(_prefix(request)), [], breakpoints([dict(request)]))
     lists = (name for name in ("tools", "system") if isinstance(request.get(name), list))
     return {**request, **{name: _unmarked(request[name], keep) for name in lists}}
-
-
-_INDEXES = {"document": "document_index", "search_result": "search_result_index"}
 
 
 class Sources:
@@ -341,6 +322,4 @@ def _moves(old: list[Block], new: list[Block]) -> dict[int, int]:
 
 
 def _identity(block: Block) -> str:
-    return attachments.data_of(block) or json.dumps(
-        block.get("source"), sort_keys=True, default=str
-    )
+    return attachments.data_of(block) or _as_sorted_json(block.get("source"))

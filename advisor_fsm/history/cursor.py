@@ -9,7 +9,7 @@ from ..wire import blocks, values
 from ..wire.blocks import Block, Message, Request
 from ..wire.storage import stored
 from . import attachments
-from .attachments import Limits, attachments_in
+from .attachments import Limits
 from .search import OpenCalls
 
 
@@ -101,10 +101,8 @@ class Cursor:
             if block.get("content"):
                 self.used, self.offered = 0, dict.fromkeys(self.offered)
                 self.has_compaction = True
-                is_signed = block.get("signature")
-                self.compaction_betas.add(
-                    blocks.ON_DEMAND_BETA if is_signed else blocks.THRESHOLD_BETA
-                )
+                beta = blocks.ON_DEMAND_BETA if block.get("signature") else blocks.THRESHOLD_BETA
+                self.compaction_betas.add(beta)
                 self.instructions.clear()
                 self.revision += 1
                 for change in blocks.tool_changes_in(block):
@@ -114,7 +112,7 @@ class Cursor:
             self.revision += 1
 
     def _see_attachments(self, holder: Block) -> None:
-        for block in attachments_in([holder]):
+        for block in attachments.attachments_in([holder]):
             self.attachment_bytes += (size := len(attachments.data_of(block) or ""))
             self.revision += 1
             if block["type"] == "image":
@@ -124,10 +122,8 @@ class Cursor:
 
     def may_exceed(self, limits: Limits) -> bool:
         """Whether its attachments together may be more than a request can carry."""
-        is_crowded = (
-            self.images > attachments.MANY_IMAGES
-            and self.largest_side > attachments.MAX_SIDE_AMONG_MANY
-        )
+        has_large_image = self.largest_side > attachments.MAX_SIDE_AMONG_MANY
+        is_crowded = has_large_image and self.images > attachments.MANY_IMAGES
         is_heavy = self.attachment_bytes > limits.request_bytes // 2
         is_too_large = self.largest_image_bytes > limits.image_bytes  # After a change of platform.
         return is_crowded or is_heavy or is_too_large or self.images > limits.images
@@ -204,7 +200,5 @@ class Cursor:
 
 def ending_of(messages: Sequence[Message]) -> Cursor:
     """Return a cursor that has read only what follows the last user message."""
-    start = len(messages)
-    while start and messages[start - 1]["role"] != "user":
-        start -= 1
+    start = blocks.after_last(messages, "user", len(messages))
     return Cursor(role="user").see(*messages[start:])

@@ -47,10 +47,9 @@ def _compactions_in(message: Message) -> list[Block]:
 def cut_points(messages: Messages, first: int = 0) -> list[int]:
     """The indexes, from `first` on, from which the rest of the history stands on its own."""
     answered = answered_in(messages)
-    spoken = (
-        messages[i]["role"] for i in reversed(range(first)) if messages[i]["role"] != "system"
-    )
-    points, previous, busy_until = [], next(spoken, ""), max(answered[:first], default=-1)
+    roles = (messages[i]["role"] for i in reversed(range(first)))
+    previous = next((role for role in roles if role != "system"), "")
+    points, busy_until = [], max(answered[:first], default=-1)
     for i in range(first, len(messages)):
         role = messages[i]["role"]
         answers = "tool_result" in [block["type"] for block in blocks_of(messages[i])]
@@ -137,30 +136,23 @@ class _Carrier:
             return []
         later = blocks.all_blocks(self._messages[i] for i in self._system if i >= start)
         overruled = {blocks.changed_tool(block)[0] for block in later} - {None}
-        kept: dict[Any, list[Block]] = {}
+        kept: dict[Any, Block] = {}
         for block in blocks.all_blocks(earlier):
-            name, definition = blocks.changed_tool(block)
             if str(block.get("text")).startswith(prompts.SWITCH_LABEL):
                 continue
-            if name:
-                kept.pop(("switch", name), None)
-            key = (
-                ("definition", name)
-                if definition
-                else ("switch", name)
-                if name
-                else _as_json(block)
-            )
+            name, definition = blocks.changed_tool(block)
+            kind = "definition" if definition else "switch"
+            key = (kind, name) if name or definition else _as_json(block)
+            kept.pop(("switch", name), None)
             kept.pop(key, None)
             if definition or name not in overruled:
-                kept[key] = [block]
-        lines = {
-            block.get("text") for block in blocks.all_blocks(earlier) if block["type"] == "text"
-        }
-        for key, (block, *_) in kept.items():
-            if block["type"] == "tool_removal" and removal_of(key[1])[0]["text"] in lines:
-                kept[key] = [removal_of(key[1])[0], block]
-        content = [block for each in kept.values() for block in each]
+                kept[key] = block
+        lines = {b.get("text") for b in blocks.all_blocks(earlier) if b["type"] == "text"}
+        content = []
+        for key, block in kept.items():
+            if block["type"] == "tool_removal" and (line := removal_of(key[1])[0])["text"] in lines:
+                content.append(line)
+            content.append(block)
         efforts = [each["output_config"] for each in earlier if "output_config" in each][-1:]
         directives = [{"role": "system", "content": [], "output_config": each} for each in efforts]
         return [*directives, *([{"role": "system", "content": content}] if content else [])]

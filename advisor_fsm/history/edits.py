@@ -1,7 +1,7 @@
 """The few edits that a history may undergo, shared by the two drivers and by `repair`.
 
 An edit takes a list of messages and returns a new one that shares all that it left alone. Every
-edit is followed by `voiding.finish`, which clears up after it.
+edit is followed by `cleanup.finish`, which clears up after it.
 """
 
 import re
@@ -13,21 +13,10 @@ from typing import Any
 
 from .. import prompts
 from ..wire import blocks
-from ..wire.blocks import (
-    SERVER_CALLS,
-    THINKING,
-    At,
-    Block,
-    Message,
-    Request,
-    blocks_of,
-    field,
-    text_block,
-)
+from ..wire.blocks import THINKING, At, Block, Message, Request, blocks_of, field, text_block
 from . import search
-from .search import OpenCalls
 
-Messages = Sequence[Message]
+Messages = search.Messages
 MessagesEdit = Callable[[Messages], list[Message]]
 BlockEdit = Callable[[Block, At], Block | None]
 _SWITCHED_OFF = re.compile(re.escape(prompts.SWITCH_LABEL) + r"The tool (\S+)")
@@ -44,7 +33,7 @@ def answered_in(messages: Messages) -> list[int]:
 
     A call that may still be answered counts as answered after the end.
     """
-    calls, answered = OpenCalls(), [-1] * len(messages)
+    calls, answered = search.OpenCalls(), [-1] * len(messages)
     for i in search.unusual(messages):
         for j, block in enumerate(blocks_of(messages[i]) if messages[i]["role"] != "user" else ()):
             if (call := calls.see(block, (i, j))) and blocks.is_server_result(block):
@@ -122,7 +111,7 @@ def leave_out_open_calls(messages: Messages, *, keep_last: bool = False) -> list
 
     `keep_last` spares the calls that may still be answered, since no user content follows them.
     """
-    calls, unpaired = OpenCalls(), set[At]()
+    calls, unpaired = search.OpenCalls(), set[At]()
     for at, block in located(messages):
         if messages[at[0]]["role"] != "user":
             earlier = calls.see(block, at)
@@ -141,12 +130,12 @@ def leave_out_open_calls(messages: Messages, *, keep_last: bool = False) -> list
 
 def leave_out_ids(messages: Messages, ids: Collection[str]) -> list[Message]:
     """Leave out the blocks with these ids or signatures. Readable advice stays as text."""
+
+    def unless_listed(block: Block, _: At) -> Block | None:
+        return None if block["type"] in THINKING and blocks.server_id_of(block) in ids else block
+
     # Thinking can go without disturbing the rest of its turn's.
-    messages = map_blocks(
-        messages,
-        lambda b, _: None if b["type"] in THINKING and blocks.server_id_of(b) in ids else b,
-        THINKING,
-    )
+    messages = map_blocks(messages, unless_listed, THINKING)
     places = {at for at, block in located(messages) if blocks.server_id_of(block) in ids}
     return text_before_calls(_leave_out(messages, places), prompts.ADVICE_LABEL)
 
@@ -157,7 +146,7 @@ def _leave_out(messages: Messages, places: Container[At]) -> list[Message]:
 
     def change(block: Block, at: At) -> Block | None:
         if at in places:
-            if block["type"] in SERVER_CALLS:
+            if block["type"] in blocks.SERVER_CALLS:
                 gone.add(block["id"])
             return _advice_as_text(block)
         caller = field(block, "caller", "tool_id")
@@ -227,20 +216,15 @@ def without_empty_text(block: Block) -> Block | None:
 
 def as_the_server_kept_it(messages: Messages) -> list[Message]:
     """Remove what thinking was never signed over: SDK fields, and attempts before a fallback."""
-    last_fallback: dict[int, At] = {}
-    start = 0
-    for _, run in blocks.runs(messages):
-        marks = [(start + i, j) for (i, j), block in located(run) if block["type"] == "fallback"]
-        if marks:
-            last_fallback |= dict.fromkeys(range(start, start + len(run)), marks[-1])
-        start += len(run)
-
-    unanswered = OpenCalls().after(blocks.all_blocks(messages) if last_fallback else ())
+    run_of = blocks.run_numbers(messages)
+    fallbacks = [at for at, block in located(messages) if block["type"] == "fallback"]
+    last_fallback = {run_of[at[0]]: at for at in fallbacks}
+    unanswered = search.OpenCalls().after(blocks.all_blocks(messages) if last_fallback else ())
 
     def change(block: Block, at: At) -> Block | None:
         kind = block["type"]
-        is_unanswered = kind in SERVER_CALLS and block["id"] in unanswered
-        if at < last_fallback.get(at[0], at) and (kind in blocks.REPLACED or is_unanswered):
+        is_unanswered = kind in blocks.SERVER_CALLS and block["id"] in unanswered
+        if (kind in blocks.REPLACED or is_unanswered) and at < last_fallback.get(run_of[at[0]], at):
             return None
         return blocks.without(block, "parsed_output") if "parsed_output" in block else block
 
@@ -285,11 +269,10 @@ def leave_out_tool_changes(
     """Leave out the changes of all tools, or of those with these `names`, with their text."""
 
     def change(block: Block, at: At) -> Block | None:
+        is_system = messages[at[0]]["role"] == "system"
         if block["type"] in blocks.TOOL_CHANGES:
             name = blocks.changed_tool(block)[0]
-        elif messages[at[0]]["role"] == "system" and (
-            line := _SWITCHED_OFF.match(block.get("text", ""))
-        ):
+        elif is_system and (line := _SWITCHED_OFF.match(block.get("text", ""))):
             name = line[1]
         else:
             return block

@@ -38,11 +38,9 @@ def quoted(message: Message) -> list[Block]:
         # With no "<" left in it, no text can close the entry or open another.
         said = _said(block).replace("&", "&amp;").replace("<", "&lt;")
         entries.append(text_block(f"{_opening(speaker, block)}>\n{said}\n</entry>\n"))
-        entries += [
-            {"type": each["type"], "source": each["source"]}
-            for each in attachments.attachments_in([block])
-            if field(each, "source", "type") in _NOT_TEXT
-        ]
+        for each in attachments.attachments_in([block]):
+            if field(each, "source", "type") in _NOT_TEXT:
+                entries.append({"type": each["type"], "source": each["source"]})
     return list(map(freeze, entries))
 
 
@@ -74,12 +72,9 @@ def _readable(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     left_out = (*_NOT_FOR_READING, "data") if value.get("type") == "base64" else _NOT_FOR_READING
+    kept = blocks.without(value, *left_out)
     # A schema may have a property of any name.
-    return {
-        key: item if key == "input_schema" else _readable(item)
-        for key, item in value.items()
-        if key not in left_out
-    }
+    return {key: item if key == "input_schema" else _readable(item) for key, item in kept.items()}
 
 
 class Note(FrozenDict):
@@ -141,10 +136,8 @@ class History:
 
     def since_last_response(self) -> Sequence[Message]:
         """The last assistant message, and those after it."""
-        start = max(len(self.messages) - 1, 0)
-        while start and self.messages[start]["role"] != "assistant":
-            start -= 1
-        return self.messages[start:]
+        after = blocks.after_last(self.messages, "assistant", len(self.messages))
+        return self.messages[max(after - 1, 0) :]
 
     def fit_breakpoints(self, request: Mapping[str, Any]) -> None:
         if not self._marked:

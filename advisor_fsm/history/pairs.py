@@ -7,7 +7,7 @@ from itertools import groupby
 
 from .. import prompts
 from ..wire import blocks
-from ..wire.blocks import At, Block, Message, blocks_of, runs, text_block, user_message
+from ..wire.blocks import CALLS, At, Block, Message, blocks_of, runs, text_block, user_message
 from .content import mixes_references
 from .edits import Messages, answered_in, edit_blocks, leave_out_open_calls, located
 from .search import rounds_around
@@ -15,29 +15,28 @@ from .search import rounds_around
 
 def sort_by_role(messages: Messages) -> list[Message]:
     """Split each message that holds blocks of another role."""
-    result = []
-    for message in messages:
-        role = message["role"]
-        owners = [(owner_of(block) or role, block) for block in blocks_of(message)]
-        if all(owner == role for owner, _ in owners):
-            result.append(message)
-            continue
-        for owner, group in groupby(owners, lambda pair: pair[0]):
-            result.append({"role": owner, "content": [block for _, block in group]})
-    return result
+    return [part for message in messages for part in _split_by_role(message)]
+
+
+def _split_by_role(message: Message) -> list[Message]:
+    role = message["role"]
+    if all(owner_of(block) in (None, role) for block in blocks_of(message)):
+        return [message]
+    groups = groupby(blocks_of(message), lambda block: owner_of(block) or role)
+    return [{"role": owner, "content": list(group)} for owner, group in groups]
 
 
 def owner_of(block: Block) -> str | None:
     kind = block["type"]
-    if kind in blocks.THINKING or _is_call(block) or blocks.is_server_result(block):
+    if kind in blocks.THINKING or kind in CALLS or blocks.is_server_result(block):
         return "assistant"
     return "user" if kind == "tool_result" else "system" if kind in blocks.TOOL_CHANGES else None
 
 
 def repair_ids(messages: Messages) -> list[Message]:
     """Leave out a call that was written twice, and rename one whose id is malformed or taken."""
-    run_of = [number for number, (_, run) in enumerate(runs(messages)) for _ in run]
-    taken = {block["id"] for block in blocks.all_blocks(messages) if _is_call(block)}
+    run_of = blocks.run_numbers(messages)
+    taken = {block["id"] for block in blocks.all_blocks(messages) if block["type"] in CALLS}
     suffixes: dict[str, int] = defaultdict(int)
     latest: dict[tuple[bool, str], tuple[int, Block, deque[str]]] = {}
 
@@ -53,7 +52,7 @@ def repair_ids(messages: Messages) -> list[Message]:
         return name
 
     def change(block: Block, at: At) -> Block | None:
-        if _is_call(block):
+        if block["type"] in CALLS:
             key, run = (block["type"] == "tool_use", block["id"]), run_of[at[0]]
             first_run, first, names = latest.get(key, (-1, block, deque[str]()))
             repeated = first_run == run or bool(names and not key[0])
@@ -75,10 +74,6 @@ def repair_ids(messages: Messages) -> list[Message]:
     return edit_blocks(messages, change)
 
 
-def _is_call(block: Block) -> bool:
-    return block["type"] == "tool_use" or block["type"] in blocks.SERVER_CALLS
-
-
 def pair_client_calls(messages: Messages) -> list[Message]:
     """Answer each client call at the head of the next user message, with its own result if any."""
     waiting: dict[str, At] = {}
@@ -92,8 +87,7 @@ def pair_client_calls(messages: Messages) -> list[Message]:
             call_id = block["tool_use_id"]
             if call_id in waiting:
                 answers[waiting.pop(call_id)] = latest[call_id] = block
-                claimed.add(at)
-            elif latest.get(call_id) == block:
+            if latest.get(call_id) == block:
                 claimed.add(at)
 
     result: list[Message] = []

@@ -10,8 +10,11 @@ from ..errors import ProtocolError
 from ..wire import blocks
 from ..wire.blocks import At, Block, Message
 
+Messages = Sequence[Message]
 Call = tuple[Block, At]
 """A call, and where it stands."""
+_PLAIN = frozenset({"text", "thinking", "tool_use", "tool_result"})
+_TEXT = [{"type": "text"}]
 
 
 class OpenCalls(dict[str, Call]):
@@ -35,7 +38,7 @@ class OpenCalls(dict[str, Call]):
         calls, seen = self.copy(), set[str]()
         for block in content:
             kind = block["type"]
-            if kind == "tool_use" or kind in blocks.SERVER_CALLS:
+            if kind in blocks.CALLS:
                 call_id, pattern = block["id"], blocks.ID_PATTERNS.get(kind)
                 if call_id in seen or call_id in taken or call_id in calls:
                     raise ProtocolError(f"The response repeats the call id {call_id!r}.")
@@ -64,21 +67,13 @@ class OpenCalls(dict[str, Call]):
         return OpenCalls().after(call for call, _ in calls.values())
 
 
-_PLAIN = frozenset({"text", "thinking", "tool_use", "tool_result"})
-_TEXT = [{"type": "text"}]
-
-
-def kinds_in(messages: Sequence[Message]) -> list[str]:
+def kinds_in(messages: Messages) -> list[str]:
     """The type of each block, in order."""
     contents = [message.get("content") or () for message in messages]
-    return [
-        block["type"] for each in contents for block in (_TEXT if isinstance(each, str) else each)
-    ]
+    return [b["type"] for each in contents for b in (_TEXT if isinstance(each, str) else each)]
 
 
-def holding(
-    messages: Sequence[Message], kinds: Container[str], *, inverse: bool = False
-) -> list[int]:
+def holding(messages: Messages, kinds: Container[str], *, inverse: bool = False) -> list[int]:
     """The indexes of the messages with a block of these kinds, or of another. Strings have none."""
     found = [
         index
@@ -90,12 +85,12 @@ def holding(
     return list(dict.fromkeys(found))
 
 
-def unusual(messages: Sequence[Message]) -> list[int]:
+def unusual(messages: Messages) -> list[int]:
     """The indexes of the messages that hold more than text, thinking, client calls and results."""
     return holding(messages, _PLAIN, inverse=True)
 
 
-def free_form(messages: Sequence[Message]) -> list[object]:
+def free_form(messages: Messages) -> list[object]:
     """What may hold values of any type: the input of each call, and all blocks but plain text."""
     return [
         block["input"] if kind == "tool_use" else block
@@ -107,25 +102,20 @@ def free_form(messages: Sequence[Message]) -> list[object]:
     ]
 
 
-def turn_starts(messages: Sequence[Message]) -> list[int]:
-    return [
-        index
-        for index, message in enumerate(messages)
-        if message["role"] == "user"
-        and not (
-            len(content := message["content"]) == 1
-            and type(content) is list
-            and content[0]["type"] == "tool_result"
-        )
-        and blocks.starts_turn(message)
-    ]
+def turn_starts(messages: Messages) -> list[int]:
+    starts = []
+    for index, message in enumerate(messages):
+        if message["role"] == "user":
+            is_single = len(content := message["content"]) == 1 and type(content) is list
+            is_one_result = is_single and content[0]["type"] == "tool_result"
+            if not is_one_result and blocks.starts_turn(message):
+                starts.append(index)
+    return starts
 
 
-def rounds_around(messages: Sequence[Message], first: int, last: int) -> slice:
+def rounds_around(messages: Messages, first: int, last: int) -> slice:
     """From the reply before message `first`, up to the second reply after message `last`."""
-    start, end = first, last + 1
-    while start and messages[start - 1]["role"] != "assistant":
-        start -= 1
+    start, end = blocks.after_last(messages, "assistant", first), last + 1
     for is_reply in (True, False, True, False):
         while end < len(messages) and (messages[end]["role"] == "assistant") == is_reply:
             end += 1
