@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from threading import RLock
 from types import FrameType
@@ -28,6 +27,15 @@ It is never held while waiting for the network, and the governor does not hold i
 _NOTHING_RESERVED, _NO_LIMIT = Estimate(), Budget()
 _LONGEST_NAME = 500
 """PostgreSQL cannot index much more than 2,000 bytes."""
+
+_ENTERED: ContextVar[tuple["Account", ...]] = ContextVar("advisor_fsm.scopes", default=())
+_IN_GENERATORS: list[tuple[int, "Account"]] = []
+"""The scopes that a generator is inside, each with the id of that generator's frame."""
+_LOST_CONTEXT = (
+    "A `with scope:` has lost its context, so requests cannot be charged to it. That happens in a "
+    "generator that is resumed in another context, or in turns with another generator. Make the "
+    "requests with `scope.bind(client)` instead."
+)
 
 
 @define(eq=False)
@@ -80,9 +88,9 @@ class Claim:
         self.accounts = list(accounts)
         self.reservation: Estimate | None = None
 
-    def current(self) -> AbstractContextManager[object]:
+    def current(self) -> contextlib.AbstractContextManager[object]:
         """Inside this and then `LOCK`, the accounts are current and nobody else changes them."""
-        return nullcontext()
+        return contextlib.nullcontext()
 
     def draw_on(self, *own: Account) -> None:
         """Add the conversation's accounts, its own first, to those of the scopes."""
@@ -132,9 +140,8 @@ def check_store(store: object) -> None:
 
 def scope_key(name: object) -> str:
     if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
-        raise ConfigError(
-            f"A scope in a store needs a name of 1 to {_LONGEST_NAME} printable characters."
-        )
+        needed = f"a name of 1 to {_LONGEST_NAME} printable characters"
+        raise ConfigError(f"A scope in a store needs {needed}.")
     return f"scope:{name}"
 
 
@@ -224,16 +231,6 @@ class Accounts:
 
     def copy(self) -> "Accounts":
         return evolve(self, own=self.own.copy())
-
-
-_ENTERED: ContextVar[tuple[Account, ...]] = ContextVar("advisor_fsm.scopes", default=())
-_IN_GENERATORS: list[tuple[int, Account]] = []
-"""The scopes that a generator is inside, each with the id of that generator's frame."""
-_LOST_CONTEXT = (
-    "A `with scope:` has lost its context, so requests cannot be charged to it. That happens in a "
-    "generator that is resumed in another context, or in turns with another generator. Make the "
-    "requests with `scope.bind(client)` instead."
-)
 
 
 class HasAccount(Protocol):

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-import attrs
-from attrs import converters, evolve, frozen
+from attrs import converters, evolve, field, frozen
 
 from ..errors import ConfigError
-from ..wire.blocks import Block, Params, Request, field
+from ..wire import blocks
+from ..wire.blocks import Block, Params, Request
 from ..wire.models import Advisor, Model, dollars, executors_of, lookup
 from ..wire.responses import Tokens
 from ..wire.storage import Signed, stored
@@ -19,6 +19,12 @@ from .ledger import ZERO, Ledger, billed, price
 
 _USES_UNDER_MAX_COST = 3
 """With no `max_uses`, one request could pass a limit in dollars by any amount."""
+_ADVISORS_PROMPT, _USUAL_ADVICE, _USUAL_REPLY = 1_400, 1_600, 500
+"""In tokens: what the server adds to the advisor's input, and the size of an unseen output."""
+_SERVER_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "mcp_toolset")
+_SERVER_USES, _SERVER_RESULT = 5, 10_000
+"""Nothing limits such a tool's result, nor always its uses, so these are allowed for."""
+_LARGEST_WINDOW = 1_000_000
 
 
 @stored("max_calls max_cost keep_history max_total_cost")
@@ -41,11 +47,9 @@ class Budget:
     """
 
     max_calls: int | None = None
-    max_cost: Decimal | None = attrs.field(default=None, converter=converters.optional(dollars))
+    max_cost: Decimal | None = field(default=None, converter=converters.optional(dollars))
     keep_history: bool = False
-    max_total_cost: Decimal | None = attrs.field(
-        default=None, converter=converters.optional(dollars)
-    )
+    max_total_cost: Decimal | None = field(default=None, converter=converters.optional(dollars))
 
     def __attrs_post_init__(self) -> None:
         if self.max_calls is not None and (type(self.max_calls) is not int or self.max_calls < 0):
@@ -148,14 +152,6 @@ def check_budget(budget: Budget, advisor: Advisor | None, executor: Model, param
         )
 
 
-_ADVISORS_PROMPT, _USUAL_ADVICE, _USUAL_REPLY = 1_400, 1_600, 500
-"""In tokens: what the server adds to the advisor's input, and the size of an unseen output."""
-_SERVER_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "mcp_toolset")
-_SERVER_USES, _SERVER_RESULT = 5, 10_000
-"""Nothing limits such a tool's result, nor always its uses, so these are allowed for."""
-_LARGEST_WINDOW = 1_000_000
-
-
 @stored("calls advisor_cost total_cost likely_cost")
 class Estimate(NamedTuple):
     """Spend that no response has confirmed. A request in flight reserves one.
@@ -187,8 +183,8 @@ class Estimate(NamedTuple):
 
 def estimate_request(request: Request, advisor: Block | None, calls: int, size: int) -> Estimate:
     """All that a request of `size` tokens lets the server do, with so many consultations."""
-    output, uses = _count(request.get("max_tokens")), _server_uses(request.get("tools"))
-    added = output + calls * _advice_limit(advisor) + uses * _SERVER_RESULT
+    output, uses = _count(request.get("max_tokens")), _server_uses(request)
+    added = output + (calls * _advice_limit(advisor) if advisor else 0) + uses * _SERVER_RESULT
     longest = min(size + added, _LARGEST_WINDOW)
     # The executor reads the context again after each server call. Only once is it a cache write.
     rereads, most = calls + uses + bool(request.get("context_management")), ZERO
@@ -210,13 +206,10 @@ def estimate_calls(
         return Estimate(calls)
     model, limit = advisor["model"], _advice_limit(advisor)
     read = max(size, longest) + _ADVISORS_PROMPT
-    highest_spend = (
-        Tokens(0, limit, 0, read, read) if advisor.get("caching") else Tokens(read, limit)
-    )
+    largest = Tokens(0, limit, 0, read, read) if advisor.get("caching") else Tokens(read, limit)
     usual = Tokens(size + _ADVISORS_PROMPT, min(limit, _USUAL_ADVICE))
-    most, likely = (
-        calls * _cost(model, each, request, advising=True) for each in (highest_spend, usual)
-    )
+    most = calls * _cost(model, largest, request, advising=True)
+    likely = calls * _cost(model, usual, request, advising=True)
     return Estimate(calls, most, most, likely)
 
 
@@ -232,15 +225,13 @@ def estimate_history(advisor: Block | None, calls: int, size: int) -> Ledger:
     return estimate.as_spent(is_advice_shown=True)
 
 
-def _advice_limit(advisor: Block | None) -> int:
-    return (
-        _count(advisor.get("max_tokens")) or lookup(advisor["model"]).max_output if advisor else 0
-    )
+def _advice_limit(advisor: Block) -> int:
+    return _count(advisor.get("max_tokens")) or lookup(advisor["model"]).max_output
 
 
-def _server_uses(tools: Any) -> int:
-    tools = tools if isinstance(tools, list | tuple) else ()
-    own = (tool for tool in tools if str(field(tool, "type")).startswith(_SERVER_TOOLS))
+def _server_uses(request: Request) -> int:
+    tools = blocks.as_list(request.get("tools"))
+    own = (tool for tool in tools if str(blocks.field(tool, "type")).startswith(_SERVER_TOOLS))
     return sum(_count(tool.get("max_uses")) or _SERVER_USES for tool in own)
 
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from time import time
 from typing import Any
 
-from attrs import Factory, define, evolve, frozen
+from attrs import Factory, astuple, define, evolve, frozen
 
 from ..wire.blocks import ADVISOR_RESULT, Block, field, is_advice
 from ..wire.models import Rates, lookup
@@ -18,6 +18,8 @@ ZERO, WEB_SEARCH = Decimal(0), Decimal("0.01")
 _BATCH_FACTOR, _US_FACTOR = Decimal("0.5"), Decimal("1.1")
 _MILLION, _DAY = Decimal(1_000_000), 86_400
 _UNITS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
+Cost = Decimal | None
+"""In US dollars. None if a price is not known."""
 
 
 def billed(model: str, tokens: Tokens, terms: Block, *, advising: bool = False) -> Decimal | None:
@@ -73,10 +75,6 @@ def _tiers(name: str, fast: bool, _today: float) -> tuple[list[int], list[Rates]
 def _rate(price: Any, above: int) -> Any:
     reached = [tier.price for tier in getattr(price, "tiers", ()) if tier.start <= above]
     return reached[-1] if reached else getattr(price, "base", price)
-
-
-Cost = Decimal | None
-"""In US dollars. None if a price is not known."""
 
 
 @frozen
@@ -234,25 +232,15 @@ class Ledger:
         return (self.advisor_cost or ZERO) + self.assumed_cost
 
     def summary(self) -> Usage:
-        by_model = {}
-        for model in self.executors | self.advisors:
-            rows = [each[model] for each in (self.executors, self.advisors) if model in each]
-            counts = [(row.input, row.output, row.cache_read, row.cache_write) for row in rows]
-            fresh, output, read, written = map(sum, zip(*counts, strict=True))
-            by_model[model] = ModelUsage(fresh, output, read, written, _total(rows))
+        rows: dict[str, _Row] = {}
+        for model, row in (*self.executors.items(), *self.advisors.items()):
+            rows.setdefault(model, _Row()).add(row, row.cost)
+        by_model = {model: ModelUsage(*astuple(row, recurse=False)) for model, row in rows.items()}
         cost = self.cost
-        return Usage(
-            by_model,
-            cost,
-            self.advisor_cost,
-            self.advisor_calls,
-            self.unconfirmed_calls,
-            self.unpriced_calls,
-            self.context_tokens,
-            estimated_cost=self.estimated_cost,
-            unconfirmed_cost=None if cost is None else self.budgeted_total - cost,
-            estimated_advisor_only_cost=self.advisor_only_cost,
-        )
+        unconfirmed_cost = None if cost is None else self.budgeted_total - cost
+        calls = (self.advisor_calls, self.unconfirmed_calls, self.unpriced_calls)
+        estimates = (self.estimated_cost, unconfirmed_cost, self.advisor_only_cost)
+        return Usage(by_model, cost, self.advisor_cost, *calls, self.context_tokens, *estimates)
 
     def plus(self, other: "Ledger") -> "Ledger":
         total = self.copy()
@@ -289,11 +277,8 @@ def ledger_with_totals(ledger: Block) -> Block:
     rows = [*ledger["executors"].values(), *ledger["advisors"].values()]
     total = sum(Decimal(row["cost"] or 0) for row in rows) + Decimal(ledger["assumed_cost"])
     alone = None if rows else "0"
-    return ledger | {
-        "budgeted_total": str(total),
-        "unreported_cost": "0",
-        "advisor_only_cost": alone,
-    }
+    totals = {"budgeted_total": str(total), "unreported_cost": "0", "advisor_only_cost": alone}
+    return ledger | totals
 
 
 def budget_with_a_total(holder: Block) -> Block:
