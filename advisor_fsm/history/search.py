@@ -103,14 +103,17 @@ def free_form(messages: Messages) -> list[object]:
 
 
 def turn_starts(messages: Messages) -> list[int]:
-    starts = []
-    for index, message in enumerate(messages):
-        if message["role"] == "user":
-            is_single = len(content := message["content"]) == 1 and type(content) is list
-            is_one_result = is_single and content[0]["type"] == "tool_result"
-            if not is_one_result and blocks.starts_turn(message):
-                starts.append(index)
-    return starts
+    return [
+        index
+        for index, message in enumerate(messages)
+        if message["role"] == "user"
+        and not (
+            len(content := message["content"]) == 1
+            and type(content) is list
+            and content[0]["type"] == "tool_result"
+        )
+        and blocks.starts_turn(message)
+    ]
 
 
 def rounds_around(messages: Messages, first: int, last: int) -> slice:

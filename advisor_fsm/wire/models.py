@@ -201,8 +201,8 @@ def advisors_for(executor: str) -> list[str]:
 def executors_of(request: Mapping[str, Any]) -> list[Model]:
     """The request's model and its named fallbacks."""
     names = [request.get("model")]
-    for fallback in as_list(request.get("fallbacks")):
-        names.append(field(fallback, "model"))
+    if fallbacks := request.get("fallbacks"):
+        names += [field(fallback, "model") for fallback in as_list(fallbacks)]
     return [lookup(name) for name in names if isinstance(name, str)]
 
 
