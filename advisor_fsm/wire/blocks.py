@@ -21,7 +21,7 @@ TOOL_CHANGES_BETA = "mid-conversation-tool-changes-2026-07-01"
 INLINE_TOOLS_BETA = "inline-tools-2026-09-15"
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
 THRESHOLD_BETA, ON_DEMAND_BETA = "compact-2026-01-12", "compact-2026-09-04"
-"""Of the two kinds of compaction."""
+"""The betas of the two kinds of compaction."""
 BETAS = (ADVISOR_BETA, TOOL_CHANGES_BETA, INLINE_TOOLS_BETA, BINDING_BETA, ON_DEMAND_BETA)
 
 THINKING = frozenset({"thinking", "redacted_thinking"})
@@ -29,7 +29,7 @@ SERVER_CALLS = frozenset({"server_tool_use", "mcp_tool_use"})
 CALLS = SERVER_CALLS | {"tool_use"}
 TOOL_CHANGES = frozenset({"tool_addition", "tool_removal"})
 REPLACED = THINKING | {"connector_text", "tool_use"}
-"""What must not go back of an attempt that a fallback replaced."""
+"""The types of block that must not be sent back from an attempt that a fallback model replaced."""
 ID_PATTERNS = {
     "tool_use": re.compile(r"[a-zA-Z0-9_-]+"),
     "server_tool_use": re.compile(r"srvtoolu_[a-zA-Z0-9_]+"),
@@ -38,7 +38,7 @@ ID_PATTERNS = {
 MAX_BREAKPOINTS = 4
 MAX_MESSAGES = 100_000
 API_VERSION = "2026-10-21"
-"""The one that the SDK sends. It no longer has the parameters in `SAMPLING`."""
+"""The API version that the SDK sends. It no longer has the parameters in `SAMPLING`."""
 SAMPLING = ("temperature", "top_p", "top_k")
 TRANSPORT = ("extra_headers", "extra_query", "timeout")
 AS_HEADERS = {
@@ -65,14 +65,17 @@ def user_message(content: str | Sequence[Block]) -> Message:
 
 
 def error_result(call_id: str, text: str) -> Block:
+    """Make the result that tells the model that its tool call failed."""
     return {"type": "tool_result", "tool_use_id": call_id, "content": text, "is_error": True}
 
 
 def tool_change(kind: str, name: str) -> Block:
+    """Make a `tool_addition` or `tool_removal` block, which switches a declared tool."""
     return {"type": kind, "tool": {"type": "tool_reference", "name": name}}
 
 
 def as_blocks(content: Any) -> Sequence[Block]:
+    """Return content as blocks. The API also takes a string, which stands for one text block."""
     if isinstance(content, str):
         return [text_block(content)] if content else []
     return content or []
@@ -87,49 +90,54 @@ def all_blocks(messages: Iterable[Message]) -> Iterator[Block]:
 
 
 def runs(messages: Iterable[Message]) -> Iterator[tuple[str, list[Message]]]:
-    """Neighbouring messages of one role, which the API merges."""
+    """Group neighbouring messages of one role, with that role. The API merges each such run."""
     return ((role, list(run)) for role, run in groupby(messages, lambda each: each["role"]))
 
 
 def run_numbers(messages: Iterable[Message]) -> list[int]:
+    """Return, for each message, the number of the run that it belongs to."""
     return [number for number, (_, run) in enumerate(runs(messages)) for _ in run]
 
 
 def reply_start(messages: Sequence[Message], end: int) -> int:
-    """Where the assistant messages that lead up to `end` begin."""
+    """Return the index at which the assistant messages that lead up to `end` begin."""
     while end and messages[end - 1]["role"] == "assistant":
         end -= 1
     return end
 
 
 def after_last(messages: Sequence[Message], role: str, end: int) -> int:
+    """Return the index after the last message of this role before `end`, or 0 if none is."""
     while end and messages[end - 1]["role"] != role:
         end -= 1
     return end
 
 
 def as_message(message: Message) -> Message:
-    """A whole response may stand in for its message."""
+    """Reduce a whole response to its role and content. A plain message stays as it is."""
     whole_response = message.get("type") == "message"
     return {"role": message["role"], "content": message["content"]} if whole_response else message
 
 
 def field(value: Any, *path: str) -> Any:
-    """The value at a path of keys, or None where the data has another shape."""
+    """Return the value at a path of keys, or None where the data has another shape."""
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
 def as_list(value: Any) -> Sequence[Any]:
+    """Return a list or a tuple as it is, and an empty one for any other value."""
     return value if isinstance(value, (list, tuple)) else ()
 
 
 def without(data: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    """Return a shallow copy that lacks these keys."""
     return {key: value for key, value in data.items() if key not in keys}
 
 
 def is_server_result(block: Block) -> bool:
+    """Whether this is the result of a tool that the server ran, such as the advisor."""
     kind: str = block["type"]
     return kind.endswith("_tool_result")
 
@@ -139,12 +147,13 @@ def is_advisor_call(block: Block) -> bool:
 
 
 def is_advisor_block(block: Block) -> bool:
+    """Whether this is a call of the server's advisor, or its result."""
     kind = block["type"]
     return bool(kind == ADVISOR_RESULT or (kind == "server_tool_use" and is_advisor_call(block)))
 
 
 def server_id_of(block: Block) -> str | None:
-    """The unique string that the server put in this block, if any."""
+    """Return the block's server id: the unique string that the server put in it, if any."""
     if (kind := block["type"]) == "text":
         return None
     mark = block.get("id") or block.get("tool_use_id") or block.get("signature")
@@ -159,6 +168,7 @@ def is_advisor_tool(tool: Any) -> bool:
 
 
 def advisor_in(tools: Iterable[Any] | None) -> Block | None:
+    """Return the definition of the server's advisor among these tools, if there is one."""
     return next(filter(is_advisor_tool, tools or ()), None)
 
 
@@ -169,7 +179,7 @@ def is_wait_tool(tool: Block) -> bool:
 
 
 def resumes(block: Block) -> bool:
-    """Whether a final assistant message that holds this block is a resume, not a prefill."""
+    """Whether this block makes a final assistant message a paused reply, and not a prefill."""
     kind: str = block["type"]
     return kind in SERVER_CALLS or kind == "compaction" or is_server_result(block)
 
@@ -187,6 +197,7 @@ def is_declined(result: Block) -> bool:
 
 
 def has_compact_edit(request: Params) -> bool:
+    """Whether the request asks the server to compact the history at a threshold."""
     edits = as_list(field(request, "context_management", "edits"))
     return any(str(field(edit, "type")).startswith("compact_") for edit in edits)
 
@@ -200,6 +211,7 @@ def is_all_text(result: Block) -> bool:
 
 
 def is_programmatic(call: Block) -> bool:
+    """Whether a tool call was made by code that the server ran, and not by the model."""
     return field(call, "caller", "type") not in (None, "direct")
 
 
@@ -209,11 +221,12 @@ def is_directive(message: Message) -> bool:
 
 
 def starts_turn(message: Message) -> bool:
+    """Whether this is a user message with more than tool results, which begins a turn."""
     return message["role"] == "user" and any(b["type"] != "tool_result" for b in blocks_of(message))
 
 
 def changed_tool(change: Block) -> tuple[str | None, Block | None]:
-    """The name that a tool change refers to, and the definition if it brings its own."""
+    """Return the name that a tool change refers to, and its definition if it brings one."""
     definition = field(change, "tool", "definition")
     if isinstance(definition, dict):
         name = definition.get("name")
@@ -224,13 +237,13 @@ def changed_tool(change: Block) -> tuple[str | None, Block | None]:
 
 
 def tool_changes_in(block: Block) -> list[Block]:
-    """The block if it is a tool change, or those that a compaction block carries over."""
+    """Return the block if it is a tool change, or those that a compaction carries over."""
     carried = as_list(block.get("tool_changes")) if block["type"] == "compaction" else [block]
     return [each for each in carried if field(each, "type") in ("tool_addition", "tool_removal")]
 
 
 def references(block: Block) -> list[str]:
-    """The tools that a result has loaded."""
+    """Return the names of the deferred tools that a result has loaded."""
     content = block.get("content")
     found = content.get("tool_references") if isinstance(content, dict) else content
     if not isinstance(found, list | tuple):
@@ -240,23 +253,24 @@ def references(block: Block) -> list[str]:
 
 
 def tool_names(request: Mapping[str, Any], inline: Iterable[Block] = ()) -> set[str] | None:
-    """The declared names, or None where a toolset brings names that the request does not show."""
+    """Return the declared tools' names, or None if a toolset brings names that are hidden."""
     names = [tool.get("name") for tool in (*request.get("tools", ()), *inline)]
     return {str(name) for name in names} if all(names) and not request.get("mcp_servers") else None
 
 
 def drops_invalid_thinking(request: Mapping[str, Any]) -> bool:
+    """Whether the request tells the server to drop thinking that an edit has voided."""
     behavior = field(request, "thinking", "block_binding", "prefix_mismatch_behavior")
     return bool(behavior == "drop_block")
 
 
 def token_of(request: Params) -> Any:
-    """The token by which a request goes on from a reply that was cut off or refused, if any."""
+    """Return the token, if any, by which a request continues a cut-off or refused reply."""
     return request.get("fallback_credit_token") or field(request, "resumption", "token")
 
 
 def container_of(request: Params) -> str | None:
-    """The id of the container that a request goes on in."""
+    """Return the id of the code execution container that a request goes on in, if any."""
     found = field(request, "container", "id") or request.get("container")
     return found if isinstance(found, str) else None
 
@@ -267,6 +281,7 @@ def continues_thread(request: Params) -> bool:
 
 
 def split_betas(header: str) -> list[str]:
+    """Split the value of an `anthropic-beta` header into its names."""
     return [beta for part in header.split(",") if (beta := part.strip())]
 
 
@@ -278,15 +293,16 @@ def with_betas(request: Request, *betas: str) -> Request:
 
 
 def without_beta(request: Request, beta: str) -> Request:
+    """Return the request without this beta, even where one string lists several."""
     if "betas" not in request:
         return request
     return {**request, "betas": [b for b in split_betas(",".join(request["betas"])) if b != beta]}
 
 
 def block_fault(block: Any, *, any_input: bool = False) -> tuple[str, str] | None:
-    """Where a block is malformed, as a suffix for its path, and what was expected there.
+    """Find where a block is malformed. Return a suffix for its path, and what was expected.
 
-    `any_input` lets a call's input pass, for a caller that can correct it.
+    `any_input` lets a call's input be of any type, for a caller that can repair it.
     """
     if not isinstance(block, dict):
         return "", "a content block, which is an object"

@@ -36,6 +36,7 @@ _OF_ANY_TOOL = ("cache_control", "defer_loading", "allowed_callers")
 
 
 def dollars(amount: Decimal | float | str) -> Decimal:
+    """Convert an amount to a `Decimal`. Raise `ConfigError` unless it is a number from 0 up."""
     try:
         value = Decimal(str(amount))
         if value.is_finite() and value >= 0:
@@ -147,7 +148,10 @@ _TABLE = (
 
 
 def _with_refused_thinking(model: Model) -> Model:
-    """What the 5.6 models take is not established, so nothing is ruled out for them."""
+    """Fill in the types of thinking that a model of the table refuses.
+
+    What the 5.6 models take is not established, so nothing is ruled out for them.
+    """
     is_always_on = re.search("fable|mythos|(opus|sonnet)-5-5", model.id)
     lacks_between = not model.id.endswith(("sonnet-5-5", "-5-6"))
     refused = [*["disabled"] * bool(is_always_on), *["between_tools"] * lacks_between]
@@ -158,7 +162,7 @@ MODELS = {model.id: _with_refused_thinking(model) for model in _TABLE}
 
 
 def register_model(model: Model) -> None:
-    """Describe a new model, or correct the table. Conversations made from now on use it.
+    """Describe a new model, or replace one in the table. Conversations made from now on use it.
 
     Args:
         model: Its traits. They replace those of a model with the same id.
@@ -169,7 +173,7 @@ def register_model(model: Model) -> None:
 
 @lru_cache(maxsize=256)
 def lookup(name: str) -> Model:
-    """The traits of a model id, whatever date or platform prefix it carries."""
+    """Return the traits of a model id, whatever date or platform prefix it carries."""
     bare = name if name in MODELS else _DECORATION.sub("", name[-200:])
     if bare in MODELS:
         return MODELS[bare]
@@ -180,7 +184,7 @@ def lookup(name: str) -> Model:
 
 
 def accepts(executor: Model, advisor: Model) -> bool:
-    """Whether the pair may work. Only what is known rules one out."""
+    """Whether the API may take this advisor for this executor. What is unknown is allowed."""
     if executor.rank == 0:
         return False
     return advisor.rank is None or advisor.rank >= max(executor.rank or 0, 2)
@@ -199,7 +203,7 @@ def advisors_for(executor: str) -> list[str]:
 
 
 def executors_of(request: Mapping[str, Any]) -> list[Model]:
-    """The request's model and its named fallbacks."""
+    """Return the models that may serve the request: its own and its named fallbacks."""
     names = [request.get("model")]
     if fallbacks := request.get("fallbacks"):
         names += [field(fallback, "model") for fallback in as_list(fallbacks)]
@@ -207,7 +211,7 @@ def executors_of(request: Mapping[str, Any]) -> list[Model]:
 
 
 def thinking_of(request: Mapping[str, Any]) -> list[tuple[Model, Any]]:
-    """Each model that may serve the request, with its type of thinking, which may be its own."""
+    """Return each model that may serve the request, with the type of thinking it would use."""
     entries = [request, *as_list(request.get("fallbacks"))]
     named = [entry for entry in entries if isinstance(field(entry, "model"), str)]
     own = field(request, "thinking", "type")
@@ -220,7 +224,7 @@ def can_advise(advisor: str, request: Mapping[str, Any]) -> bool:
 
 
 def traits_of(request: Mapping[str, Any]) -> Model:
-    """What can be relied on, whichever model serves the request."""
+    """Return the traits that can be relied on, whichever model serves the request."""
     models = executors_of(request) or [lookup("")]
     if request.get("fallbacks") == "default":
         models.append(lookup(""))
@@ -237,7 +241,7 @@ def traits_of(request: Mapping[str, Any]) -> Model:
 
 
 def platform_of(request: Mapping[str, Any], platform: str | None = None) -> str:
-    """The platform that is named, else the one that the request gives away."""
+    """Return the platform that is named, or else the one that the request's fields suggest."""
     if platform is not None:
         if platform not in list(PLATFORMS):
             raise ConfigError(f"Unknown platform {platform!r}. Use one of: {', '.join(PLATFORMS)}.")
@@ -252,6 +256,7 @@ def platform_of(request: Mapping[str, Any], platform: str | None = None) -> str:
 
 
 def _setting(default: Any = None) -> Any:
+    """Declare a field of `Advisor` that keeps a read-only copy of the JSON data it is given."""
     converter = partial(freeze_or, ConfigError, "A setting of the advisor")
     return attrs.field(default=default, converter=converter, hash=False)
 
@@ -303,7 +308,7 @@ class Advisor:
         return self._definition()
 
     def _definition(self) -> Block:
-        """All its settings, as the API's advisor tool has them."""
+        """Return all its settings in the form of the API's advisor tool."""
         fields = given({name: getattr(self, name) for name in _FIELDS})
         return {**_SERVER_TOOL, **fields, **self.extra}
 
@@ -319,7 +324,7 @@ _FIELDS = tuple(name for name in attrs.fields_dict(Advisor) if name not in ("ext
 
 
 def faults(tool: Block) -> Iterator[tuple[str, str]]:
-    """Each field of a definition that the API refuses, with what would work."""
+    """Yield each field of an advisor's definition that the API refuses, with what would work."""
     model, max_uses, max_tokens = tool.get("model"), tool.get("max_uses"), tool.get("max_tokens")
     if tool.get("name") != ADVISOR:
         yield "name", f"must be {ADVISOR!r}"
@@ -347,10 +352,11 @@ def faults(tool: Block) -> Iterator[tuple[str, str]]:
 
 
 def within_limits(max_tokens: int, model: str) -> int:
-    """The nearest `max_tokens` that an advisor takes. An unknown one may have any upper limit."""
+    """Return the nearest `max_tokens` that an advisor takes. An unknown one has no maximum."""
     traits, enough = lookup(model), max(max_tokens, MIN_TOKENS)
     return min(enough, traits.max_output) if traits.known else enough
 
 
 def bare_model(model: str) -> str:
+    """Remove a gateway's or a platform's prefix from a model id. Its date stays."""
     return model.rpartition("/")[2].rpartition("anthropic.")[2].rpartition("anthropic:")[2]

@@ -52,6 +52,8 @@ Entry = tuple[str, str, Tokens]
 
 @define
 class Response:
+    """The parts of a response that the library uses, after they have been checked."""
+
     id: str | None
     content: Sequence[Block]
     stop_reason: str | None
@@ -63,7 +65,10 @@ class Response:
 
 
 def read_response(response: Any, model: str, *, streamed: bool = False) -> Response:
-    """`model` is the one that was asked. A stream may end without a stop reason."""
+    """Check and read a response, as a dict or an SDK object, or raise `ProtocolError`.
+
+    `model` is the one that was asked. Only a `streamed` response may lack a stop reason.
+    """
     data = as_data(response)
     if not isinstance(data, dict):
         raise ProtocolError(f"Expected a response message, found {type(response).__name__}.")
@@ -93,6 +98,7 @@ def read_response(response: Any, model: str, *, streamed: bool = False) -> Respo
 
 
 def _billed_anyway(data: Block, entries: list[Entry]) -> list[str]:
+    """List the models that refused for a reason that is billed even without output."""
     hops = (block for block in map(as_data, data["content"]) if block["type"] == "fallback")
     refusals = [(field(hop, "from", "model"), field(hop, "trigger", "category")) for hop in hops]
     refusals += [(model, field(data, "stop_details", "category")) for _, model, _ in entries[-1:]]
@@ -100,7 +106,10 @@ def _billed_anyway(data: Block, entries: list[Entry]) -> list[str]:
 
 
 def entries_of(usage: Any, model: str, content: Sequence[Block]) -> list[Entry]:
-    """The iterations of a response's usage. Raises `ProtocolError` if they are malformed."""
+    """List the iterations in a response's usage. Each is one run of one model.
+
+    Raises `ProtocolError` if they are malformed.
+    """
     if usage is None:
         return []
     iterations = field(usage, "iterations") or [usage]
@@ -120,6 +129,7 @@ def entries_of(usage: Any, model: str, content: Sequence[Block]) -> list[Entry]:
 
 
 def _tokens(entry: Any) -> Tokens:
+    """Read the token counts of one iteration, or raise `ProtocolError`."""
     if not isinstance(entry, dict):
         raise ProtocolError("The response's usage is not an object.")
     counts = [entry.get(name) or 0 for name in _COUNTS]
@@ -131,6 +141,7 @@ def _tokens(entry: Any) -> Tokens:
 
 
 def _check_blocks(content: Sequence[Any], start: int = 0) -> None:
+    """Raise `ProtocolError` for the first malformed block. They are numbered from `start`."""
     for index, block in enumerate(content, start):
         if fault := blocks.block_fault(block):
             raise ProtocolError(f"The response's content.{index}{fault[0]} is not {fault[1]}.")
@@ -139,6 +150,8 @@ def _check_blocks(content: Sequence[Any], start: int = 0) -> None:
 @stored("delta_type delta_field pieces citations")
 @define
 class OpenBlock:
+    """What has arrived for a streamed block that has not stopped yet."""
+
     delta_type: str | None
     delta_field: str
     pieces: list[str] = Factory(list)
@@ -148,7 +161,7 @@ class OpenBlock:
 @stored("message content open unparsed")
 @define
 class Stream:
-    """A refused event leaves the stream as it was."""
+    """Assembles a response from its stream events. A refused event leaves it as it was."""
 
     message: Block | None = None
     content: list[Block] = Factory(list)
@@ -157,7 +170,10 @@ class Stream:
     """The calls whose input was cut in the middle of its JSON."""
 
     def add_piece(self, event: Any) -> bool:
-        """The fast path, for the deltas that make up nearly all of a stream."""
+        """Take an event if it is an ordinary delta, and return whether it was.
+
+        This is the fast path, since such deltas make up nearly all of a stream.
+        """
         try:
             if type(event) is not dict:
                 event = event.__dict__
@@ -178,7 +194,7 @@ class Stream:
         return self.message is not None
 
     def started_by(self, event: Block) -> list[Block]:
-        """The blocks that one of `EVENTS` would add. Raises if the event is out of order."""
+        """Return the blocks that one of `EVENTS` would add. Raise if it is out of order."""
         kind = event["type"]
         if kind == "error":
             raise ProtocolError(f"The stream broke with {event.get('error')!r}. Call fail().")
@@ -199,7 +215,7 @@ class Stream:
         return started
 
     def withdrawn_by(self, event: Block) -> Block | None:
-        """The block that an event would take back, by ending it as incomplete."""
+        """Return the block, if any, that an event would take back as incomplete."""
         if event["type"] != "content_block_stop" or not event.get("incomplete"):
             return None
         if (index := self._open_index(event)) != len(self.content) - 1:
@@ -219,6 +235,7 @@ class Stream:
         self.open[len(self.content) - 1] = OpenBlock(*pieces)
 
     def _open_index(self, event: Block) -> int:
+        """Return the index of the block that an event names. Raise if that is not open."""
         index = event.get("index")
         if type(index) is not int or index not in self.open:
             raise ProtocolError(f"The event {event['type']} names block {index!r}: it is not open.")
@@ -251,6 +268,7 @@ class Stream:
         del self.open[index]
 
     def _joined(self, index: int) -> Block | None:
+        """Return an open block with its pieces filled in, or None if its input is no object."""
         block, parts = self.content[index], self.open[index]
         text = "".join(parts.pieces)
         if parts.citations:
@@ -279,7 +297,7 @@ class Stream:
             raise ProtocolError(f"The input of block {self.unparsed[0]} is not a JSON object.")
 
     def response(self) -> Block:
-        """The response so far. Of the unfinished blocks, text is kept, and results come whole."""
+        """Return the response so far. Of unfinished blocks, only text and results stay."""
         content = []
         for index, block in enumerate(self.content):
             if index in self.open and block["type"] == "text":
@@ -289,12 +307,15 @@ class Stream:
         return {**(self.message or {}), "content": content}
 
     def pieces(self) -> list[Block]:
-        """As text, what has come of the unfinished blocks that `response` leaves out."""
+        """Return, as text, what has come of the unfinished blocks that `response` omits."""
         left_out = (self.open[at] for at in self.open if self.content[at]["type"] != "text")
         return [{"text": "".join(block.pieces)} for block in left_out]
 
     def so_far(self, model: str, *, whole: bool) -> Response | None:
-        """`response`, read for its cost. It never raises, so nothing can block `fail`."""
+        """Read the response so far, for its cost, or return None if the stream has not begun.
+
+        It never raises, so that nothing can block `fail`. Only a `whole` one keeps its stop reason.
+        """
         if not self.has_begun:
             return None
         data = blocks.without(self.response(), "role", "type")
@@ -312,6 +333,7 @@ class Stream:
 
 
 def _part(event: Block, name: str) -> Any:
+    """Return a read-only copy of the object in one field of an event, or raise `ProtocolError`."""
     if not isinstance(part := as_data(event.get(name)), dict):
         raise ProtocolError(f"The event {event['type']} has no {name}.")
     return frozen_from_server(part, MAX_DEPTH - 1)
@@ -328,6 +350,7 @@ def is_ignored(event: Any) -> bool:
 
 
 def read_event(event: Any) -> Block:
+    """Return a stream event, which may be an SDK object, as a dict. Raise if it is no event."""
     if not isinstance(kind := _type_of(event), str):
         raise ProtocolError(f"Expected a stream event with a type, found {type(event).__name__}.")
     if kind == "message":

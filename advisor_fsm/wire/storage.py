@@ -50,7 +50,7 @@ def stored(keys: str, **renamed: str) -> Callable[[type[T]], type[T]]:
 
 
 def keys_of(value: object) -> Block:
-    """Return the stored fields by their keys, for a part whose keys stand among those of others."""
+    """Return the stored fields by their keys, so that they can be stored among other keys."""
     return {key: getattr(value, name) for name, key in _KEYS[type(value)].items()}
 
 
@@ -105,6 +105,7 @@ def loads(text: str, kind: type[T]) -> T:
 
 @contextmanager
 def _refusing_faults(name: str) -> Iterator[None]:
+    """Turn any error that corrupt data causes in the `with` body into a `SnapshotError`."""
     from cattrs import BaseValidationError, transform_error
 
     try:
@@ -118,6 +119,7 @@ def _refusing_faults(name: str) -> Iterator[None]:
 
 @cache
 def _converter(is_sparse: bool) -> "Converter":
+    """Build the cattrs converter that writes and reads every stored type."""
     from cattrs import Converter, cols, gen  # On first use, since importing it takes 15 ms.
 
     def writer(cls: Any) -> Any:
@@ -150,7 +152,7 @@ def _converter(is_sparse: bool) -> "Converter":
 
 
 def _exactly(value: Any, kind: Any) -> Any:
-    """Return a value that is of this very type, and not negative unless that is `Signed`."""
+    """Return the value if it has exactly this type, and is not negative unless `Signed`."""
     plain = getattr(kind, "__origin__", kind)
     if plain is Decimal and not (value := Decimal(_exactly(value, str))).is_finite():
         raise ValueError(kind)
@@ -160,6 +162,7 @@ def _exactly(value: Any, kind: Any) -> Any:
 
 
 def _api_data(value: Any, kind: Any) -> Any:
+    """Read stored JSON of the API's, such as a block, as a read-only copy."""
     if kind == Block and not isinstance(value, dict):
         raise TypeError(kind)
     return freeze(value, MAX_DEPTH + 1)

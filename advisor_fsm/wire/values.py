@@ -24,6 +24,8 @@ def _refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
 
 
 class FrozenDict(dict[str, Any]):
+    """A dict that refuses changes. Copying or pickling it gives a plain one."""
+
     __slots__ = ()
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
@@ -33,6 +35,8 @@ class FrozenDict(dict[str, Any]):
 
 
 class FrozenList(list[Any]):
+    """A list that refuses changes. Copying or pickling it gives a plain one."""
+
     __slots__ = ()
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
     append = clear = extend = insert = pop = remove = reverse = sort = _refuse
@@ -46,7 +50,7 @@ _set_item = dict.__setitem__
 
 
 def freeze(value: Any, depth: int = MAX_DEPTH) -> Any:
-    """A read-only copy of JSON data or of an SDK object."""
+    """Return a read-only copy of JSON data or of an SDK object, or raise `InvalidInput`."""
     if type(value) in _FINAL:
         return value
     if not depth:
@@ -71,7 +75,7 @@ def freeze(value: Any, depth: int = MAX_DEPTH) -> Any:
 
 
 def thaw(value: Any) -> Any:
-    """A plain, editable copy of JSON data."""
+    """Return a plain, editable copy of JSON data."""
     if isinstance(value, dict):
         return {key: item if type(item) is str else thaw(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
@@ -80,7 +84,7 @@ def thaw(value: Any) -> Any:
 
 
 def as_data(value: Any) -> Any:
-    """The dict that the SDK would send for one of its objects. Other values stay as they are."""
+    """Convert an SDK object to the dict that the SDK would send. Other values stay as they are."""
     if isinstance(value, (dict, type)):
         return value
     if not hasattr(value, "to_dict"):
@@ -95,17 +99,18 @@ def as_data(value: Any) -> Any:
 
 @lru_cache
 def _never_sent(kind: type) -> Iterable[str]:
+    """Return the fields of an SDK class that the SDK leaves out of requests."""
     return getattr(kind, "__api_exclude__", ())
 
 
 def given(params: Mapping[str, Any]) -> dict[str, Any]:
-    """The parameters that are set: neither None nor one of the SDK's placeholders."""
+    """Return the parameters that are set: neither None nor one of the SDK's placeholders."""
     unset = ("NoneType", "Omit", "NotGiven")
     return {key: value for key, value in params.items() if type(value).__name__ not in unset}
 
 
 def copy_fields(record: Slotted) -> Slotted:
-    """A copy of a slotted record, with its own copy of each field that can be changed in place."""
+    """Copy a slotted record, and each of its fields that can be changed in place."""
     twin = object.__new__(type(record))
     for field in type(record).__attrs_attrs__:
         value = getattr(record, field.name)
@@ -115,7 +120,7 @@ def copy_fields(record: Slotted) -> Slotted:
 
 
 def freeze_or(error: type[Exception], what: str, value: Any, depth: int = MAX_DEPTH) -> Any:
-    """`freeze`, for data whose faults are not the caller's input."""
+    """Call `freeze`, but raise `error` about `what`, for data that is not the caller's input."""
     try:
         return freeze(value, depth)
     except InvalidInput as cause:
@@ -123,7 +128,7 @@ def freeze_or(error: type[Exception], what: str, value: Any, depth: int = MAX_DE
 
 
 def encode(data: Any, default: Callable[[Any], Any] | None = None) -> bytes:
-    """`default` is as for `json.dumps`. A surrogate comes out as an escape."""
+    """Write data as compact JSON, with surrogates as escapes. `default` is as for `json.dumps`."""
     try:
         return msgspec.json.encode(data)
     except (UnicodeError, TypeError):
@@ -131,6 +136,7 @@ def encode(data: Any, default: Callable[[Any], Any] | None = None) -> bytes:
 
 
 def decode(text: str | bytes) -> Any:
+    """Parse JSON, even if it holds a lone surrogate."""
     try:
         return msgspec.json.decode(text)
     except (ValueError, msgspec.DecodeError):
