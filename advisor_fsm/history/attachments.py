@@ -45,6 +45,8 @@ _as_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=s
 
 
 class Image(NamedTuple):
+    """An image's format and size in pixels, read from its header. An unknown size is 0."""
+
     media_type: str | None = None
     """What its bytes are, if that is known."""
     width: int = 0
@@ -56,19 +58,22 @@ class Image(NamedTuple):
 
 
 def data_of(block: Block) -> str | None:
-    """The base64 text of an image or a document, unless it is given in another way."""
+    """Return the base64 text of an image or a document, or None if it is given another way."""
     data = field(block, "source", "data")
     return data if isinstance(data, str) and block["source"].get("type") == "base64" else None
 
 
 def bare(data: str) -> str:
-    """Base64 without the start of a data URL, or the marks that `str` puts around bytes."""
+    """Strip from base64 the start of a data URL, or the `b'...'` that `str` puts around bytes."""
     data = data[2:-1] if data.startswith("b'") and data.endswith("'") else data
     return data[found.end() :] if (found := _DATA_URL.match(data)) else data
 
 
 def _once(read: Callable[[str], T]) -> Callable[[str], T]:
-    """A history is sent again and again. This remembers each answer, but not its megabytes."""
+    """Decorate a reader of base64 so that it remembers its answers, but not their megabytes.
+
+    A history is sent again and again, and its attachments should be read only once.
+    """
     known: dict[tuple[int, int], T] = {}
 
     @wraps(read)
@@ -84,6 +89,7 @@ def _once(read: Callable[[str], T]) -> Callable[[str], T]:
 
 
 def _decoded(data: str) -> bytes:
+    """Decode base64 that may be cut off anywhere. Return no bytes if that fails."""
     for end in (len(data), len(data) - 1):  # One character too many is no byte.
         with suppress(ValueError):
             return b64decode(data[:end] + "==")
@@ -92,6 +98,7 @@ def _decoded(data: str) -> bytes:
 
 @_once
 def _read_image(data: str) -> Image:
+    """Read an image's format and size, decoding no more of it than that needs."""
     import imagesize  # type: ignore[import-untyped]
 
     start = _decoded(data[:64])
@@ -110,6 +117,7 @@ def image_of(block: Block) -> Image:
 
 @_once
 def _count_pages(data: str) -> int:
+    """Count the pages of a PDF in base64. Return 0 if it cannot be read."""
     from pypdf import PdfReader  # On first use, since importing it takes 100 ms.
 
     try:
@@ -119,11 +127,12 @@ def _count_pages(data: str) -> int:
 
 
 def pages_of(block: Block) -> int:
-    """0 where that is not known."""
+    """Return the number of pages in a PDF block, or 0 if that is not known."""
     return _count_pages(data) if (data := data_of(block)) else 0
 
 
 def looks_damaged(block: Block) -> bool:
+    """Whether an attachment in base64 cannot be read, or lacks the end of its format."""
     if not (data := data_of(block)):
         return False
     if block["type"] != "image":
@@ -133,7 +142,7 @@ def looks_damaged(block: Block) -> bool:
 
 
 def tokens_of(block: Block) -> int:
-    """About what an image, or a PDF in base64, adds to the context."""
+    """Estimate the tokens that an image, or a PDF in base64, adds to the context."""
     if block["type"] != "image":
         return _PAGE * (pages_of(block) or 1 + len(data_of(block) or "") // 100_000)
     _, width, height = image_of(block)
@@ -141,17 +150,20 @@ def tokens_of(block: Block) -> int:
 
 
 class Limits(NamedTuple):
+    """The most that one request may carry: its bytes, one image's base64, and images in all."""
+
     request_bytes: int
     image_bytes: int
     images: int
 
     @classmethod
     def of(cls, request: Params, platform: str) -> "Limits":
+        """Return the limits for this request's models on this platform."""
         has_small_window = any(model.window <= 200_000 for model in executors_of(request))
         return cls(*PLATFORM_LIMITS[platform], 100 if has_small_window else 600)
 
     def why_never(self, image: Block) -> str | None:
-        """Why no request could carry this image, whatever its label."""
+        """Say why no request could carry this image, whatever its label, or return None."""
         data, found = data_of(image), image_of(image)
         if data is None:
             return None
@@ -168,10 +180,12 @@ class Limits(NamedTuple):
 
 
 def size_in_bytes(data: Any) -> int:
+    """Return the size of data as compact JSON in UTF-8."""
     return len(_as_json(data).encode(errors="replace"))
 
 
 def _parts_of(block: Block) -> list[Block]:
+    """Return the blocks nested in a result or a document, or none if they are malformed."""
     holder = block.get("source") if block["type"] == "document" else block
     parts = field(holder, "content") if block["type"] in _HOLDERS else None
     is_usable = isinstance(parts, list) and all(isinstance(field(p, "type"), str) for p in parts)
@@ -179,7 +193,7 @@ def _parts_of(block: Block) -> list[Block]:
 
 
 def attachments_in(content: Iterable[Block]) -> Iterator[Block]:
-    """In order, with those inside results and documents."""
+    """Yield the images and documents in order, with those inside results and documents."""
     for block in content:
         if block["type"] in _KINDS:
             yield block
@@ -188,7 +202,7 @@ def attachments_in(content: Iterable[Block]) -> Iterator[Block]:
 
 
 def map_attachments(messages: Messages, change: Callable[[Block], Block]) -> list[Message]:
-    """`change` is called in the order of `attachments_in`."""
+    """Replace each attachment by `change(block)`, in the order of `attachments_in`."""
 
     def changed(block: Block, _: object = None) -> Block:
         new, parts = change(block) if block["type"] in _KINDS else block, _parts_of(block)
@@ -203,7 +217,7 @@ def map_attachments(messages: Messages, change: Callable[[Block], Block]) -> lis
 
 
 def relabelled(block: Block) -> Block:
-    """An image with the media type that its bytes have, and any attachment as bare base64."""
+    """Return an attachment as bare base64, and an image with the media type of its bytes."""
     if not (data := data_of(block)):
         return block
     source = {**block["source"], "data": bare(data)}
@@ -213,11 +227,13 @@ def relabelled(block: Block) -> Block:
 
 
 def fingerprint(block: Block) -> str:
+    """Return a short hash of an attachment's source, by which it can be recognised later."""
     source = data_of(block) or _as_json(block.get("source"))
     return blake2b(source.encode(errors="replace"), digest_size=8).hexdigest()
 
 
 def note_for(block: Block, why: str) -> Block:
+    """Make the text that stands in for an attachment that was left out."""
     return text_block(prompts.LEFT_OUT.format(kind=block["type"], why=why))
 
 

@@ -24,7 +24,7 @@ def is_bound(request: Params) -> bool:
 def finish(
     before: Request, after: Request, *, bound: bool, cursor: Cursor | None = None
 ) -> Request:
-    """Clear up after an edit, which turned `before` into `after`.
+    """Clear up after an edit that turned `before` into `after`, and return the request to send.
 
     `bound` is whether void thinking has to go. A `cursor` for `before` saves reading it. If the
     edit has left a paused reply looking like a prefill, the result ends in `CONTINUE`.
@@ -54,7 +54,7 @@ def voids_all_thinking(before: Request, after: Request) -> bool:
 
 
 def without_void_references(request: Request, cursor: Cursor) -> list[Message]:
-    """The messages without what points at a tool that is not declared. Often the same list."""
+    """Return the messages without references to undeclared tools, or the same list if none."""
     names = blocks.tool_names(request, cursor.inline_tools.values())
     messages: list[Message] = request["messages"]
     if names is None or cursor.referenced <= names:
@@ -63,7 +63,7 @@ def without_void_references(request: Request, cursor: Cursor) -> list[Message]:
 
 
 def without_void_choice(request: Request, cursor: Cursor) -> Request:
-    """The request without a `tool_choice` that asks for a tool which is not on offer."""
+    """Return the request without a `tool_choice` that asks for a tool not on offer."""
     tools = (*request.get("tools", ()), *cursor.inline_tools.values())
     offered = [t.get("name") for t in tools if cursor.offered.get(t.get("name", "")) is not False]
     name = field(request, "tool_choice", "name")
@@ -85,6 +85,7 @@ def finish_messages(before: Messages, after: Messages, *, bound: bool) -> list[M
 
 
 def _first_difference(before: Messages, after: Messages) -> At | None:
+    """Find the first block that an edit changed in a way that signatures cover."""
     for i, (old, new) in enumerate(zip(before, after, strict=False)):
         if old is not new and old != new:
             if old["role"] != new["role"]:
@@ -96,17 +97,23 @@ def _first_difference(before: Messages, after: Messages) -> At | None:
 
 
 def signed_head(request: Request) -> list[Block]:
+    """Return the system prompt and the tools, as the signatures of thinking cover them."""
     return [*map(signed, (*blocks.as_blocks(request.get("system")), *request.get("tools", ())))]
 
 
 def signed(block: Block) -> Block:
-    """A block without its cache breakpoints, which signatures do not cover."""
+    """Return a block without its cache breakpoints, which signatures do not cover."""
     if block.get("type") == "tool_result":
         block = {**block, "content": [without(part, "cache_control") for part in blocks_of(block)]}
     return without(block, "cache_control")
 
 
 def _tidy(messages: Messages) -> list[Message]:
+    """Remove blank messages and trailing thinking, and move misplaced system messages.
+
+    An edit can leave all three behind, and the API refuses them. Only the rounds around a suspect
+    message are read closely.
+    """
     suspects = []
     for i, message in enumerate(messages):
         if isinstance(content := message.get("content") or "", str):
@@ -124,7 +131,7 @@ def _tidy(messages: Messages) -> list[Message]:
 
 
 def _without_blanks(messages: Messages) -> list[Message]:
-    """Without trailing thinking, and the messages that say nothing."""
+    """Leave out the thinking that ends a run, and the messages that say nothing."""
     kept = []
     present = [each for each in messages if blocks_of(each) or blocks.is_directive(each)]
     for role, group in blocks.runs(present):
@@ -136,6 +143,7 @@ def _without_blanks(messages: Messages) -> list[Message]:
 
 
 def _strip_trailing_thinking(run: list[Message]) -> None:
+    """Remove the thinking at the end of a run in place, and any message that this empties."""
     while run and (content := blocks_of(run[-1])) and content[-1]["type"] in blocks.THINKING:
         message, rest = run.pop(), list(content)
         while rest and rest[-1]["type"] in blocks.THINKING:
@@ -144,7 +152,11 @@ def _strip_trailing_thinking(run: list[Message]) -> None:
 
 
 def _place_system_messages(messages: list[Message]) -> list[Message]:
-    """Move each system message to the next legal place, or else to the last one."""
+    """Move each system message to the next legal place, or else to the last one.
+
+    A legal place has no server call open. It is before a reply or at the end, and follows a user
+    message. Messages that change no tools may also follow a server tool's result.
+    """
     if "system" not in [message["role"] for message in messages]:
         return messages
     result: list[Message] = []

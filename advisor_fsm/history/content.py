@@ -50,11 +50,12 @@ _as_sorted_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 def stray_fields(kind: str, holder: Block) -> Collection[str]:
-    """`kind` is the type of the block, or "message"."""
+    """Return the fields that do not belong in `holder`. `kind` is its type, or "message"."""
     return _STRAY_IN.get(kind, _OF_A_STREAM).intersection(holder)
 
 
 def without_stray_fields(messages: Messages) -> list[Message]:
+    """Remove the fields that streams and frameworks leave on messages and blocks."""
     result = []
     for message in messages:
         stray = stray_fields("message", message)
@@ -63,6 +64,7 @@ def without_stray_fields(messages: Messages) -> list[Message]:
 
 
 def _with_tidy_content(holder: Block) -> Block:
+    """Return a message or a tool result with `_tidied` applied to each of its blocks."""
     if not isinstance(old := holder.get("content"), list):
         return holder
     new = [each for block in old for each in _tidied(block)]
@@ -70,7 +72,7 @@ def _with_tidy_content(holder: Block) -> Block:
 
 
 def _tidied(block: Block) -> list[Block]:
-    """Without stray fields. What only such a field says is moved to where the model reads it."""
+    """Remove a block's stray fields. What only they say moves to where the model reads it."""
     kind = block["type"]
     block = _with_tidy_content(block) if kind == "tool_result" else block
     if not (stray := stray_fields(kind, block)):
@@ -90,7 +92,7 @@ def _tidied(block: Block) -> list[Block]:
 
 
 def without_field(value: Any, place: str, holder: str, name: str) -> Any:
-    """Without the field `name` wherever it stands in a `holder`, which is a type or a field.
+    """Remove the field `name` wherever it stands in a `holder`, which is a type or a field.
 
     `place` is the field that holds `value`. What gives a block its meaning is never left out.
     """
@@ -113,11 +115,12 @@ def without_citations(block: Block) -> Block:
 
 
 def is_unsigned(thinking: Block) -> bool:
+    """Whether a thinking block lacks the signature or the data that the API checks."""
     return not thinking.get("signature" if thinking["type"] == "thinking" else "data")
 
 
 def repaired_block(block: Block) -> Block | None:
-    """The block as the API takes it, which is usually the same one. None if it takes no part."""
+    """Return the block as the API takes it, usually the same one, or None if it must go."""
     kind = block["type"]
     if kind == "tool_use":
         if len(block["name"]) <= MAX_NAME and isinstance(block["input"], dict):
@@ -140,21 +143,27 @@ def repair_blocks(messages: Messages) -> list[Message]:
 
 
 def is_empty(result: Block) -> bool:
+    """Whether a tool result has no content, or only blank text."""
     return all(map(blocks.is_blank, blocks_of(result)))
 
 
 def mixes_references(result: Block) -> bool:
+    """Whether a tool result holds both tool references and other content."""
     return len({part["type"] == "tool_reference" for part in blocks_of(result)}) > 1
 
 
 def _as_object(value: Any) -> Block:
+    """Turn a tool call's input into an object, by parsing it as JSON or by wrapping it."""
     with suppress(ValueError, RecursionError):
         value = json.loads(value) if isinstance(value, str) else value
     return value if isinstance(value, dict) else {} if value in (None, "", []) else {"input": value}
 
 
 def measure(data: Any) -> tuple[int, bool, bool]:
-    """At the speed of a copy: about its size, if it may hold a surrogate, and if it is plain."""
+    """Return the data's rough size, whether it may hold a surrogate, and whether it is plain.
+
+    Plain data has only built-in types. This uses `marshal`, which is as fast as a copy.
+    """
     try:
         encoded = marshal.dumps(data, 2)
     except ValueError:  # It takes no subclass, such as a conversation's read-only data.
@@ -164,6 +173,7 @@ def measure(data: Any) -> tuple[int, bool, bool]:
 
 
 def paths_to_surrogates(value: Any, path: str = "") -> Iterator[str]:
+    """Yield the path of each key or string with a surrogate, which is not valid Unicode."""
     if isinstance(value, str) and not value.isascii() and SURROGATE.search(value):
         yield path
     elif isinstance(value, dict | list | tuple):
@@ -174,7 +184,7 @@ def paths_to_surrogates(value: Any, path: str = "") -> Iterator[str]:
 
 
 def without_surrogates(value: Any) -> Any:
-    """Two halves that belong together become their character, and a lone one becomes U+FFFD."""
+    """Join each pair of surrogates into its character, and make a lone one U+FFFD."""
     if isinstance(value, dict):
         return {without_surrogates(key): without_surrogates(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -185,7 +195,7 @@ def without_surrogates(value: Any) -> Any:
 
 
 def breakpoints(content: Iterable[Block]) -> list[bool]:
-    """For each breakpoint in these blocks, in order, whether it lasts an hour."""
+    """List the cache breakpoints in these blocks, in order, as whether each lasts an hour."""
     found = []
     for block in content:
         if "content" in block and _has_parts(block):
@@ -200,6 +210,10 @@ def _has_parts(block: Block) -> bool:
 
 
 def _newest_that_fit(marks: list[bool], before: list[bool], after: list[bool]) -> Iterator[bool]:
+    """Say for each breakpoint whether it can stay, between those `before` and `after`.
+
+    A request may have four, and none that lasts an hour may follow a shorter one. The newest win.
+    """
     room, long_only = blocks.MAX_BREAKPOINTS - len(before) - len(after), any(after)
     keep = []
     for is_long in reversed(marks):
@@ -211,6 +225,7 @@ def _newest_that_fit(marks: list[bool], before: list[bool], after: list[bool]) -
 
 
 def _unmarked(content: Iterable[Block], keep: Iterator[bool]) -> list[Block]:
+    """Remove each breakpoint for which `keep` yields False, in the order of `breakpoints`."""
     result = []
     for block in content:
         if _has_parts(block):
@@ -221,12 +236,13 @@ def _unmarked(content: Iterable[Block], keep: Iterator[bool]) -> list[Block]:
 
 
 def _prefix(request: Mapping[str, Any]) -> list[Block]:
+    """Return the tools and the system prompt's blocks, in the order in which they are cached."""
     system = request.get("system")
     return [*request.get("tools", ()), *(system if isinstance(system, list) else ())]
 
 
 def fit_messages(request: Mapping[str, Any], messages: Sequence[Message]) -> list[Message]:
-    """The messages with only the newest breakpoints that fit beside the request's own."""
+    """Return the messages with only the newest breakpoints that fit beside the request's."""
     marks = [breakpoints(blocks_of(message)) for message in messages]
     flat = [mark for each in marks for mark in each]
     keep = _newest_that_fit(flat, breakpoints(_prefix(request)), breakpoints([dict(request)]))
@@ -240,14 +256,14 @@ def fit_messages(request: Mapping[str, Any], messages: Sequence[Message]) -> lis
 
 
 def fit_prefix(request: Mapping[str, Any]) -> dict[str, Any]:
-    """The request with only the newest breakpoints that fit in its tools and system prompt."""
+    """Return the request with only the newest breakpoints that fit in its tools and system."""
     keep = _newest_that_fit(breakpoints(_prefix(request)), [], breakpoints([dict(request)]))
     lists = (name for name in ("tools", "system") if isinstance(request.get(name), list))
     return {**request, **{name: _unmarked(request[name], keep) for name in lists}}
 
 
 class Sources:
-    """What a history offers for citing."""
+    """What a history offers for citing: web pages by URL, documents and results by number."""
 
     def __init__(self, content: Iterable[Block]) -> None:
         self.urls: set[str] = set()
@@ -262,6 +278,7 @@ class Sources:
                     self.numbered[index].append(part)
 
     def has(self, citation: Block) -> bool:
+        """Whether the source that a citation names is here. An unknown kind of citation passes."""
         if field(citation, "type") == "web_search_result_location":
             return str(citation.get("url")) in self.urls
         numbers = ((field(citation, index), len(found)) for index, found in self.numbered.items())
@@ -274,11 +291,14 @@ def citations_of(block: Block) -> list[Block]:
 
 
 def stranded_in(messages: Messages) -> list[At]:
+    """Return the places of the blocks that cite a source which is not in the history."""
     sources = Sources(all_blocks(messages))
     return [at for at, b in located(messages) if not all(map(sources.has, citations_of(b)))]
 
 
 def map_citations(messages: Messages, change: Callable[[Block], Block | None]) -> list[Message]:
+    """Replace each citation by `change(citation)`, or leave it out where that is None."""
+
     def changed(block: Block, _: At) -> Block:
         kept = list(filter(None, map(change, old := citations_of(block))))
         if kept == old:
@@ -289,7 +309,7 @@ def map_citations(messages: Messages, change: Callable[[Block], Block | None]) -
 
 
 def following(before: Messages, after: Messages) -> list[Message]:
-    """After an edit, renumber each citation whose source has moved, and drop it if that is gone."""
+    """Renumber each citation whose source an edit has moved, and drop it if that is gone."""
     contents = [each.get("content") or () for each in after]
     if not [1 for each in contents if type(each) is not str for b in each if "citations" in b]:
         return list(after)
@@ -308,18 +328,19 @@ def following(before: Messages, after: Messages) -> list[Message]:
 
 
 def _moves(old: list[Block], new: list[Block]) -> dict[int, int]:
-    """For each source that stays, its old number and its new one. Of twins, the newest stay."""
+    """Map the old number of each source that stays to its new one. Of twins, the newest stay."""
     places, moves = defaultdict(list), {}
     for number, block in enumerate(new):
         places[_identity(block)].append(number)
     for number in reversed(range(len(old))):
         if found := places[_identity(old[number])]:
             moves[number] = found.pop()
-    if len(old) == len(new):  # None is gone, so the others were corrected where they stood.
+    if len(old) == len(new):  # None is gone, so the others were repaired where they stood.
         rest = sorted(number for found in places.values() for number in found)
         moves |= zip([n for n in range(len(old)) if n not in moves], rest, strict=True)
     return moves
 
 
 def _identity(block: Block) -> str:
+    """Return a string that is equal for two blocks with the same source."""
     return attachments.data_of(block) or _as_sorted_json(block.get("source"))

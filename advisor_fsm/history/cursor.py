@@ -20,18 +20,23 @@ from .search import OpenCalls
 )
 @define
 class Cursor:
-    """What the server would know after reading the messages so far."""
+    """What the server would know after reading the messages so far.
+
+    It is updated one message at a time, so that a step never has to read the whole history.
+    """
 
     role: str = ""
     open_calls: OpenCalls = Factory(OpenCalls)
     owed: dict[str, Block] = Factory(dict)
+    """The client calls that have no result yet, by their ids."""
     used: int = 0
-    """The advice in this turn. Where readings differ it is the lowest, which is the safe one."""
+    """How often advice came in this turn. Where readings differ it is the lowest, which is safe."""
     advice: int = 0
-    """The advice in the whole history."""
+    """How often advice came in the whole history."""
     resumes: bool = False
     """Whether the last assistant message would pass for a paused one."""
     run_ids: set[str] = Factory(set)
+    """The ids of the server calls in the last run of assistant messages."""
     offered: dict[str, bool | None] = Factory(dict)
     """Each tool that was switched on or off. None where a compaction may have undone that."""
     inline_tools: dict[str, Block] = Factory(dict)
@@ -41,7 +46,7 @@ class Cursor:
     has_system: bool = False
     has_compaction: bool = False
     compaction_betas: set[str] = Factory(set)
-    """For each kind of compaction in the history."""
+    """The beta of each kind of compaction in the history."""
     images: int = 0
     largest_side: int = 0
     largest_image_bytes: int = 0
@@ -50,11 +55,13 @@ class Cursor:
     """Goes up whenever something happens that the next request must answer to."""
 
     def see(self, *messages: Message) -> Self:
+        """Read the next messages, and return the cursor itself."""
         for message in messages:
             self.see_one(message)
         return self
 
     def see_one(self, message: Message) -> None:
+        """Read the next message. This runs for every message, so common blocks cost no call."""
         role, content = message["role"], message.get("content")
         if role == "assistant":
             if self.role != role:
@@ -83,6 +90,7 @@ class Cursor:
             self._see_system(message)
 
     def _see_server_block(self, block: Block) -> None:
+        """Read a block of a reply that is not text, thinking or a client call."""
         kind = block["type"]
         if kind in blocks.SERVER_CALLS:
             self.open_calls.see(block)
@@ -153,12 +161,12 @@ class Cursor:
             self.referenced.add(name)
 
     def calls_after_response(self, content: Iterable[Block]) -> OpenCalls:
-        """The calls that a response would leave open. Raises if it cannot follow this history."""
+        """Return the calls that a response would leave open. Raise if it cannot come next."""
         taken = self.run_ids if self.role == "assistant" else ()
         return self.open_calls.after_response(content, taken)
 
     def with_betas(self, request: Request) -> Request:
-        """The request, with the betas added that its tools and this history need."""
+        """Return the request with the betas added that its tools and this history need."""
         tools = (*(request.get("tools") or ()), *self.inline_tools.values())
         is_inline = self.inline_tools or blocks.INLINE_TOOLS_BETA in request.get("betas", ())
         needs = {
@@ -172,7 +180,7 @@ class Cursor:
         return blocks.with_betas(request, *(beta for beta in needs if needs[beta]))
 
     def with_compact_edit(self, request: Request) -> Request:
-        """The request, with the strategy that a threshold compaction in this history needs."""
+        """Add to the request the strategy that a threshold compaction in the history needs."""
         if blocks.THRESHOLD_BETA not in self.compaction_betas or blocks.has_compact_edit(request):
             return request
         management = request.get("context_management")
@@ -193,6 +201,7 @@ class Cursor:
 
     @property
     def advisor_removed(self) -> bool:
+        """Whether a `tool_removal` in the history has switched the advisor off."""
         return self.offered.get(blocks.ADVISOR) is False
 
     copy = values.copy_fields

@@ -20,12 +20,15 @@ _as_json = json.JSONEncoder(default=str).encode
 
 
 def rough_tokens(message: Message) -> int:
-    """Three bytes of JSON to a token, which is high for prose, and attachments by their weight."""
+    """Estimate a message's tokens, at three bytes of JSON each, which is high for prose.
+
+    Images and PDFs count by their pixels and pages, and not by their bytes.
+    """
     return rough_size([message])
 
 
 def rough_size(parts: Sequence[Any]) -> int:
-    """`rough_tokens`, for several messages or other parts of a request."""
+    """Estimate the tokens of several messages or other parts of a request, as `rough_tokens`."""
     size, tokens = len(_as_json(parts)) - len("[]"), 0
     for content in (field(part, "content") for part in parts):
         for block in attachments.attachments_in(content) if isinstance(content, list) else ():
@@ -35,7 +38,7 @@ def rough_size(parts: Sequence[Any]) -> int:
 
 
 def context_size(messages: Messages) -> int:
-    """`rough_size` of what the model reads, which begins at the last compaction."""
+    """Estimate the tokens that the model reads, which begin at the last compaction."""
     starts = (i for i in reversed(range(len(messages))) if _compactions_in(messages[i]))
     return rough_size(messages[next(starts, 0) :])
 
@@ -45,7 +48,7 @@ def _compactions_in(message: Message) -> list[Block]:
 
 
 def cut_points(messages: Messages, first: int = 0) -> list[int]:
-    """The indexes, from `first` on, from which the rest of the history stands on its own."""
+    """List the indexes, from `first` on, from which the rest of the history stands alone."""
     answered = answered_in(messages)
     roles = (messages[i]["role"] for i in reversed(range(first)))
     previous = next((role for role in roles if role != "system"), "")
@@ -62,7 +65,10 @@ def cut_points(messages: Messages, first: int = 0) -> list[int]:
 def first_kept(
     messages: Messages, max_messages: int | None, max_tokens: int | None, count: Counter
 ) -> tuple[int, list[Message]]:
-    """The earliest cut point whose result fits, or else the last one. Also that result."""
+    """Find the earliest cut point whose result fits the limits, or else the last one.
+
+    Returns that index, and the messages that the cut leaves.
+    """
     measures: list[tuple[Any, Counter]] = [(max_messages, lambda _: 1), (max_tokens, count)]
     limits = [(limit, measure) for limit, measure in measures if limit is not None]
     if not limits or any(type(limit) is not int or limit < 1 for limit, _ in limits):
@@ -90,17 +96,21 @@ def first_kept(
 
 
 def cut(messages: Messages, start: int) -> list[Message]:
-    """The messages from `start` on, behind what they still depend on."""
+    """Return the messages from `start` on, behind the earlier ones that they still depend on."""
     return [*_Carrier(messages).over(start), *messages[start:]]
 
 
 def is_summary(message: Message) -> bool:
+    """Whether this is the user message that stands in for the history before a cut."""
     first = blocks_of(message)[:1] if message["role"] == "user" else ()
     return any(str(block.get("text")).startswith(prompts.SUMMARY_LABEL) for block in first)
 
 
 class _Carrier:
-    """What is carried over a cut: the summary, the turn's prompt, and what the system has said."""
+    """Finds what is carried over a cut: the summary, the turn's prompt and system messages.
+
+    It reads the history once, so that many cut points can be tried cheaply.
+    """
 
     def __init__(self, messages: Messages) -> None:
         self._messages = messages
@@ -113,12 +123,13 @@ class _Carrier:
         self._summaries = sorted(summaries.items())
 
     def over(self, start: int) -> list[Message]:
+        """Return the messages that must go in front if the history is cut at `start`."""
         prompt = self._prompt(start)
         summary = [each for i, each in self._summaries[-1:] if i < start and i not in prompt]
         return [*summary, *prompt.values(), *self._system_messages(start)]
 
     def _prompt(self, start: int) -> dict[int, Message]:
-        """The user's messages that began the turn, if the cut is inside one."""
+        """Return the user's messages that began the turn, by index, if the cut is in one."""
         messages, found = self._messages, dict[int, Message]()
         is_inside = start < len(messages) and messages[start]["role"] == "assistant"
         for at in reversed(range(bisect_left(self._starts, start) if is_inside else 0)):
@@ -131,7 +142,10 @@ class _Carrier:
         return dict(reversed(found.items()))
 
     def _system_messages(self, start: int) -> list[Message]:
-        """Each instruction once, the last effort, and the switches that are still in force."""
+        """Condense the system messages before a cut into at most two.
+
+        They keep each instruction once, the last effort, and the tool changes still in force.
+        """
         if not (earlier := [self._messages[i] for i in self._system if i < start]):
             return []
         later = blocks.all_blocks(self._messages[i] for i in self._system if i >= start)

@@ -23,15 +23,16 @@ _SWITCHED_OFF = re.compile(re.escape(prompts.SWITCH_LABEL) + r"The tool (\S+)")
 
 
 def located(messages: Messages) -> Iterator[tuple[At, Block]]:
+    """Yield each block with its place: the index of its message, and its own index in that."""
     for i, message in enumerate(messages):
         for j, block in enumerate(blocks_of(message)):
             yield (i, j), block
 
 
 def answered_in(messages: Messages) -> list[int]:
-    """For each message, the index of the last one that holds a result of its server calls.
+    """List, for each message, the index of the last one with a result of its server calls.
 
-    A call that may still be answered counts as answered after the end.
+    That is -1 if there is none. A call that may still be answered counts as answered after the end.
     """
     calls, answered = search.OpenCalls(), [-1] * len(messages)
     for i in search.unusual(messages):
@@ -61,7 +62,10 @@ def map_blocks(messages: Messages, change: BlockEdit, kinds: Container[str] = ()
 
 
 def edit_blocks(messages: Messages, change: BlockEdit, kinds: Container[str] = ()) -> list[Message]:
-    """`map_blocks` for real edits: on any model, a turn's thinking must stay as it stood."""
+    """Apply `map_blocks`, and drop all the thinking of a turn that is edited before any of it.
+
+    On any model, the API refuses a turn whose thinking does not stand where it stood.
+    """
     edited: dict[At, None] = {}
 
     def watch(block: Block, at: At) -> Block | None:
@@ -93,6 +97,7 @@ def _without_thinking(message: Message, start: int = 0) -> Message:
 
 
 def leave_out_thinking(messages: Messages, start: At = (0, 0)) -> list[Message]:
+    """Leave out all thinking from the place `start` on."""
     (first, block), result = start, list(messages)
     for i in search.holding(messages[first:], THINKING):
         result[first + i] = _without_thinking(messages[first + i], 0 if i else block)
@@ -129,7 +134,7 @@ def leave_out_open_calls(messages: Messages, *, keep_last: bool = False) -> list
 
 
 def leave_out_ids(messages: Messages, ids: Collection[str]) -> list[Message]:
-    """Leave out the blocks with these ids or signatures. Readable advice stays as text."""
+    """Leave out the blocks with these server ids. Readable advice stays as text."""
 
     def unless_listed(block: Block, _: At) -> Block | None:
         return None if block["type"] in THINKING and blocks.server_id_of(block) in ids else block
@@ -158,7 +163,10 @@ def _leave_out(messages: Messages, places: Container[At]) -> list[Message]:
 
 
 def leave_out_advisor(messages: Messages, ids: Collection[str] | None = None) -> list[Message]:
-    """Leave out the advisor's pairs, or those with these ids. Readable advice stays as text."""
+    """Leave out the advisor's calls and results, or only those with these ids.
+
+    Readable advice stays as text.
+    """
 
     def change(block: Block, _: At) -> Block | None:
         if blocks.is_advisor_call(block) and (ids is None or block["id"] in ids):
@@ -172,13 +180,17 @@ def leave_out_advisor(messages: Messages, ids: Collection[str] | None = None) ->
 
 
 def _advice_as_text(block: Block) -> Block | None:
+    """Turn an advisor's result into labelled text, or return None if it has no readable advice."""
     is_advice = block["type"] == blocks.ADVISOR_RESULT and not blocks.is_declined(block)
     advice = field(block, "content", "text") if is_advice else None
     return text_block(f"{prompts.ADVICE_LABEL}{advice}") if advice else None
 
 
 def leave_out_client_advisor(messages: Messages) -> list[Message]:
-    """The same for a client-side advisor's pairs, which would bear a server tool's name."""
+    """Leave out a client-side advisor's calls and results. Its advice stays as text.
+
+    They bear the name of the server's advisor tool, so they cannot stay beside it.
+    """
     calls: dict[str, At] = {}
     stand_ins: dict[At, Block | None] = {}
     for at, block in located(messages):
@@ -204,6 +216,7 @@ def leave_out_empty_text(messages: Messages) -> list[Message]:
 
 
 def without_empty_text(block: Block) -> Block | None:
+    """Return None for an empty text block, and a tool result without its empty texts."""
     if block["type"] == "text":
         return block if block["text"] else None
     if block["type"] == "tool_result":
@@ -215,7 +228,10 @@ def without_empty_text(block: Block) -> Block | None:
 
 
 def as_the_server_kept_it(messages: Messages) -> list[Message]:
-    """Remove what thinking was never signed over: SDK fields, and attempts before a fallback."""
+    """Remove the SDK's own fields, and the attempts that a fallback model replaced.
+
+    Thinking was never signed over either, so this voids none.
+    """
     run_of = blocks.run_numbers(messages)
     fallbacks = [at for at, block in located(messages) if block["type"] == "fallback"]
     last_fallback = {run_of[at[0]]: at for at in fallbacks}
@@ -258,7 +274,10 @@ def leave_out_references(messages: Messages, declared: Collection[str]) -> list[
 
 
 def removal_of(name: str) -> list[Block]:
-    """A `tool_removal` behind a line of text, since the executor was told to use the tool."""
+    """Make the blocks that switch a tool off: a line of text, and a `tool_removal`.
+
+    The text is there because the executor was told to use the tool.
+    """
     line = text_block(prompts.SWITCHED_OFF.format(name=name))
     return [line, blocks.tool_change("tool_removal", name)]
 
@@ -282,7 +301,7 @@ def leave_out_tool_changes(
 
 
 def system_as_user_text(messages: Messages) -> list[Message]:
-    """For a model that takes no system messages: their text stays, in place and labelled."""
+    """Turn system messages into labelled user text, for a model that takes none."""
     result = []
     for message in leave_out_tool_changes(messages):
         if message["role"] != "system":
@@ -294,7 +313,10 @@ def system_as_user_text(messages: Messages) -> list[Message]:
 
 
 def text_before_calls(messages: Messages, prefix: str = "") -> list[Message]:
-    """Move the client calls to the end of each message in which text like this follows them."""
+    """Move a reply's client calls to its end, if text that starts with `prefix` follows them.
+
+    Some models refuse text after the last call. If thinking would move, the reply loses all of it.
+    """
     followers = {b for a, b in set(pairwise(search.kinds_in(messages))) if a == "tool_use"}
     if followers <= {"tool_use", "tool_result"}:
         return list(messages)
@@ -313,7 +335,7 @@ def text_before_calls(messages: Messages, prefix: str = "") -> list[Message]:
 
 
 def tools_in_effect(tools: Sequence[Block], messages: Messages) -> list[Block]:
-    """The tools that are on offer after the history's tool changes, as a plain `tools` list."""
+    """Return the tools on offer after the history's tool changes, as a `tools` list."""
     declared = {tool["name"]: tool for tool in tools if tool.get("name")}
     changed: dict[str, Block | None] = {}
     for block in chain.from_iterable(map(blocks.tool_changes_in, blocks.all_blocks(messages))):

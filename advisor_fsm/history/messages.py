@@ -25,12 +25,16 @@ _NOT_TEXT = ("base64", "url", "file")
 
 
 def quoted_head(request: Request) -> list[Block]:
+    """Quote the request's system prompt and tools for a client-side advisor."""
     tools = [{"type": "tool_definition", "tool": tool} for tool in request.get("tools", ())]
     return quoted({"role": "system", "content": [*blocks.as_blocks(request.get("system")), *tools]})
 
 
 def quoted(message: Message) -> list[Block]:
-    """Without thinking, which an edit may leave out later."""
+    """Quote a message for a client-side advisor, as one entry for each block.
+
+    Thinking is omitted, because a later edit may leave it out and so change the quote.
+    """
     speaker, entries = "executor" if message["role"] == "assistant" else message["role"], []
     for block in blocks_of(message):
         if block["type"] in blocks.THINKING:
@@ -45,18 +49,21 @@ def quoted(message: Message) -> list[Block]:
 
 
 def index_of_result(entries: list[Block], call_id: str) -> int | None:
+    """Find the newest entry that quotes the result of this call."""
     opening = _opening("user", {"type": "tool_result", "tool_use_id": call_id})
     newest_first = reversed(range(len(entries)))
     return next((i for i in newest_first if entries[i].get("text", "").startswith(opening)), None)
 
 
 def _opening(speaker: str, block: Block) -> str:
+    """Return the opening tag of a block's entry, without its final ">"."""
     named = {"from": "tool" if block["type"] == "tool_result" else speaker, "type": block["type"]}
     named |= {name: block[name] for name in _ATTRIBUTES if block.get(name)}
     return "<entry " + " ".join(f'{name}="{escape(str(value))}"' for name, value in named.items())
 
 
 def _said(block: Block) -> str:
+    """Return the text that stands for a block in its entry."""
     if block["type"] == "text":
         return str(block["text"])
     if block["type"] == "tool_result":
@@ -67,6 +74,7 @@ def _said(block: Block) -> str:
 
 
 def _readable(value: Any) -> Any:
+    """Copy data without what an advisor cannot read: signatures, ciphertext and base64."""
     if isinstance(value, list):
         return list(map(_readable, value))
     if not isinstance(value, dict):
@@ -84,11 +92,14 @@ class Note(FrozenDict):
 
 
 def frozen_message(message: Message) -> Any:
+    """Return a read-only copy of a message, or the message itself if it is one already."""
     return message if isinstance(message, FrozenDict) else freeze(message, MAX_DEPTH + 1)
 
 
 @define
 class History:
+    """The messages that would be sent, with all that is derived from them kept up to date."""
+
     messages: list[Message] = Factory(list)
     cursor: Cursor = Factory(Cursor)
     _marked: list[int] = Factory(list)
@@ -108,6 +119,7 @@ class History:
         return history
 
     def append(self, message: Message) -> None:
+        """Add a message at the end. A user's goes before any system messages that are there."""
         messages = self.messages
         if self.cursor.role == "system" and message["role"] == "user":
             self._insert_before_system(message)
@@ -119,7 +131,10 @@ class History:
         self.cursor.see_one(message)
 
     def _insert_before_system(self, message: Message) -> None:
-        """No response was kept after the system messages, and they may not precede a user's."""
+        """Put a user message before the system messages that end the history.
+
+        No response was kept after them, and the API refuses them directly before a user message.
+        """
         start = len(self.messages)
         while self.messages[start - 1]["role"] == "system":
             start -= 1
@@ -131,15 +146,16 @@ class History:
             self.append(each)
 
     def last_run(self) -> Sequence[Message]:
-        """The assistant messages at the end, which the next response will merge with."""
+        """Return the assistant messages at the end, which the next response will merge with."""
         return self.messages[reply_start(self.messages, len(self.messages)) :]
 
     def since_last_response(self) -> Sequence[Message]:
-        """The last assistant message, and those after it."""
+        """Return the last assistant message and those after it, or all if there is none."""
         after = blocks.after_last(self.messages, "assistant", len(self.messages))
         return self.messages[max(after - 1, 0) :]
 
     def fit_breakpoints(self, request: Mapping[str, Any]) -> None:
+        """Remove the oldest cache breakpoints that do not fit beside the request's own."""
         if not self._marked:
             return
         fitted = fit_messages(request, [self.messages[index] for index in self._marked])
@@ -151,18 +167,18 @@ class History:
         self._marked = [i for i in self._marked if breakpoints(blocks_of(self.messages[i]))]
 
     def encoded(self) -> list[bytes]:
-        """Each message as JSON. None is encoded twice."""
+        """Return each message as JSON. None is encoded twice."""
         self._encoded += [encode(each) for each in self.messages[len(self._encoded) :]]
         return self._encoded
 
     def rough_size(self) -> int:
-        """A high estimate of its tokens. No message is measured twice."""
+        """Return a high estimate of its tokens. No message is measured twice."""
         count, tokens = self._measured
         self._measured = len(self.messages), tokens + cuts.rough_size(self.messages[count:])
         return self._measured[1]
 
     def quoted(self) -> Sequence[Block]:
-        """For a client-side advisor. No message is quoted twice."""
+        """Return the messages as quoted for a client-side advisor. None is quoted twice."""
         count, entries = self._quoted
         new = [entry for each in self.messages[count:] for entry in quoted(each)]
         self._quoted = len(self.messages), (*entries, *new)

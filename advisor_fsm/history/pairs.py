@@ -27,6 +27,7 @@ def _split_by_role(message: Message) -> list[Message]:
 
 
 def owner_of(block: Block) -> str | None:
+    """Return the only role whose messages may hold this block, or None if there are several."""
     kind = block["type"]
     if kind in blocks.THINKING or kind in CALLS or blocks.is_server_result(block):
         return "assistant"
@@ -75,7 +76,11 @@ def repair_ids(messages: Messages) -> list[Message]:
 
 
 def pair_client_calls(messages: Messages) -> list[Message]:
-    """Answer each client call at the head of the next user message, with its own result if any."""
+    """Answer each client call at the head of the next user message.
+
+    It gets its own result if the history has one, and else an error. A result that has no call
+    becomes text.
+    """
     waiting: dict[str, At] = {}
     answers: dict[At, Block] = {}
     claimed: set[At] = set()
@@ -125,7 +130,10 @@ def pair_client_calls(messages: Messages) -> list[Message]:
 
 
 def pair_client_calls_near(messages: Messages, faulty: set[int]) -> list[Message]:
-    """`pair_client_calls`, for a history that is in order apart from these messages."""
+    """Apply `pair_client_calls` only around the `faulty` messages, which is faster.
+
+    The rest of the history must be in order.
+    """
     ids = {block.get("tool_use_id") for i in faulty for block in blocks_of(messages[i])}
     callers = [
         i
@@ -153,6 +161,7 @@ def _starts_with(owed: list[Block], content: list[Block]) -> bool:
 
 
 def _as_text(result: Block) -> list[Block]:
+    """Turn a tool result into labelled ordinary content, for a place where it cannot stand."""
     template = prompts.ERROR_LABEL if result.get("is_error") else prompts.RESULT_LABEL
     label = template.format(id=result["tool_use_id"])
     content = result.get("content")
@@ -162,7 +171,10 @@ def _as_text(result: Block) -> list[Block]:
 
 
 def _as_content(part: Block) -> Block:
-    """A tool's output is untrusted: outside its result, no part may pass for a call or a switch."""
+    """Return a part of a tool result as it is if it is ordinary content, and else as JSON.
+
+    A tool's output is untrusted. Outside its result, no part may pass for a call or a tool change.
+    """
     is_content = part["type"] in ("text", "image", "document", "search_result")
     return part if is_content else text_block(json.dumps(part, ensure_ascii=False))
 

@@ -18,6 +18,8 @@ _TEXT = [{"type": "text"}]
 
 
 class OpenCalls(dict[str, Call]):
+    """The server calls that have no result yet, by their ids."""
+
     __slots__ = ()
 
     def see(self, block: Block, at: At = (0, 0)) -> Call | None:
@@ -28,13 +30,17 @@ class OpenCalls(dict[str, Call]):
         return self.pop(block["tool_use_id"], None) if blocks.is_server_result(block) else None
 
     def after(self, content: Iterable[Block]) -> "OpenCalls":
+        """Return the calls that would be open after these blocks."""
         calls = self.copy()
         for block in content:
             calls.see(block)
         return calls
 
     def after_response(self, content: Iterable[Block], taken: Container[str] = ()) -> "OpenCalls":
-        """`after`, refusing what no request could carry back. `taken` are its message's ids."""
+        """Return the calls open after a response. Raise if no request could carry it back.
+
+        `taken` are the ids already used in the message that the response will merge with.
+        """
         calls, seen = self.copy(), set[str]()
         for block in content:
             kind = block["type"]
@@ -68,13 +74,16 @@ class OpenCalls(dict[str, Call]):
 
 
 def kinds_in(messages: Messages) -> list[str]:
-    """The type of each block, in order."""
+    """List the type of each block, in order."""
     contents = [message.get("content") or () for message in messages]
     return [b["type"] for each in contents for b in (_TEXT if isinstance(each, str) else each)]
 
 
 def holding(messages: Messages, kinds: Container[str], *, inverse: bool = False) -> list[int]:
-    """The indexes of the messages with a block of these kinds, or of another. Strings have none."""
+    """List the indexes of the messages with a block of these kinds, or if `inverse` of another.
+
+    Content that is a string counts as having no blocks.
+    """
     found = [
         index
         for index, message in enumerate(messages)
@@ -86,12 +95,12 @@ def holding(messages: Messages, kinds: Container[str], *, inverse: bool = False)
 
 
 def unusual(messages: Messages) -> list[int]:
-    """The indexes of the messages that hold more than text, thinking, client calls and results."""
+    """List the indexes of messages with more than text, thinking, client calls and results."""
     return holding(messages, _PLAIN, inverse=True)
 
 
 def free_form(messages: Messages) -> list[object]:
-    """What may hold values of any type: the input of each call, and all blocks but plain text."""
+    """List what may hold values of any type: each call's input, and all blocks but plain text."""
     return [
         block["input"] if kind == "tool_use" else block
         for message in messages
@@ -103,6 +112,7 @@ def free_form(messages: Messages) -> list[object]:
 
 
 def turn_starts(messages: Messages) -> list[int]:
+    """List the indexes of the messages that begin a turn. A lone result is skipped cheaply."""
     return [
         index
         for index, message in enumerate(messages)
@@ -117,7 +127,10 @@ def turn_starts(messages: Messages) -> list[int]:
 
 
 def rounds_around(messages: Messages, first: int, last: int) -> slice:
-    """From the reply before message `first`, up to the second reply after message `last`."""
+    """Return the span from the reply before message `first` to the second after `last`.
+
+    That second reply is not in it.
+    """
     start, end = blocks.after_last(messages, "assistant", first), last + 1
     for is_reply in (True, False, True, False):
         while end < len(messages) and (messages[end]["role"] == "assistant") == is_reply:
