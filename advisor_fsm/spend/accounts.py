@@ -26,7 +26,7 @@ It is never held while waiting for the network, and the governor does not hold i
 """
 _NOTHING_RESERVED, _NO_LIMIT = Estimate(), Budget()
 _LONGEST_NAME = 500
-"""PostgreSQL cannot index much more than 2,000 bytes."""
+"""The most characters in a scope's name. PostgreSQL cannot index much more than 2,000 bytes."""
 
 _ENTERED: ContextVar[tuple["Account", ...]] = ContextVar("advisor_fsm.scopes", default=())
 _IN_GENERATORS: list[tuple[int, "Account"]] = []
@@ -40,9 +40,11 @@ _LOST_CONTEXT = (
 
 @define(eq=False)
 class Account:
+    """The spend of one conversation or scope, with its budget and what requests have reserved."""
+
     ledger: Ledger = Factory(Ledger)
     budget: Budget | None = None
-    """None where the budget is that of whoever makes the request."""
+    """Its limits, or None where the budget is that of whoever makes the request."""
     reserved: Estimate = _NOTHING_RESERVED
     """What all the requests in flight may still bring."""
     turn: Ledger | None = None
@@ -51,9 +53,10 @@ class Account:
     key: str = ""
     """Tells it from others, in any process. Only a scope's, or one in a store, needs that."""
     store: "StoreBackend | None" = None
-    """With one, the numbers here are a copy, which is current only inside `Claim.current`."""
+    """Where it is kept. The numbers here are then a copy, current only inside `Claim.current`."""
 
     def settle(self, reservation: Estimate | None, spent: Ledger) -> None:
+        """Release a request's reservation, and add what it really spent."""
         if reservation:
             self.reserved = self.reserved.plus(reservation, times=-1)
         self.ledger.add(spent)
@@ -71,7 +74,7 @@ class Account:
         return evolve(self, ledger=self.ledger.copy(), turn=self.turn and self.turn.copy())
 
     def at_worst(self, *, apart_from: Estimate | None = None) -> "Account":
-        """A copy, as it would be if the requests in flight were lost."""
+        """Return a copy in which the requests in flight, `apart_from` one, count as lost."""
         twin, lost = self.copy(), self.reserved.plus(apart_from or _NOTHING_RESERVED, times=-1)
         twin.settle(self.reserved, lost.as_spent() if any(lost) else Ledger())
         return twin
@@ -89,7 +92,10 @@ class Claim:
         self.reservation: Estimate | None = None
 
     def current(self) -> contextlib.AbstractContextManager[object]:
-        """Inside this and then `LOCK`, the accounts are current and nobody else changes them."""
+        """Return a context in which the accounts are current. Take `LOCK` inside it.
+
+        While both are held, nobody else changes the accounts.
+        """
         return contextlib.nullcontext()
 
     def draw_on(self, *own: Account) -> None:
@@ -97,6 +103,7 @@ class Claim:
         self.accounts[:0] = own
 
     def reserve(self, reservation: Estimate) -> None:
+        """Add a request's estimate to what each of the accounts has reserved."""
         self.reservation = reservation
         for account in self.accounts:
             account.reserved = account.reserved.plus(reservation)
@@ -115,7 +122,7 @@ class Claim:
         """Write the settlement to the store, now or with its next work. This never raises."""
 
     async def asave(self) -> None:
-        """`save`, without blocking the event loop."""
+        """Do the same as `save`, without blocking the event loop."""
 
     async def wait_for(self, work: Callable[[], object]) -> None:
         """Do work that may use the store, without blocking the event loop."""
@@ -134,11 +141,13 @@ class StoreBackend(Protocol):
 
 
 def check_store(store: object) -> None:
+    """Raise `ConfigError` unless this is a store or None."""
     if store is not None and not hasattr(store, "_claim"):
         raise ConfigError("Pass the store as Store(url).")
 
 
 def scope_key(name: object) -> str:
+    """Return the key of a named scope in a store. Raise `ConfigError` for an unusable name."""
     if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
         needed = f"a name of 1 to {_LONGEST_NAME} printable characters"
         raise ConfigError(f"A scope in a store needs {needed}.")
@@ -146,7 +155,10 @@ def scope_key(name: object) -> str:
 
 
 def claim_on(accounts: Iterable[Account], store: StoreBackend | None = None) -> Claim:
-    """`store` is where an account that is added later may be."""
+    """Make a claim on these accounts, through their store if they have one.
+
+    `store` is where an account that is added later may be.
+    """
     accounts = list(accounts)
     stores = {each for each in (store, *(account.store for account in accounts)) if each}
     if len(stores) > 1:
@@ -159,7 +171,7 @@ class Accounts:
     """The accounts that a request draws on. It must fit every one of them."""
 
     own: Account
-    """The conversation's."""
+    """The conversation's own account."""
     parents: tuple[Account, ...] = ()
     """For a subagent, those of the conversations that started it."""
     scopes: tuple[Account, ...] = ()
@@ -210,7 +222,7 @@ class Accounts:
         claim.reserve(estimate)
 
     def without_scopes(self, budget: Budget) -> "Accounts":
-        """Return those that last beyond a request, as they would be under this own `budget`."""
+        """Return the accounts that outlast a request, with `budget` as the conversation's."""
         if budget is self.own.budget and not self.scopes:
             return self
         return evolve(self, own=evolve(self.own, budget=budget), scopes=())
@@ -234,13 +246,13 @@ class Accounts:
 
 
 class HasAccount(Protocol):
-    """A `Scope`."""
+    """What this module needs of a `Scope`."""
 
     _account: Account
 
 
 def enter(scope: Account, frame: FrameType) -> None:
-    """`frame` is that of the `with` statement."""
+    """Record that the calling code is inside a scope. `frame` is that of the `with` statement."""
     is_generator = frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR)
     # A `contextmanager` is a generator too, but one that yields in order to stay entered.
     if is_generator and not (frame.f_back and frame.f_back.f_globals is vars(contextlib)):
@@ -249,6 +261,11 @@ def enter(scope: Account, frame: FrameType) -> None:
 
 
 def leave(scope: Account, frame: FrameType, *, has_failed: bool) -> None:
+    """Record that the calling code has left a scope.
+
+    If it was not the innermost one, this raises `BudgetError`, unless the body `has_failed`
+    already.
+    """
     if (entry := (id(frame), scope)) in _IN_GENERATORS:
         _IN_GENERATORS.remove(entry)
     entered = _ENTERED.get()
@@ -261,7 +278,11 @@ def leave(scope: Account, frame: FrameType, *, has_failed: bool) -> None:
 
 
 def scopes_around(bound: Iterable[HasAccount] = ()) -> tuple[Account, ...]:
-    """These scopes and those that the calling code is inside."""
+    """Return the accounts of the scopes that the calling code is inside, and the `bound` ones.
+
+    Raises `BudgetError` if a generator's scope is lost, since a request would then be charged
+    wrongly.
+    """
     try:
         scopes = dict.fromkeys((*_ENTERED.get(), *(scope._account for scope in bound)))
     except (AttributeError, TypeError):

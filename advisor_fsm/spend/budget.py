@@ -18,12 +18,12 @@ from ..wire.storage import Signed, stored
 from .ledger import ZERO, Ledger, billed, price
 
 _USES_UNDER_MAX_COST = 3
-"""With no `max_uses`, one request could pass a limit in dollars by any amount."""
+"""The default `max_uses` under a limit in dollars, which one request might else far exceed."""
 _ADVISORS_PROMPT, _USUAL_ADVICE, _USUAL_REPLY = 1_400, 1_600, 500
 """In tokens: what the server adds to the advisor's input, and the size of an unseen output."""
 _SERVER_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "mcp_toolset")
 _SERVER_USES, _SERVER_RESULT = 5, 10_000
-"""Nothing limits such a tool's result, nor always its uses, so these are allowed for."""
+"""The uses, and the tokens of each result, that are assumed for a server tool with no limit."""
 _LARGEST_WINDOW = 1_000_000
 
 
@@ -68,7 +68,7 @@ class Budget:
         return self.max_cost is not None or self.max_total_cost is not None
 
     def left(self, *ledgers: Ledger) -> int | None:
-        """The consultations that may still start after the spend in these `ledgers`.
+        """Return how many consultations may still start after the spend in these `ledgers`.
 
         None is any number, and a negative one means that the budget is overspent.
         """
@@ -79,7 +79,7 @@ class Budget:
         return min(calls or 0, 0) if self.cost_left(*ledgers) == 0 else calls
 
     def cost_left(self, *ledgers: Ledger) -> Decimal | None:
-        """What these `ledgers` leave of `max_cost`. A cost that is not known leaves nothing."""
+        """Return what these `ledgers` leave of `max_cost`. An unknown cost leaves nothing."""
         if (left := self.max_cost) is None:
             return None
         for ledger in ledgers:
@@ -87,7 +87,7 @@ class Budget:
         return left
 
     def max_uses(self, advisor: Advisor) -> int | None:
-        """The most that one turn may ever use of this `advisor`."""
+        """Return the most consultations of this `advisor` that one turn may ever have."""
         max_uses = advisor.max_uses or (_USES_UNDER_MAX_COST if self.limits_cost else None)
         if max_uses and self.max_calls:
             return min(max_uses, self.max_calls)
@@ -95,7 +95,7 @@ class Budget:
 
 
 def tightest(budget: Budget, *others: Budget | None) -> Budget:
-    """The budget, with each limit lowered to the lowest that any of the others sets."""
+    """Return the budget with each limit lowered to the lowest that any of the others sets."""
     for other in filter(None, others):
         lowest: dict[str, Any] = {}
         for name in ("max_calls", "max_cost", "max_total_cost"):
@@ -106,7 +106,7 @@ def tightest(budget: Budget, *others: Budget | None) -> Budget:
 
 
 def share_of(budget: Budget, whole: Ledger, own: Ledger) -> Budget:
-    """The limits that give one part of the `whole` its `own` spend, and all that is left."""
+    """Return a budget for one part of the `whole`: its `own` spend, plus all that is left."""
     calls, cost, total = budget.max_calls, budget.cost_left(whole), budget.max_total_cost
     return Budget(
         None if calls is None else max(calls - whole.budgeted_calls, 0) + own.budgeted_calls,
@@ -121,12 +121,13 @@ def needs_fixed_uses(executor: Model, params: Params) -> bool:
 
 
 def check_types(advisor: object, budget: object) -> None:
+    """Raise `ConfigError` if the advisor or the budget is of the wrong type."""
     if not isinstance(advisor, Advisor | None) or not isinstance(budget, Budget):
         raise ConfigError("Pass the advisor as Advisor(model) and the budget as Budget(...).")
 
 
 def _check_prices(budget: Budget, advisor: str | None, params: Params) -> None:
-    """A limit in dollars needs the price of each model that it covers."""
+    """Raise `ConfigError` if a limit in dollars covers a model whose price is not known."""
     models = [(advisor, False)] if advisor and budget.limits_cost else []
     if budget.max_total_cost is not None:
         models += [(each.id, params.get("speed") == "fast") for each in executors_of(params)]
@@ -140,6 +141,7 @@ def _check_prices(budget: Budget, advisor: str | None, params: Params) -> None:
 
 
 def check_budget(budget: Budget, advisor: Advisor | None, executor: Model, params: Params) -> None:
+    """Raise `ConfigError` if the budget cannot be held with these models and parameters."""
     _check_prices(budget, advisor.model if advisor else None, params)
     if not advisor or advisor.client_side:
         return
@@ -167,10 +169,15 @@ class Estimate(NamedTuple):
     likely_cost: Signed[Decimal] = ZERO
 
     def plus(self, other: "Estimate", times: int = 1) -> "Estimate":
+        """Return the sum with `other`, or with `times=-1` the difference."""
         pairs: Iterable[tuple[Any, Any]] = zip(self, other, strict=True)
         return Estimate._make([own + times * more for own, more in pairs])
 
     def as_spent(self, *, is_advice_shown: bool = False) -> Ledger:
+        """Return a ledger that counts this estimate as spent.
+
+        Its calls count as unconfirmed, unless their advice is shown in a history.
+        """
         return Ledger(
             advisor_calls=self.calls if is_advice_shown else 0,
             unconfirmed_calls=0 if is_advice_shown else self.calls,
@@ -182,7 +189,7 @@ class Estimate(NamedTuple):
 
 
 def estimate_request(request: Request, advisor: Block | None, calls: int, size: int) -> Estimate:
-    """All that a request of `size` tokens lets the server do, with so many consultations."""
+    """Estimate all that a request of `size` tokens can cost, with `calls` consultations."""
     output, uses = _count(request.get("max_tokens")), _server_uses(request)
     added = output + (calls * _advice_limit(advisor) if advisor else 0) + uses * _SERVER_RESULT
     longest = min(size + added, _LARGEST_WINDOW)
@@ -201,7 +208,7 @@ def estimate_request(request: Request, advisor: Block | None, calls: int, size: 
 def estimate_calls(
     request: Request, advisor: Block | None, calls: int, size: int, longest: int = 0
 ) -> Estimate:
-    """Consultations that read about `size` tokens, and no more than that or `longest`."""
+    """Estimate consultations that read about `size` tokens, and at most that or `longest`."""
     if not (advisor and calls):
         return Estimate(calls)
     model, limit = advisor["model"], _advice_limit(advisor)
@@ -214,31 +221,40 @@ def estimate_calls(
 
 
 def estimate_executor(request: Request, readings: Sequence[Tokens]) -> Estimate:
-    """The executor's work that a response shows and its usage lacks."""
+    """Estimate the executor's work that a response shows but its usage does not report."""
     cost = sum((_cost(str(request.get("model")), each, request) for each in readings), ZERO)
     return Estimate(total_cost=cost, likely_cost=cost)
 
 
 def estimate_history(advisor: Block | None, calls: int, size: int) -> Ledger:
-    """Advice that was found in a history. It counts against a budget, and was billed elsewhere."""
+    """Return a ledger for advice that was found in a history.
+
+    It counts against a budget, but adds no likely cost, because it was billed elsewhere.
+    """
     estimate = estimate_calls({}, advisor, calls, size)._replace(likely_cost=ZERO)
     return estimate.as_spent(is_advice_shown=True)
 
 
 def _advice_limit(advisor: Block) -> int:
+    """Return the most tokens that one consultation can write."""
     return _count(advisor.get("max_tokens")) or lookup(advisor["model"]).max_output
 
 
 def _server_uses(request: Request) -> int:
+    """Return how many calls of server tools, other than the advisor, to allow for."""
     tools = blocks.as_list(request.get("tools"))
     own = (tool for tool in tools if str(blocks.field(tool, "type")).startswith(_SERVER_TOOLS))
     return sum(_count(tool.get("max_uses")) or _SERVER_USES for tool in own)
 
 
 def _count(value: Any) -> int:
+    """Return a whole number that is not negative as it is, and 0 for anything else."""
     return max(value, 0) if type(value) is int else 0
 
 
 def _cost(model: str, tokens: Tokens, request: Request, *, advising: bool = False) -> Decimal:
-    """A limit in dollars refuses a model with no price, so nothing depends on that case."""
+    """Return what these tokens would be billed, or zero if the model has no price.
+
+    A limit in dollars refuses such a model, so nothing depends on that zero.
+    """
     return billed(model, tokens, request, advising=advising) or ZERO

@@ -23,7 +23,10 @@ Cost = Decimal | None
 
 
 def billed(model: str, tokens: Tokens, terms: Block, *, advising: bool = False) -> Decimal | None:
-    """`price`, on the `terms` of a response's usage, or of a request, which has the same keys."""
+    """Return `price`, adjusted for fast mode, batches and US inference.
+
+    `terms` is a response's usage, or a request, which has the same keys.
+    """
     # Whether the batch discount reaches the advisor is not established, so it is not assumed.
     cost = price(model, tokens, fast=not advising and terms.get("speed") == "fast")
     if cost and not advising and terms.get("service_tier") == "batch":
@@ -32,7 +35,7 @@ def billed(model: str, tokens: Tokens, terms: Block, *, advising: bool = False) 
 
 
 def price(name: str, tokens: Tokens, *, fast: bool = False) -> Decimal | None:
-    """The list price in US dollars, or None if it is not known."""
+    """Return the list price of these tokens in US dollars, or None if it is not known."""
     model = lookup(name)
     rates = None if fast else model.rates
     if rates is None:
@@ -51,7 +54,7 @@ def price(name: str, tokens: Tokens, *, fast: bool = False) -> Decimal | None:
 
 @lru_cache(maxsize=256)
 def _tiers(name: str, fast: bool, _today: float) -> tuple[list[int], list[Rates]]:
-    """The prompt sizes above which rates change, and the rates of each band.
+    """Look up the prompt sizes above which a model's rates change, and the rates of each band.
 
     `calc_price` takes 190 µs, more than a whole step may, so it is asked once a day per model.
     """
@@ -73,6 +76,7 @@ def _tiers(name: str, fast: bool, _today: float) -> tuple[list[int], list[Rates]
 
 
 def _rate(price: Any, above: int) -> Any:
+    """Return the rate that a price of `genai-prices` has for prompts over `above` tokens."""
     reached = [tier.price for tier in getattr(price, "tiers", ()) if tier.start <= above]
     return reached[-1] if reached else getattr(price, "base", price)
 
@@ -150,7 +154,7 @@ class Ledger:
     """What the tokens that were never reported have probably cost."""
     advisor_only_cost: Cost = ZERO
     context_tokens: int = 0
-    """Of the last response that was added, for `Usage`. No driver sizes a request by it."""
+    """The prompt size of the last response, for `Usage`. No driver sizes a request by it."""
 
     def record(self, response: Response, advisor: str | None = None) -> None:
         """Add what one response reports. `advisor` is the model to compare the cost with."""
@@ -189,13 +193,17 @@ class Ledger:
     def charge(
         self, model: str, tokens: Tokens, cost: Cost, alone: Cost, *, advising: bool = False
     ) -> None:
-        """`alone` is what the advisor's model would have cost in its place."""
+        """Add tokens and their cost to a model's row.
+
+        `alone` is what the advisor's model would have cost for the same work.
+        """
         rows = self.advisors if advising else self.executors
         (rows.get(model) or rows.setdefault(model, _Row())).add(tokens, cost)
         self.budgeted_total += cost or ZERO
         self.advisor_only_cost = _sum(self.advisor_only_cost, alone)
 
     def add(self, other: "Ledger") -> None:
+        """Add the totals of another ledger to this one."""
         for own, theirs in ((self.executors, other.executors), (self.advisors, other.advisors)):
             for model, row in theirs.items():
                 (own.get(model) or own.setdefault(model, _Row())).add(row, row.cost)
@@ -232,6 +240,7 @@ class Ledger:
         return (self.advisor_cost or ZERO) + self.assumed_cost
 
     def summary(self) -> Usage:
+        """Return the totals as the public `Usage`, with one row for each model."""
         rows: dict[str, _Row] = {}
         for model, row in (*self.executors.items(), *self.advisors.items()):
             rows.setdefault(model, _Row()).add(row, row.cost)
@@ -243,12 +252,13 @@ class Ledger:
         return Usage(by_model, cost, self.advisor_cost, *calls, self.context_tokens, *estimates)
 
     def plus(self, other: "Ledger") -> "Ledger":
+        """Return a new ledger with the totals of both."""
         total = self.copy()
         total.add(other)
         return total
 
     def of_the_advisor(self) -> "Ledger":
-        """All that `max_calls` and `max_cost` go by, which for most responses is `NOTHING`."""
+        """Return the part that `max_calls` and `max_cost` go by. It is usually `NOTHING`."""
         is_some = self.advisors or self.advisor_calls or self.unconfirmed_calls
         return evolve(self, executors={}, context_tokens=0) if is_some else NOTHING
 
@@ -262,6 +272,7 @@ NOTHING = Ledger()
 
 
 def _sum(one: Cost, other: Cost) -> Cost:
+    """Add two costs. If either is unknown, so is the sum."""
     return None if one is None or other is None else one + other
 
 
@@ -273,7 +284,10 @@ def _total(rows: Iterable[_Row]) -> Cost:
 
 
 def ledger_with_totals(ledger: Block) -> Block:
-    """Add the totals. What the advisor alone would have cost is not known of earlier spend."""
+    """Migrate a stored ledger from before it kept totals, by adding them.
+
+    What the advisor alone would have cost is not known of earlier spend.
+    """
     rows = [*ledger["executors"].values(), *ledger["advisors"].values()]
     total = sum(Decimal(row["cost"] or 0) for row in rows) + Decimal(ledger["assumed_cost"])
     alone = None if rows else "0"
@@ -282,4 +296,5 @@ def ledger_with_totals(ledger: Block) -> Block:
 
 
 def budget_with_a_total(holder: Block) -> Block:
+    """Migrate a stored budget from before `max_total_cost`, by leaving that unset."""
     return holder | {"budget": holder["budget"] and {"max_total_cost": None, **holder["budget"]}}
