@@ -11,6 +11,9 @@ from ..wire.blocks import Request
 from . import steps
 from .steps import Step, on_messages
 
+Path = str | tuple[int, ...]
+"""A dotted path, or the indexes of a message and of a block in it."""
+
 
 class Tag(Flag):
     """What the rest of the library needs to know of a rule."""
@@ -399,10 +402,6 @@ RULES = {rule.name: rule for rule in _RULES}
 def tagged(tags: Tag) -> frozenset[str]:
     """Return the names of the rules that have any of these `tags`."""
     return frozenset(rule.name for rule in _RULES if rule.tags & tags)
-
-
-Path = str | tuple[int, ...]
-"""A dotted path, or the indexes of a message and of a block in it."""
 
 
 @define

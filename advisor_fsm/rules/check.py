@@ -1,35 +1,30 @@
 """`check`: the judge of any Messages request, whoever built it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from ..wire import blocks, values
-from ..wire.blocks import (
-    ADVISOR,
-    MAX_BREAKPOINTS,
-    Block,
-    Message,
-    Params,
-    all_blocks,
-    block_fault,
-    field,
-    is_advisor_tool,
-)
-from ..wire.models import (
-    PLATFORMS,
-    Model,
-    accepts,
-    advisors_for,
-    executors_of,
-    faults,
-    lookup,
-    platform_of,
-    thinking_of,
-)
+from ..wire import blocks, models, values
+from ..wire.blocks import ADVISOR, Block, Message, Params, all_blocks, field, is_advisor_tool
+from ..wire.models import Model
 from .catalog import Findings, Path, Problem, Tag, tagged
 from .scan import WRONG_SHAPE, Contents, Scan
 
-_Survey = tuple[list[Problem], Scan | None]
+Survey = tuple[list[Problem], Scan | None]
+
+ROLES = ("user", "assistant", "system")
+_STAND_IN = {"type": "malformed"}
+_LIST = (list, tuple)
+_SHAPES: dict[str, tuple[Any, str]] = {
+    "model": (str, "a model id"),
+    "max_tokens": ((int, float), "a number"),
+    "tools": (_LIST, "a list of tools"),
+    "betas": (_LIST, "a list of strings"),
+    "system": ((str, *_LIST), "a string or a list of text blocks"),
+    "fallbacks": ((str, *_LIST), "a list of models, or 'default'"),
+    "tool_choice": (dict, "an object"),
+    "thinking": (dict, "an object"),
+    "cache_control": (dict, "an object"),
+}
 
 
 def check(
@@ -55,15 +50,7 @@ def check(
     Raises:
         ConfigError: The platform is unknown.
     """
-    return survey(under_version(request, api_version), platform, strict=strict)[0]
-
-
-def under_version(request: Any, api_version: str | None) -> Any:
-    """The request as if it named this version, if one is given."""
-    request = {"messages": request} if isinstance(request, list | tuple) else request
-    if not api_version or not isinstance(request, Mapping):
-        return request
-    return {**request, "extra_headers": {"anthropic-version": api_version}}
+    return survey(request, platform, api_version, strict=strict)[0]
 
 
 def errors_in(request: Any, platform: str | None = None) -> list[Problem]:
@@ -71,7 +58,9 @@ def errors_in(request: Any, platform: str | None = None) -> list[Problem]:
     return [problem for problem in survey(request, platform)[0] if problem.severity == "error"]
 
 
-def survey(request: Any, platform: str | None, *, strict: bool = True) -> _Survey:
+def survey(
+    request: Any, platform: str | None, api_version: str | None = None, *, strict: bool = True
+) -> Survey:
     """`check`, with the pass over the messages if one was made."""
     found = Findings(strict)
     if isinstance(request, list | tuple):
@@ -79,10 +68,12 @@ def survey(request: Any, platform: str | None, *, strict: bool = True) -> _Surve
     if not isinstance(request, Mapping):
         found.add("shape", "", "a request, which is an object")
         return found.problems, None
+    if api_version:
+        request = {**request, "extra_headers": {"anthropic-version": api_version}}
     extra = request.get("extra_body")
     request = {**request, **extra} if isinstance(extra, dict) else request
     params = well_formed_params(values.given(request), found)
-    platform = platform_of(params, platform)
+    platform = models.platform_of(params, platform)
     check_params(params, platform, found)
     messages, scan = params.get("messages"), None
     partial = blocks.continues_thread(params)
@@ -106,17 +97,17 @@ def check_settings(request: Params, platform: str | None) -> list[Problem]:
     """The problems of a request that has no messages yet."""
     found = Findings(strict=True)
     params = well_formed_params(request, found)
-    check_params(params, platform_of(params, platform), found)
+    check_params(params, models.platform_of(params, platform), found)
     check_choice(params, blocks.tool_names(params), found)
     check_breakpoints(params, [], found)
-    Contents(found).finish([], params, platform_of(params, platform), 0)
+    Contents(found).finish([], params, models.platform_of(params, platform), 0)
     return found.problems
 
 
 def _scan(messages: Any, params: Params, found: Findings, partial: bool) -> Scan:
     before = len(found.problems)
     try:
-        scan = Scan(messages, executors_of(params), found, partial=partial)
+        scan = Scan(messages, models.executors_of(params), found, partial=partial)
         scan.run()
     except WRONG_SHAPE:
         del found.problems[before:]
@@ -142,9 +133,8 @@ def _check_ending(scan: Scan, found: Findings) -> None:
 def _check_against_params(scan: Scan, params: Params, found: Findings) -> None:
     if "model" not in params or scan.partial:
         return
-    if scan.threshold_compaction and not (
-        blocks.has_compact_edit(params) or "compaction" in params
-    ):
+    may_compact = blocks.has_compact_edit(params) or "compaction" in params
+    if scan.threshold_compaction and not may_compact:
         found.add("compaction-strategy", scan.threshold_compaction)
     if scan.open_calls and scan.last_role == "user":
         last_reply = all_blocks(scan.messages[max(scan.last_assistant_run, 0) :])
@@ -172,7 +162,7 @@ def _check_against_tools(scan: Scan, params: Params, platform: str, found: Findi
     shows_tools = "model" in params or params["tools"] or "anthropic_version" in params
     if scan.first_advisor_block and shows_tools and not any(map(is_advisor_tool, tools)):
         _check_dropped_advisor(scan, scan.first_advisor_block, params, found)
-    if scan.first_advisor_block and not PLATFORMS[platform]:
+    if scan.first_advisor_block and not models.PLATFORMS[platform]:
         found.add("platform", scan.first_advisor_block, platform)
 
 
@@ -196,12 +186,12 @@ def _check_betas(scan: Scan, params: Params, found: Findings) -> None:
         return
     betas = blocks.split_betas(",".join(params["betas"]))
     tools = [*params["tools"], *(tool for _, tool in scan.inline_tools)]
+    has_advisor = scan.first_advisor_block or any(map(is_advisor_tool, tools))
+    has_inline = scan.inline_tools or blocks.INLINE_TOOLS_BETA in betas
     needs = {
-        (blocks.ADVISOR_BETA, blocks.ADVISOR_TYPE): scan.first_advisor_block
-        or any(map(is_advisor_tool, tools)),
+        (blocks.ADVISOR_BETA, blocks.ADVISOR_TYPE): has_advisor,
         (blocks.INLINE_TOOLS_BETA, "tool_definition"): scan.inline_tools,
-        (blocks.TOOL_CHANGES_BETA, "tool_removal"): scan.has_tool_change
-        and not (scan.inline_tools or blocks.INLINE_TOOLS_BETA in betas),
+        (blocks.TOOL_CHANGES_BETA, "tool_removal"): scan.has_tool_change and not has_inline,
         (blocks.BINDING_BETA, "block_binding"): field(params, "thinking", "block_binding"),
         (blocks.ON_DEMAND_BETA, "compaction"): scan.has_signed_summary or params.get("compaction"),
     }
@@ -218,15 +208,9 @@ def _waived(params: Params) -> frozenset[str]:
     return tagged(tags | Tag.PREFILL if "compaction" in params else tags)
 
 
-ROLES = ("user", "assistant", "system")
-
-
 def well_formed(messages: Any, found: Findings) -> list[Message]:
     """The messages as plain data, with a stand-in at the index of each malformed part."""
     return [_message(each, f"messages.{index}", found) for index, each in enumerate(messages)]
-
-
-_STAND_IN = {"type": "malformed"}
 
 
 def _message(message: Any, path: str, found: Findings) -> Message:
@@ -240,8 +224,8 @@ def _message(message: Any, path: str, found: Findings) -> Message:
         if isinstance(content, str):
             return {**message, "content": str.__str__(content)}
         if isinstance(content, list | tuple):
-            blocks = [_block(b, f"{path}.content.{at}", found) for at, b in enumerate(content)]
-            return {**message, "content": blocks}
+            content = [_block(b, f"{path}.content.{at}", found) for at, b in enumerate(content)]
+            return {**message, "content": content}
         found.add("shape", f"{path}.content", "a string or a list of blocks")
         return {**message, "content": [_STAND_IN]}
     return {"role": "system", "output_config": {}}
@@ -251,24 +235,10 @@ def _block(block: Any, path: str, found: Findings) -> Block:
     block = values.as_data(block)
     if isinstance(block, dict) and isinstance(block.get("content"), list | tuple):
         block = {**block, "content": [values.as_data(part) for part in block["content"]]}
-    if fault := block_fault(block, any_input=True):
+    if fault := blocks.block_fault(block, any_input=True):
         found.add("shape", path + fault[0], fault[1])
         return _STAND_IN
     return dict(block)
-
-
-_LIST = (list, tuple)
-_SHAPES: dict[str, tuple[Any, str]] = {
-    "model": (str, "a model id"),
-    "max_tokens": ((int, float), "a number"),
-    "tools": (_LIST, "a list of tools"),
-    "betas": (_LIST, "a list of strings"),
-    "system": ((str, *_LIST), "a string or a list of text blocks"),
-    "fallbacks": ((str, *_LIST), "a list of models, or 'default'"),
-    "tool_choice": (dict, "an object"),
-    "thinking": (dict, "an object"),
-    "cache_control": (dict, "an object"),
-}
 
 
 def well_formed_params(request: Params, found: Findings) -> dict[str, Any]:
@@ -294,7 +264,7 @@ def well_formed_params(request: Params, found: Findings) -> dict[str, Any]:
 
 
 def check_params(params: Params, platform: str, found: Findings) -> None:
-    for model, thinking in thinking_of(params):
+    for model, thinking in models.thinking_of(params):
         if not model.known:
             found.add("unknown-model", "model", model.id)
         elif model.refuses_thinking(thinking):
@@ -319,15 +289,16 @@ def check_params(params: Params, platform: str, found: Findings) -> None:
 
 
 def doubts_force(params: Params) -> str | None:
-    models = (model for model, thinking in thinking_of(params) if thinking == "adaptive")
-    return next((model.id for model in models if not model.forced_with_adaptive), None)
+    adaptive = (model for model, thinking in models.thinking_of(params) if thinking == "adaptive")
+    return next((model.id for model in adaptive if not model.forced_with_adaptive), None)
 
 
 def why_no_force(params: Params) -> str | None:
-    if "enabled" in (field(params, "thinking", "type"), *(kind for _, kind in thinking_of(params))):
+    kinds = [kind for _, kind in models.thinking_of(params)]
+    if "enabled" in (field(params, "thinking", "type"), *kinds):
         return "with thinking of type enabled"
-    refusing = (model for model in executors_of(params) if model.known and not model.forced_choice)
-    return next((f"on {model.id}" for model in refusing), None)
+    known = (model for model in models.executors_of(params) if model.known)
+    return next((f"on {model.id}" for model in known if not model.forced_choice), None)
 
 
 def check_choice(params: Params, names: set[str] | None, found: Findings) -> None:
@@ -340,19 +311,19 @@ def check_choice(params: Params, names: set[str] | None, found: Findings) -> Non
 
 
 def check_advisor(tool: Block, path: str, params: Params, platform: str, found: Findings) -> None:
-    if not PLATFORMS[platform]:
+    if not models.PLATFORMS[platform]:
         found.add("platform", path, platform)
-    for name, fault in faults(tool):
+    for name, fault in models.faults(tool):
         if name == "max_uses" and type(tool[name]) is int:
             found.add("max-uses", f"{path}.{name}")
         else:
             found.add("advisor-definition", f"{path}.{name}", name, fault)
     if isinstance(tool.get("model"), str):
-        advisor = lookup(tool["model"])
+        advisor = models.lookup(tool["model"])
         if not advisor.known:
             found.add("unknown-model", f"{path}.model", advisor.id)
-        for executor in executors_of(params):
-            if not accepts(executor, advisor):
+        for executor in models.executors_of(params):
+            if not models.accepts(executor, advisor):
                 found.add("advisor-pair", f"{path}.model", advisor.id, executor.id, _fix(executor))
     edits = field(params, "context_management", "edits")
     for index, edit in enumerate(edits if isinstance(edits, _LIST) else ()):
@@ -367,28 +338,25 @@ def check_advisor(tool: Block, path: str, params: Params, platform: str, found: 
 
 
 def _fix(executor: Model) -> str:
-    if accepted := advisors_for(executor.id):
+    if accepted := models.advisors_for(executor.id):
         return f"Use one of: {', '.join(accepted)}"
     return f"It cannot use the {ADVISOR} tool: use claude-haiku-4-5, claude-sonnet-4-6 or newer"
 
 
 def check_breakpoints(params: Params, in_messages: list[tuple[Path, Any]], found: Findings) -> None:
-    marks = [*_fixed_breakpoints(params), *in_messages]
+    breakpoints: list[tuple[Path, Any]] = []
+    for name in ("tools", "system"):
+        for index, block in enumerate(params[name] if isinstance(params.get(name), _LIST) else ()):
+            if control := field(block, "cache_control"):
+                breakpoints.append((f"{name}.{index}", control))
+    breakpoints += in_messages
     if "cache_control" in params:
-        marks.append(("cache_control", params["cache_control"]))
-    if len(marks) > MAX_BREAKPOINTS:
-        found.add("cache-limit", marks[0][0], len(marks))
+        breakpoints.append(("cache_control", params["cache_control"]))
+    if len(breakpoints) > blocks.MAX_BREAKPOINTS:
+        found.add("cache-limit", breakpoints[0][0], len(breakpoints))
     after_short = False
-    for path, mark in marks:
-        if field(mark, "ttl") != "1h":
+    for path, control in breakpoints:
+        if field(control, "ttl") != "1h":
             after_short = True
         elif after_short:
             found.add("cache-order", path)
-
-
-def _fixed_breakpoints(params: Params) -> Iterator[tuple[Path, Any]]:
-    for name in ("tools", "system"):
-        if isinstance(params.get(name), _LIST):
-            for index, block in enumerate(params[name]):
-                if mark := field(block, "cache_control"):
-                    yield f"{name}.{index}", mark

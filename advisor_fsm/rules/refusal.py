@@ -11,9 +11,8 @@ from . import steps
 from .catalog import RULES, Problem, Rule, Tag
 
 # No recording shows how a switch is refused, so those patterns are loose, and come last.
-_RECOGNISED = sorted(
-    (each for each in RULES.values() if each.pattern), key=lambda rule: Tag.SWITCHING in rule.tags
-)
+_WITH_PATTERNS = [rule for rule in RULES.values() if rule.pattern]
+_RECOGNISED = sorted(_WITH_PATTERNS, key=lambda rule: Tag.SWITCHING in rule.tags)
 ABOUT_THE_REQUEST = (None, 400, 413, 422)
 _LONGEST = 4_000
 """Some gateways quote the whole request after the error, and that may say anything."""
@@ -56,9 +55,7 @@ class Refusal(NamedTuple):
 
         Where `check` has `predicted` such words, it knows better what they are about.
         """
-        alike = {
-            _unquoted(each.api_words) for each in _one_of_each(predicted) if self._is_like(each)
-        }
+        alike = [_unquoted(p.api_words) for p in _one_of_each(predicted) if self._is_like(p)]
         for rule in self.rules_named():
             # The words for one field are those for any other, so they explain nothing.
             is_general = rule.level == "hidden" and rule.target is not steps.at_fields
@@ -75,11 +72,12 @@ class Refusal(NamedTuple):
 
     def _is_like(self, problem: Problem) -> bool:
         """Whether the words have three in a row of those that the API has for this problem."""
-        expected, words = (
-            re.findall(r"\w+", each.lower()) for each in (problem.api_words, self.words)
-        )
-        phrases = set(zip(words, words[1:], words[2:], strict=False))
-        return not phrases.isdisjoint(zip(expected, expected[1:], expected[2:], strict=False))
+        return not _phrases(self.words).isdisjoint(_phrases(problem.api_words))
+
+
+def _phrases(text: str) -> set[tuple[str, str, str]]:
+    words = re.findall(r"\w+", text.lower())
+    return set(zip(words, words[1:], words[2:], strict=False))
 
 
 def _one_of_each(problems: Sequence[Problem]) -> list[Problem]:

@@ -14,9 +14,20 @@ from ..wire import blocks
 from ..wire.blocks import Message, Params, Request, without
 from ..wire.values import MAX_DEPTH, freeze, freeze_or, given, thaw
 from .catalog import RULES, Problem, pair_client_calls
-from .check import check, survey, under_version
+from .check import Survey, check, survey
 from .refusal import Refusal
 from .scan import WRONG_SHAPE, Scan
+
+_EDITED = (
+    *("messages", "tools", "system", "tool_choice", "thinking", "cache_control"),
+    *("container", "context_management", "fallbacks"),
+)
+_WHAT_TO_TRY = (
+    "No rule explains it for this request. Make sure that this is the request that failed, and "
+    "look at any parameter that the error names. If it is about the history, rewind or trim that."
+)
+_ROUNDS = 8
+"""The most rounds of repairs. One can uncover another fault, such as two messages that merge."""
 
 
 @frozen
@@ -39,18 +50,6 @@ class Repair:
     changes: list[Change]
     uncured: str | None = None
     """What to try, if an `error` was given that none of the changes is known to cure."""
-
-
-_EDITED = (
-    *("messages", "tools", "system", "tool_choice", "thinking", "cache_control"),
-    *("container", "context_management", "fallbacks"),
-)
-_WHAT_TO_TRY = (
-    "No rule explains it for this request. Make sure that this is the request that failed, and "
-    "look at any parameter that the error names. If it is about the history, rewind or trim that."
-)
-_ROUNDS = 8
-"""One mend can uncover another fault, such as two messages that now merge."""
 
 
 def repair(
@@ -102,8 +101,8 @@ def repair_and_scan(
 def _repair(
     request: Any, error: Any, platform: str | None, bound: bool, api_version: str | None
 ) -> tuple[Repair, Scan | None]:
-    def errors(request: Any) -> tuple[list[Problem], Scan | None]:
-        problems, scan = survey(under_version(request, api_version), platform)
+    def errors(request: Any) -> Survey:
+        problems, scan = survey(request, platform, api_version)
         refuse_beyond_repair(problems := [each for each in problems if each.severity == "error"])
         return problems, scan
 
@@ -123,7 +122,8 @@ def _repair(
     for _ in range(_ROUNDS):
         if not problems and draft is before:
             break
-        draft = _repair_each(draft, problems, changes, platform, is_as_checked=draft is before)
+        draft, made = _repair_each(draft, problems, platform, is_as_checked=draft is before)
+        changes += made
         draft = cleanup.finish(before, {**draft, "messages": list(draft["messages"])}, bound=bound)
         if not draft["messages"] and any(each["role"] != "user" for each in before["messages"]):
             draft["messages"] = [blocks.user_message(prompts.CONTINUE)]
@@ -138,10 +138,8 @@ def _repair(
 def _why_uncured(refusal: Refusal, problems: list[Problem]) -> str | None:
     if refusal.is_explained_by(problems):
         return None
-    advice = next(
-        (rule.message for rule in refusal.rules_named() if not rule.repaired), _WHAT_TO_TRY
-    )
-    return f"The error was not cured. {advice}"
+    advice = (rule.message for rule in refusal.rules_named() if not rule.repaired)
+    return f"The error was not cured. {next(advice, _WHAT_TO_TRY)}"
 
 
 def _draft_of(request: Mapping[str, Any], *, is_plain: bool) -> Request:
@@ -160,32 +158,26 @@ def _draft_of(request: Mapping[str, Any], *, is_plain: bool) -> Request:
 def refuse_beyond_repair(problems: list[Problem]) -> None:
     failover = any(problem.rule == "platform" for problem in problems)
     for problem in problems:
-        if problem.rule == "advisor-pair" and failover:
-            continue
-        if not RULES[problem.rule].repaired:
+        if not (RULES[problem.rule].repaired or (failover and problem.rule == "advisor-pair")):
             raise RepairError(f"This cannot be mended for you. {problem}")
 
 
 def _repair_each(
-    draft: Request,
-    problems: list[Problem],
-    changes: list[Change],
-    platform: str | None,
-    *,
-    is_as_checked: bool,
-) -> Request:
+    draft: Request, problems: list[Problem], platform: str | None, *, is_as_checked: bool
+) -> tuple[Request, list[Change]]:
     """`is_as_checked` means that the problems' paths still hold."""
     broken, last_step = {problem.rule for problem in problems}, None
     if is_as_checked and {RULES[name].repair for name in broken} == {pair_client_calls}:
         faulty = {int(problem.path.split(".")[1]) for problem in problems}
         draft = {**draft, "messages": pairs.pair_client_calls_near(draft["messages"], faulty)}
         last_step = pair_client_calls
+    changes: list[Change] = []
     for rule in (each for each in RULES.values() if each.name in broken):
         if rule.repair is not last_step:
             draft, last_step = rule.repair_on(platform, draft), rule.repair
         found = (problem for problem in problems if problem.rule == rule.name)
         changes += [Change(rule.name, p.path, rule.repaired) for p in found if rule.repaired]
-    return draft
+    return draft, changes
 
 
 def _count_thinking(request: Request) -> int:
@@ -233,6 +225,6 @@ def trim(
 
 def _trimmed(params: Params, messages: Messages, *limits: Any) -> list[Message]:
     start, kept = first_kept(messages, *limits)
-    return (
-        cleanup.finish_messages(messages, kept, bound=cleanup.is_bound(params)) if start else kept
-    )
+    if not start:
+        return kept
+    return cleanup.finish_messages(messages, kept, bound=cleanup.is_bound(params))

@@ -9,7 +9,6 @@ from typing import Any
 
 from ..history import attachments, content, pairs
 from ..history.attachments import Limits
-from ..history.content import MAX_NAME, mixes_references
 from ..history.cursor import Cursor
 from ..history.edits import Messages, located
 from ..wire import blocks
@@ -19,6 +18,9 @@ from .catalog import Findings, Path, printable
 
 Place = tuple[int, ...]
 
+WRONG_SHAPE = (TypeError, KeyError, AttributeError)
+_UNSEEN = ""
+_ID_BYTES = bytes(c for c in range(128) if blocks.ID_PATTERNS["tool_use"].fullmatch(chr(c)))
 _WORST_ESCAPE = len("\\u0000")
 _FRAME = 200
 """More than the bytes of JSON around the text of one message, or of one call and its result."""
@@ -37,8 +39,8 @@ class Contents:
         self.is_plain = True
 
     def fields(self, kind: str, holder: Block, at: Place) -> None:
-        if mark := holder.get("cache_control"):
-            self.breakpoints.append((at, mark))
+        if control := holder.get("cache_control"):
+            self.breakpoints.append((at, control))
         if holder.keys() <= content.FIELDS.get(kind, frozenset()):
             return
         stray = content.stray_fields(kind, holder)
@@ -81,27 +83,16 @@ class Contents:
         elif block["type"] == "document" and role == "assistant":
             self.newly_refused.append((at, "document"))
         self.attachments += [(at, each) for each in attachments.attachments_in([block])]
-        self.unmeasured.append(
-            blocks.without(block, "source") if attachments.data_of(block) else block
-        )
-
-    def call(self, block: Block, at: Place) -> None:
-        if len(block["name"]) > content.MAX_NAME:
-            self.add("call-name", _path(at, "name"))
-        if not isinstance(block["input"], dict):
-            self.add("call-input", _path(at, "input"))
-        self.unmeasured.append(block["name"])
+        has_data = attachments.data_of(block)
+        self.unmeasured.append(blocks.without(block, "source") if has_data else block)
 
     def finish(self, messages: Messages, params: Params, platform: str, text_size: int) -> None:
         limits = Limits.of(params, platform)
         if self.attachments:
             self._check_attachments(limits)
-        for at in (
-            content.stranded_in(messages)
-            if self.has_citations and not blocks.continues_thread(params)
-            else ()
-        ):
-            self.add("stranded-citation", at)
+        if self.has_citations and not blocks.continues_thread(params):
+            for at in content.stranded_in(messages):
+                self.add("stranded-citation", at)
         if version_of(params) >= blocks.API_VERSION:
             sampling = [(name, name) for name in blocks.SAMPLING if name in params]
             for path, name in (*sampling, *self.newly_refused):
@@ -131,15 +122,13 @@ class Contents:
 
     def _measure(self, body: Params, limits: Limits, text_size: int) -> None:
         """Reading all of a request is slow, so it is done only where a quick look calls for it."""
-        messages = body["messages"]
-        size, may_hold_surrogate, is_plain = content.measure(
-            [self.unmeasured, {**body, "messages": None}]
-        )
+        uncounted = [self.unmeasured, {**body, "messages": None}]
+        size, may_hold_surrogate, is_plain = content.measure(uncounted)
         self.is_plain &= is_plain
         for path in content.paths_to_surrogates(body) if may_hold_surrogate else ():
             self.add("lone-surrogate", path)
         encoded = sum(len(attachments.data_of(block) or "") for _, block in self.attachments)
-        frames = _FRAME * (len(messages) + len(self.unmeasured))
+        frames = _FRAME * (len(body["messages"]) + len(self.unmeasured))
         if _WORST_ESCAPE * (text_size + size) + encoded + frames > limits.request_bytes:
             excess = attachments.size_in_bytes(body) - limits.request_bytes
             if excess > 0:
@@ -157,11 +146,6 @@ def version_of(params: Params) -> str:
 
 def _path(at: Place, name: object) -> str:
     return f"messages.{'.content.'.join(map(str, at))}.{printable(str(name)[:100])}"
-
-
-WRONG_SHAPE = (TypeError, KeyError, AttributeError)
-_UNSEEN = ""
-_ID_BYTES = bytes(c for c in range(128) if blocks.ID_PATTERNS["tool_use"].fullmatch(chr(c)))
 
 
 class Scan:
@@ -342,9 +326,13 @@ class Scan:
             self.add("empty-message", (i,))
 
     def unusual_call(self, block: Block, at: At) -> None:
-        if len(_expect(block["name"], str)) <= MAX_NAME:
-            self.usual_names.add(block["name"])
-        self.contents.call(block, at)
+        if len(name := _expect(block["name"], str)) > content.MAX_NAME:
+            self.add("call-name", _path(at, "name"))
+        else:
+            self.usual_names.add(name)
+        if not isinstance(block["input"], dict):
+            self.add("call-input", _path(at, "input"))
+        self.contents.unmeasured.append(name)
 
     def unusual_text(self, block: Block, at: At, role: str) -> None:
         self.contents.unmeasured.append(block["text"])
@@ -414,7 +402,7 @@ class Scan:
                 _require(kind != "tool_result" and blocks.block_fault(part) is None)
                 self.references += [(at, name) for name in blocks.references({"content": [part]})]
             self.contents.block(part, (*at, index), "user")
-        if len(parts) > 1 and mixes_references({"content": parts}):
+        if len(parts) > 1 and content.mixes_references({"content": parts}):
             self.add("mixed-reference", at)
 
     def misplaced(self, block: Block, at: At, role: str) -> None:
@@ -430,9 +418,7 @@ class Scan:
     def assistant_block(self, block: Block, at: At, start: int) -> None:
         kind = block["type"]
         self.landmarks.add(at[0])
-        _require(
-            isinstance(kind, str) and (kind != "tool_result" or blocks.block_fault(block) is None)
-        )
+        _require(isinstance(kind, str) and (kind != "tool_result" or not blocks.block_fault(block)))
         self.contents.block(block, at, "assistant")
         if kind in blocks.SERVER_CALLS:
             self.server_call(block, at, start)

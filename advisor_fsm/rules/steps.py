@@ -15,7 +15,19 @@ from ..wire.blocks import Block, Request, all_blocks, blocks_of, field, is_advis
 from ..wire.models import MIN_TOKENS, bare_model, lookup, platform_of, within_limits
 
 Step = Callable[..., Request]
-"""It takes a request, and then any subjects of its rule."""
+"""A repair. It takes a request, and then any subjects of its rule."""
+Target = Callable[[Request, str], list[str]]
+"""Finds the subjects of a repair, given the request and the words of the API's error."""
+
+_POSITION = re.compile(r"messages\.(\d{1,6})(?:\.content\.(\d{1,6})(\S*))?")
+_KIND_IN_PATH = re.compile(r".*\.(image|pdf|document)\.source", re.IGNORECASE)
+_KIND_IN_WORDS = re.compile(r"(?<![\w=/-])(image|pdf|document)s?(?![\w/-])", re.IGNORECASE)
+_EXTRA_FIELD = re.compile(r"([\w.\-]{1,200}): Extra inputs are not permitted", re.IGNORECASE)
+_LIMITS: dict[str, Callable[[Block], int]] = {
+    r"(\d{1,9}) pixels": lambda block: attachments.image_of(block).side,
+    r"> (\d{1,12}) bytes": lambda block: len(attachments.data_of(block) or ""),
+    r"(\d{1,9}) PDF pages": attachments.pages_of,
+}
 
 
 def on_messages(edit: edits.MessagesEdit) -> Step:
@@ -26,9 +38,8 @@ def drop_advisor(draft: Request) -> Request:
     def without_inline(block: Block, _: blocks.At) -> Block | None:
         return None if is_advisor_tool(blocks.changed_tool(block)[1]) else block
 
-    messages = edits.map_blocks(
-        edits.leave_out_advisor(draft["messages"]), without_inline, blocks.TOOL_CHANGES
-    )
+    messages = edits.leave_out_advisor(draft["messages"])
+    messages = edits.map_blocks(messages, without_inline, blocks.TOOL_CHANGES)
     tools = [tool for tool in draft.get("tools", ()) if not is_advisor_tool(tool)]
     return edits.with_tools({**draft, "messages": messages}, tools)
 
@@ -42,7 +53,7 @@ def drop_stranded_advice(draft: Request) -> Request:
 
 def drop_encrypted_advice(draft: Request) -> Request:
     advice = filter(blocks.is_advice, all_blocks(draft["messages"]))
-    ids = {b["tool_use_id"] for b in advice if blocks.field(b, "content", "encrypted_content")}
+    ids = {b["tool_use_id"] for b in advice if field(b, "content", "encrypted_content")}
     return {**draft, "messages": edits.leave_out_advisor(draft["messages"], ids or None)}
 
 
@@ -76,9 +87,8 @@ def fold_system_messages(draft: Request) -> Request:
     if all(message["role"] != "system" for message in draft["messages"]):
         return draft
     tools = edits.tools_in_effect(draft.get("tools", ()), draft["messages"])
-    return edits.with_tools(
-        {**draft, "messages": edits.system_as_user_text(draft["messages"])}, tools
-    )
+    messages = edits.system_as_user_text(draft["messages"])
+    return edits.with_tools({**draft, "messages": messages}, tools)
 
 
 def drop_references(draft: Request) -> Request:
@@ -153,11 +163,8 @@ def repair_thinking(draft: Request, *refused: str) -> Request:
 
 def leave_out_empty_thinking(draft: Request) -> Request:
     def change(block: Block, _: blocks.At) -> Block | None:
-        return (
-            None
-            if block["type"] == "thinking" and not str(block.get("thinking") or "").strip()
-            else block
-        )
+        is_empty = block["type"] == "thinking" and not str(block.get("thinking") or "").strip()
+        return None if is_empty else block
 
     return {**draft, "messages": edits.edit_blocks(draft["messages"], change)}
 
@@ -191,11 +198,9 @@ def leave_out_citations(draft: Request) -> Request:
 
 def leave_out_searches(draft: Request) -> Request:
     results = [b for b in all_blocks(draft["messages"]) if b["type"] == "web_search_tool_result"]
-    ids = {block["tool_use_id"] for block in results}
-    kept = edits.leave_out_ids(draft["messages"], ids)
-    return leave_out_stranded_citations(
-        {**draft, "messages": edits.leave_out_open_calls(kept, keep_last=True)}
-    )
+    kept = edits.leave_out_ids(draft["messages"], {block["tool_use_id"] for block in results})
+    kept = edits.leave_out_open_calls(kept, keep_last=True)
+    return leave_out_stranded_citations({**draft, "messages": kept})
 
 
 def add_compact_edit(draft: Request) -> Request:
@@ -225,11 +230,9 @@ def fit_api_version(draft: Request) -> Request:
             return content.without_citations(block)
         if block["type"] != "document":
             return block
-        is_text = field(block, "source", "type") == "text"
-        text = field(block, "source", "data") if is_text else None
-        return (
-            blocks.text_block(text) if text else attachments.note_for(block, "is the assistant's")
-        )
+        if field(block, "source", "type") == "text" and (text := field(block, "source", "data")):
+            return blocks.text_block(text)
+        return attachments.note_for(block, "is the assistant's")
 
     messages = edits.map_blocks(draft["messages"], change)
     return _without_params({**draft, "messages": messages}, *blocks.SAMPLING)
@@ -251,18 +254,6 @@ def leave_out_fields(draft: Request, *paths: str) -> Request:
         elif part in ("messages", "tools", "system") and part in draft:
             draft = {**draft, part: content.without_field(draft[part], part, holder, name)}
     return draft
-
-
-Target = Callable[[Request, str], list[str]]
-_POSITION = re.compile(r"messages\.(\d{1,6})(?:\.content\.(\d{1,6})(\S*))?")
-_KIND_IN_PATH = re.compile(r".*\.(image|pdf|document)\.source", re.IGNORECASE)
-_KIND_IN_WORDS = re.compile(r"(?<![\w=/-])(image|pdf|document)s?(?![\w/-])", re.IGNORECASE)
-_EXTRA_FIELD = re.compile(r"([\w.\-]{1,200}): Extra inputs are not permitted", re.IGNORECASE)
-_LIMITS: dict[str, Callable[[Block], int]] = {
-    r"(\d{1,9}) pixels": lambda block: attachments.image_of(block).side,
-    r"> (\d{1,12}) bytes": lambda block: len(attachments.data_of(block) or ""),
-    r"(\d{1,9}) PDF pages": attachments.pages_of,
-}
 
 
 def at_attachments(request: Request, words: str) -> list[str]:
@@ -306,12 +297,8 @@ def _places(request: Request, words: str) -> Iterator[list[Block]]:
         content = list(all_blocks(message))
         named = content[int(position[2]) :][:1] if position[2] else []
         if inner := re.match(r"(?:\.tool_result)?\.content\.(\d{1,6})", position[3] or ""):
-            yield [
-                part
-                for each in named
-                if each["type"] == "tool_result"
-                for part in blocks.blocks_of(each)[int(inner[1]) :][:1]
-            ]
+            results = (each for each in named if each["type"] == "tool_result")
+            yield [part for each in results for part in blocks_of(each)[int(inner[1]) :][:1]]
         yield named
         yield content
 
