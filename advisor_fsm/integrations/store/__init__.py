@@ -15,6 +15,11 @@ from ...governor.memory import RecordStore, callers_key
 from ...spend.accounts import Account, Claim, scope_key
 
 
+def conversation_key(key: bytes) -> str:
+    """Return the key of a conversation's row among the accounts."""
+    return f"conversation:{key.hex()}"
+
+
 class Store:
     """Keeps scopes, and what the middleware remembers, in SQLite or PostgreSQL.
 
@@ -48,8 +53,6 @@ class Store:
         Returns:
             Whether the store knew it. What it spent in a scope stays there.
         """
-        from .rows import conversation_key
-
         if not isinstance(name, str):
             raise ConfigError("A conversation's name must be a string.")
         return self._database.delete(conversation_key(callers_key(caller, name_key(name))))
@@ -74,8 +77,6 @@ class Store:
         Returns:
             How many were deleted.
         """
-        from .rows import conversation_key
-
         if not isinstance(older_than, timedelta) or older_than < timedelta():
             raise ConfigError("older_than must be a timedelta, such as timedelta(days=30).")
         return self._database.delete_idle(conversation_key(b""), older_than.total_seconds())
@@ -110,8 +111,6 @@ class Store:
         return f"<Store {self._database.name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._database.secrets:
-            raise ConfigError(
-                "A pickle would hold this store's password. Make one in each process."
-            )
-        return partial(Store, timeout=self._database.timeout), (self._database.url,)
+        if not self._database.secrets:
+            return partial(Store, timeout=self._database.timeout), (self._database.url,)
+        raise ConfigError("A pickle would hold this store's password. Make one in each process.")

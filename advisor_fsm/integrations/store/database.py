@@ -9,31 +9,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from math import ceil
 from time import monotonic, time
 from typing import Any
 from weakref import WeakSet
 
-from sqlalchemy import (
-    URL,
-    BigInteger,
-    Column,
-    Connection,
-    Double,
-    Engine,
-    ForeignKey,
-    Index,
-    Integer,
-    MetaData,
-    QueuePool,
-    Table,
-    Text,
-    create_engine,
-    event,
-    func,
-    make_url,
-    select,
-)
+import sqlalchemy as sa
+from sqlalchemy import URL, Column, Connection, Engine, ForeignKey, Integer, Table, Text
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
@@ -41,7 +24,7 @@ from ...errors import ConfigError, StoreError
 from ...machine.events import log
 from ...spend.accounts import LOCK
 
-_metadata = MetaData()
+_metadata = sa.MetaData()
 versions = Table("advisor_fsm_version", _metadata, Column("version", Integer, nullable=False))
 accounts = Table(
     "advisor_fsm_accounts",
@@ -49,7 +32,7 @@ accounts = Table(
     Column("key", Text, primary_key=True),
     Column("ledger", Text, nullable=False),
     Column("reserved", Text, nullable=False),
-    Column("used", Double, nullable=False),
+    Column("used", sa.Double, nullable=False),
 )
 claims = Table(
     "advisor_fsm_claims",
@@ -71,32 +54,14 @@ members = Table(
     _metadata,
     Column("entry", ForeignKey(entries.c.key, ondelete="CASCADE"), primary_key=True),
     Column("name", Text, primary_key=True),
-    Column("added", BigInteger, nullable=False),
-    Index("ix_advisor_fsm_groups_name", "name", "added"),
+    Column("added", sa.BigInteger, nullable=False),
+    sa.Index("ix_advisor_fsm_groups_name", "name", "added"),
 )
 
 MIGRATIONS: list[Callable[[Connection], object]] = []
 """The first turns version 1 into version 2, and so on."""
 _ONE_AT_A_TIME = 0xAD715012
-
-
-def prepare(connection: Connection) -> int | None:
-    """Create or migrate the tables. Returns their version if that is too new to use."""
-    if connection.dialect.name == "postgresql":
-        # Workers start together. On SQLite, any transaction keeps the others out.
-        connection.execute(select(func.pg_advisory_xact_lock(_ONE_AT_A_TIME)))
-    newest = len(MIGRATIONS) + 1
-    versions.create(connection, checkfirst=True)
-    version: int | None = connection.scalar(select(versions))
-    if version is None:
-        _metadata.create_all(connection)
-        connection.execute(versions.insert().values(version=newest))
-    elif version < newest:
-        for migrate in MIGRATIONS[version - 1 :]:
-            migrate(connection)
-        connection.execute(versions.update().values(version=newest))
-    return version if version and version > newest else None
-
+"""The number of the PostgreSQL lock that is held while the tables are prepared."""
 
 IN_MEMORY = ":memory:"
 _POSTGRESQL = "postgresql+psycopg"
@@ -105,7 +70,11 @@ _BAD_URL = (
     "A store's URL is like sqlite:///budgets.db or postgresql://user:password@host/database, "
     "with any other @ written as %40."
 )
+_BATCH = 200
 _ON_FILES = WeakSet[Engine]()
+_thread = threading.local()
+_new_engine = partial(sa.create_engine, hide_parameters=True)
+"""Makes an engine whose errors and logs leave out the values, which may hold advice."""
 
 
 def _close_files() -> None:
@@ -122,7 +91,7 @@ def read_url(text: Any) -> URL:
     """No error quotes it, since a password in a malformed URL could be anywhere."""
     url = None
     with suppress(ArgumentError, ValueError):
-        url = make_url(text)
+        url = sa.make_url(text)
     if not url or not (driver := _DRIVERS.get(url.get_backend_name())):
         raise ConfigError(_BAD_URL)
     if driver == _POSTGRESQL:
@@ -135,7 +104,7 @@ def read_url(text: Any) -> URL:
     return URL.create(driver, database=path if path == IN_MEMORY else os.path.abspath(path))
 
 
-class _FairPool(QueuePool):
+class _FairPool(sa.QueuePool):
     """A thread that has just used the connection waits behind those that are asking for it."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
@@ -153,24 +122,17 @@ class _FairPool(QueuePool):
 
 def sqlite_engine(url: URL, timeout: float) -> Engine:
     # It has one writer at a time, so threads do better to queue for one connection.
-    engine = create_engine(
-        url,
-        paramstyle="named",
-        poolclass=_FairPool,
-        pool_size=1,
-        max_overflow=0,
-        pool_timeout=timeout,
-        hide_parameters=True,
-        connect_args={"timeout": timeout, "check_same_thread": False, "isolation_level": None},
-    )
+    pool = {"poolclass": _FairPool, "pool_size": 1, "max_overflow": 0, "pool_timeout": timeout}
+    driver = {"timeout": timeout, "check_same_thread": False, "isolation_level": None}
+    engine = _new_engine(url, paramstyle="named", connect_args=driver, **pool)
 
-    @event.listens_for(engine, "connect")
+    @sa.event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: object) -> None:
         connection.execute("PRAGMA foreign_keys = ON")
         with suppress(sqlite3.OperationalError):  # Another process is setting it, and it lasts.
             connection.execute("PRAGMA journal_mode = WAL")
 
-    @event.listens_for(engine, "begin")
+    @sa.event.listens_for(engine, "begin")
     def lock(connection: Any) -> None:
         connection.connection.driver_connection.execute("BEGIN IMMEDIATE")
 
@@ -200,17 +162,13 @@ def postgresql_engine(url: URL, timeout: float) -> Engine:
 
     engine = None
     with suppress(ArgumentError, ValueError):
-        engine = create_engine(
-            url.set(query={"connect_timeout": str(ceil(timeout)), **url.query}),
-            isolation_level="READ COMMITTED",
-            pool_pre_ping=True,
-            pool_timeout=timeout,
-            hide_parameters=True,
-        )
+        url = url.set(query={"connect_timeout": str(ceil(timeout)), **url.query})
+        pool = {"pool_pre_ping": True, "pool_timeout": timeout}
+        engine = _new_engine(url, isolation_level="READ COMMITTED", **pool)
     if not engine:
         raise ConfigError(_BAD_URL)
 
-    @event.listens_for(engine, "do_connect")
+    @sa.event.listens_for(engine, "do_connect")
     def connect(_dialect: object, _record: object, args: Any, options: Any) -> Any:
         connection, milliseconds = Impatient.connect(*args, **options), ceil(timeout * 1000)
         connection.execute(f"SET lock_timeout = {milliseconds}")
@@ -222,10 +180,6 @@ def postgresql_engine(url: URL, timeout: float) -> Engine:
     return engine
 
 
-_BATCH = 200
-_thread = threading.local()
-
-
 class Database:
     def __init__(self, url: Any, timeout: float) -> None:
         if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
@@ -234,9 +188,8 @@ class Database:
         self.url = url = read_url(url)
         hidden = (value for key, value in url.query.items() if "password" in key)
         self.secrets = [str(each) for each in (url.password, *hidden) if each]
-        self.name = str(
-            URL.create(url.get_backend_name(), None, None, url.host, url.port, url.database)
-        )
+        backend = url.get_backend_name()
+        self.name = str(URL.create(backend, host=url.host, port=url.port, database=url.database))
         is_sqlite = url.drivername == "sqlite"
         self.is_in_memory = is_sqlite and url.database == IN_MEMORY
         self.identity = id(self) if self.is_in_memory else url
@@ -278,8 +231,22 @@ class Database:
         return StoreError(f"The store {self.name} failed: {words}")
 
     def _prepare(self) -> None:
+        """Create or migrate the tables, and refuse those of a newer release."""
+        newest = len(MIGRATIONS) + 1
         with self._engine.begin() as connection:
-            if version := prepare(connection):
+            if connection.dialect.name == "postgresql":
+                # Workers start together. On SQLite, any transaction keeps the others out.
+                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_ONE_AT_A_TIME)))
+            versions.create(connection, checkfirst=True)
+            version: int | None = connection.scalar(sa.select(versions))
+            if version is None:
+                _metadata.create_all(connection)
+                connection.execute(versions.insert().values(version=newest))
+            elif version < newest:
+                for migrate in MIGRATIONS[version - 1 :]:
+                    migrate(connection)
+                connection.execute(versions.update().values(version=newest))
+            elif version > newest:
                 raise self.failure(f"its schema has version {version}. Upgrade advisor_fsm.")
         self._is_prepared = True
 
@@ -317,7 +284,7 @@ class Database:
         """In small transactions, so that no request waits long for one."""
         is_idle = accounts.c.key.startswith(prefix) & (accounts.c.used < time() - seconds)
         with self.transaction() as connection:
-            keys = connection.scalars(select(accounts.c.key).where(is_idle)).all()
+            keys = connection.scalars(sa.select(accounts.c.key).where(is_idle)).all()
         deleted = 0
         for start in range(0, len(keys), _BATCH):
             is_due = accounts.c.key.in_(keys[start : start + _BATCH])

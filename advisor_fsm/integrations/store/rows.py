@@ -10,11 +10,10 @@ from contextlib import contextmanager
 from functools import cache, partial
 from secrets import randbits, token_bytes
 from time import time, time_ns
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 from uuid import uuid4
 
 import anyio
-from anyio import to_thread
 from attrs import evolve
 from sqlalchemy import Connection, Table, bindparam, select
 
@@ -26,16 +25,30 @@ from ...spend.accounts import Account, Claim, StoreBackend
 from ...spend.budget import Estimate
 from ...spend.ledger import Ledger
 from ...wire import storage
+from . import conversation_key
 from .database import Database, accounts, claims, entries, members
 
 _NUMBERS = accounts.c.ledger, accounts.c.reserved
 _READ = select(*_NUMBERS).where(accounts.c.key == bindparam("key"))
 _LOCK = _READ.with_for_update(key_share=True)
-_WRITE = (
-    accounts.update()
-    .where(accounts.c.key == bindparam("own_key"))
-    .values(ledger=bindparam("ledger"), reserved=bindparam("reserved"))
-)
+_UPDATE = accounts.update().where(accounts.c.key == bindparam("own_key"))
+_WRITE = _UPDATE.values(ledger=bindparam("ledger"), reserved=bindparam("reserved"))
+
+_OPEN = claims.insert().inline()
+_CLOSE = claims.delete().where(claims.c.id == bindparam("claim")).returning(claims.c.account)
+
+_MOST_KEYS, _LARGEST_GROUP = 5_000, 200
+_ROWS = select(entries, *_NUMBERS).select_from(entries.outerjoin(accounts))
+_BY_KEY = _ROWS.where(entries.c.key.in_(bindparam("keys", expanding=True)))
+_GROUPED = _ROWS.join(members, members.c.entry == entries.c.key).order_by(members.c.added.desc())
+_BY_GROUP = _GROUPED.where(members.c.name == bindparam("name")).limit(_LARGEST_GROUP)
+_FORGET = entries.delete().where(entries.c.key == bindparam("own_key"))
+
+_KINDS: dict[str, Any] = {"Record": Record, "Standing": Inherited, "Thread": Thread}
+"""The class for the name in a row's `kind`. The name must stay the same if a class is renamed."""
+_KINDS |= {"Twins": SameHistory, "int": int, "bool": bool}
+_NAMES = {kind: name for name, kind in _KINDS.items()}
+_HOLD_AN_ACCOUNT = (Record, Inherited, Thread)
 
 
 @cache
@@ -132,10 +145,6 @@ def _columns(account: Account) -> dict[str, str]:
     return {"ledger": storage.dumps(account.ledger), "reserved": storage.dumps(account.reserved)}
 
 
-_OPEN = claims.insert().inline()
-_CLOSE = claims.delete().where(claims.c.id == bindparam("claim")).returning(claims.c.account)
-
-
 class StoredClaim(Claim):
     """Any of its accounts may be in memory instead."""
 
@@ -187,7 +196,7 @@ class StoredClaim(Claim):
             with anyio.CancelScope(shield=True):
                 try:
                     # A slow store must not use up the threads that the host's own code shares.
-                    await to_thread.run_sync(work, limiter=anyio.CapacityLimiter(1))
+                    await anyio.to_thread.run_sync(work, limiter=anyio.CapacityLimiter(1))
                 except Exception as error:
                     errors.append(error)
 
@@ -198,36 +207,6 @@ class StoredClaim(Claim):
             raise errors[0]
 
 
-_KINDS: dict[str, Any] = {"Record": Record, "Standing": Inherited, "Thread": Thread}
-"""By the name in a row's `kind`, which must stay the same if a class is renamed."""
-_KINDS |= {"Twins": SameHistory, "int": int, "bool": bool}
-_NAMES = {kind: name for name, kind in _KINDS.items()}
-_HOLD_AN_ACCOUNT = (Record, Inherited, Thread)
-_MOST_KEYS, _LARGEST_GROUP = 5_000, 200
-_ROWS = select(entries, accounts.c.ledger, accounts.c.reserved).select_from(
-    entries.outerjoin(accounts)
-)
-_BY_KEY = _ROWS.where(entries.c.key.in_(bindparam("keys", expanding=True)))
-_BY_GROUP = (
-    _ROWS.join(members, members.c.entry == entries.c.key)
-    .where(members.c.name == bindparam("name"))
-    .order_by(members.c.added.desc())
-    .limit(_LARGEST_GROUP)
-)
-_FORGET = entries.delete().where(entries.c.key == bindparam("own_key"))
-
-
-class _Change(NamedTuple):
-    value: Any
-    """None to forget it."""
-    account: str | None = None
-    groups: Groups = ()
-
-
-def conversation_key(key: bytes) -> str:
-    return f"conversation:{key.hex()}"
-
-
 class StoredRecords:
     """See `governor.store.RecordStore`. Nothing is forgotten until its conversation is deleted."""
 
@@ -235,7 +214,7 @@ class StoredRecords:
         self._transaction, self._store = transaction, store
         self._rows: dict[str, Any] = {}
         self._values: dict[str, Any] = {}
-        self._changes: dict[str, _Change] = {}
+        self._changes: dict[str, tuple[Any, str | None, Groups]] = {}
         self._accounts: dict[str, Account] = {}
 
     @contextmanager
@@ -288,9 +267,8 @@ class StoredRecords:
         if (kind := _KINDS[row.kind]) not in _HOLD_AN_ACCOUNT:
             return storage.loads(row.value, kind)
         if row.account not in self._accounts:
-            self._accounts[row.account] = filled(
-                Account(key=row.account, store=self._store), row.ledger, row.reserved
-            )
+            account = Account(key=row.account, store=self._store)
+            self._accounts[row.account] = filled(account, row.ledger, row.reserved)
         return _with_account(storage.loads(row.value, kind), self._accounts[row.account])
 
     def group(self, name: bytes) -> dict[Key, Any]:
@@ -301,16 +279,18 @@ class StoredRecords:
         self, key: Key, value: Any, account: Account | None, size: int, groups: Groups = ()
     ) -> None:
         self._transaction.lock([account] if account else [])  # It may have no row yet.
-        self._change(key, _Change(value, account.key if account else None, groups))
+        self._change(key, value, account.key if account else None, groups)
 
     def attach(self, key: Key, value: Any, owner: Key, groups: Groups = ()) -> None:
-        self._change(key, _Change(value, self.get(owner).inherited.account.key, groups))
+        self._change(key, value, self.get(owner).inherited.account.key, groups)
 
     def forget(self, key: Key) -> None:
-        self._change(key, _Change(None))
+        self._change(key, None, None, ())
 
-    def _change(self, key: Key, change: _Change) -> None:
-        self._values[_name(key)], self._changes[_name(key)] = change.value, change
+    def _change(self, key: Key, value: Any, account: str | None, groups: Groups) -> None:
+        """Note a value to write at the commit, with its account's key. None forgets it."""
+        self._values[name := _name(key)] = value
+        self._changes[name] = value, account, groups
 
     def _commit(self) -> None:
         gone, kept, grouped = [], [], []
