@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, NotRequired, Unpack
+from typing import Annotated, Any, NotRequired
 
 from attrs import asdict
 from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse
@@ -16,12 +16,10 @@ from langchain_core.runnables.configurable import DynamicRunnable
 from langgraph.types import Command
 
 from ..errors import StepLimitError
-from ..governor import Governor, Options
+from ..governor import Governor
 from ..machine.exchange import MAX_PAUSES
-from ..sdk.middleware import STATE, ModelCall, first_state
-from ..spend.budget import Budget
+from ..sdk.middleware import STATE, HasGovernor, ModelCall, first_state
 from ..wire import blocks, responses
-from ..wire.models import Advisor
 
 
 def _newer(_old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
@@ -35,7 +33,7 @@ class AdvisorAgentState(AgentState[Any]):
     """The fields of the conversation's `Usage`."""
 
 
-class AdvisorAgentMiddleware(AgentMiddleware[AdvisorAgentState, Any, Any]):
+class AdvisorAgentMiddleware(HasGovernor, AgentMiddleware[AdvisorAgentState, Any, Any]):
     """Gives an agent the advisor, repairs, a budget for each conversation, and its true usage.
 
     List it after any middleware that replaces or calls the request's model. Models other than
@@ -46,14 +44,6 @@ class AdvisorAgentMiddleware(AgentMiddleware[AdvisorAgentState, Any, Any]):
     """
 
     state_schema = AdvisorAgentState
-
-    def __init__(
-        self,
-        advisor: Advisor | None = None,
-        budget: Budget | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        self._governor = Governor(advisor, budget, **options)
 
     def before_agent(self, state: AdvisorAgentState, runtime: Any) -> dict[str, Any] | None:
         """A parent graph, or a host, may keep only the messages. A summary would cut their copy."""
@@ -101,10 +91,9 @@ class _Step:
             raise StepLimitError(f"The model has paused {self._requests} times in one step.")
         self._call, self._requests = ModelCall(self._governor, self._state), self._requests + 1
         messages: list[Any] = [*self._request.messages, *self._response.result]
+        model = self._governed(self._request.model)
         try:
-            yield self._request.override(
-                model=self._governed(self._request.model), messages=messages
-            )
+            yield self._request.override(model=model, messages=messages)
         except StructuredOutputValidationError as error:
             if not _is_paused(error.ai_message):
                 raise
@@ -137,9 +126,8 @@ class _Step:
         if reply and self._call.attempts:
             self._state = self._call.state
             # A copy, since a cache of the model's may hold the reply for other users.
-            own = reply.model_copy(
-                update={"response_metadata": {**reply.response_metadata, STATE: self._state}}
-            )
+            metadata = {**reply.response_metadata, STATE: self._state}
+            own = reply.model_copy(update={"response_metadata": metadata})
             messages = [own if each is reply else each for each in messages]
             usage = asdict(self._call.attempts[-1].conversation_usage)
             self._update = {STATE: self._state, "advisor_usage": usage}

@@ -26,11 +26,13 @@ from ..wire import blocks, values
 from ..wire.models import PLATFORM_LIMITS, Advisor
 
 Pairs = list[tuple[bytes, bytes]]
+Pool = httpx2.AsyncBaseTransport
+
 _OF_ONE_HOP = {
     *(b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization", b"te"),
     *(b"trailer", b"transfer-encoding", b"upgrade", b"host", b"expect"),
 }
-_OURS = {endpoints.NAME.encode(), endpoints.USE.encode()}
+_OURS = {name.encode() for name in endpoints.OURS}
 _OF_THE_BODY = {b"content-length", b"content-encoding", b"accept-encoding"}
 _SET_BY_THE_SERVER = {b"date", b"server"}
 _TIMEOUTS = {"connect": 10, "write": 600, "read": None, "pool": None}
@@ -38,7 +40,7 @@ _TIMEOUTS = {"connect": 10, "write": 600, "read": None, "pool": None}
 
 
 class _TooLarge(Exception):
-    pass
+    """The body of a request is over the API's limit."""
 
 
 def proxy_app(
@@ -87,12 +89,7 @@ class _Passage:
     """One request on its way to the upstream, and its answer on the way back."""
 
     def __init__(
-        self,
-        governor: Governor,
-        pool: httpx2.AsyncBaseTransport,
-        upstream: httpx2.URL,
-        request: Request,
-        send: Send,
+        self, governor: Governor, pool: Pool, upstream: httpx2.URL, request: Request, send: Send
     ) -> None:
         self._governor, self._pool, self._upstream = governor, pool, upstream
         self._request, self._send = request, send
@@ -111,9 +108,8 @@ class _Passage:
                 log.warning("A request failed with %s, for %s.", status, type(error).__name__)
                 # An answer that is left unfinished breaks the connection, as the upstream did.
                 if not self._has_answered:
-                    await JSONResponse(body, status)(
-                        self._request.scope, self._request.receive, self._send
-                    )
+                    response = JSONResponse(body, status)
+                    await response(self._request.scope, self._request.receive, self._send)
             group.cancel_scope.cancel()
 
     async def _cancel_on_hanging_up(self, scope: anyio.CancelScope) -> None:
@@ -196,13 +192,8 @@ class _Passage:
             raise httpx2.InvalidURL("A path must stay below the upstream's.")
         query = b"?" + scope["query_string"] if scope["query_string"] else b""
         url = self._upstream.copy_with(raw_path=self._upstream.raw_path.rstrip(b"/") + path + query)
-        request = httpx2.Request(
-            scope["method"],
-            url,
-            headers=headers,
-            content=content,
-            extensions={"timeout": _TIMEOUTS},
-        )
+        request = httpx2.Request(scope["method"], url, headers=headers, content=content)
+        request.extensions["timeout"] = _TIMEOUTS
         answer = await self._pool.handle_async_request(request)
         try:
             yield answer
@@ -213,9 +204,8 @@ class _Passage:
     async def _begin(self, answer: httpx2.Response, stale: Iterable[bytes]) -> None:
         headers = _passed_on(answer.headers.raw, {*stale, *_SET_BY_THE_SERVER})
         self._has_answered = True
-        await self._send(
-            {"type": "http.response.start", "status": answer.status_code, "headers": headers}
-        )
+        status = answer.status_code
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def _write(self, chunk: bytes, *, is_last: bool = False) -> None:
         await self._send({"type": "http.response.body", "body": chunk, "more_body": not is_last})

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from copy import copy
 from dataclasses import replace
-from typing import Any, Self, Unpack
+from typing import Any, Self
 from uuid import uuid4
 
 from attrs import Factory, define
@@ -20,12 +20,13 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 from ..errors import ConfigError
-from ..governor import Governor, Options
-from ..sdk.middleware import STATE, ModelCall, first_state
-from ..spend.budget import Budget
-from ..wire.models import Advisor
+from ..governor import Governor
+from ..sdk.middleware import STATE, HasGovernor, ModelCall, first_state
 
 StateData = Mapping[str, Any] | None
+Messages = list[ModelMessage]
+Settings = ModelSettings | None
+Parameters = ModelRequestParameters
 
 
 @define
@@ -35,7 +36,7 @@ class _Run:
     """The calls since the last response. One that failed has no response to carry its cost."""
 
 
-class AdvisorCapability(AbstractCapability[Any]):
+class AdvisorCapability(HasGovernor, AbstractCapability[Any]):
     """Gives an agent the advisor, repairs, a budget for each conversation, and its true cost.
 
     A conversation's state is in the `metadata` of its responses. Models of other providers are
@@ -47,15 +48,7 @@ class AdvisorCapability(AbstractCapability[Any]):
 
     id = "advisor_fsm"  # So that a run's own replaces the agent's.
     __eq__, __hash__ = object.__eq__, object.__hash__
-
-    def __init__(
-        self,
-        advisor: Advisor | None = None,
-        budget: Budget | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        self._governor = Governor(advisor, budget, **options)
-        self._run: _Run | None = None
+    _run: _Run | None = None
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -101,8 +94,8 @@ class _Governed(WrapperModel):
         self._governor, self._run = governor, run
 
     def _call(
-        self, messages: Sequence[ModelMessage], parameters: ModelRequestParameters
-    ) -> tuple[ModelCall, Model, ModelRequestParameters]:
+        self, messages: Sequence[ModelMessage], parameters: Parameters
+    ) -> tuple[ModelCall, Model, Parameters]:
         """A copy of the model whose client is governed, and the parameters with the advisor."""
         call = ModelCall(self._governor, self._run.state or _state_in(messages))
         model: Any = copy(self.wrapped)
@@ -112,9 +105,8 @@ class _Governed(WrapperModel):
         if is_supported and (tool := call.advisor_for(model.client, model.model_name)):
             # Unless it is declared, pydantic-ai drops its blocks. The governor fills in the rest.
             others = [each for each in parameters.native_tools if each.kind != AdvisorTool.kind]
-            parameters = replace(
-                parameters, native_tools=[*others, AdvisorTool(model=tool["model"])]
-            )
+            advisor = AdvisorTool(model=tool["model"])
+            parameters = replace(parameters, native_tools=[*others, advisor])
         self._run.unreported.append(call)
         return call, model, parameters
 
@@ -128,10 +120,7 @@ class _Governed(WrapperModel):
         return response
 
     async def request(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
+        self, messages: Messages, model_settings: Settings, model_request_parameters: Parameters
     ) -> ModelResponse:
         call, model, parameters = self._call(messages, model_request_parameters)
         response = await model.request(messages, model_settings, parameters)
@@ -140,25 +129,21 @@ class _Governed(WrapperModel):
     @asynccontextmanager
     async def request_stream(
         self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
+        messages: Messages,
+        model_settings: Settings,
+        model_request_parameters: Parameters,
         run_context: RunContext[Any] | None = None,
     ) -> AsyncIterator[StreamedResponse]:
         call, model, parameters = self._call(messages, model_request_parameters)
-        async with model.request_stream(
-            messages, model_settings, parameters, run_context
-        ) as stream:
+        opening = model.request_stream(messages, model_settings, parameters, run_context)
+        async with opening as stream:
             # pydantic-ai asks for the response so far at any time, and keeps the last one.
             so_far = stream.get
             stream.get = lambda: self._stamped(so_far(), call)  # type: ignore[method-assign]
             yield stream
 
     async def count_tokens(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
+        self, messages: Messages, model_settings: Settings, model_request_parameters: Parameters
     ) -> RequestUsage:
         _, model, parameters = self._call(messages, model_request_parameters)
         return await model.count_tokens(messages, model_settings, parameters)
@@ -170,8 +155,7 @@ class _Governed(WrapperModel):
         self, request_context: ModelRequestContext, *, instructions: str | None = None
     ) -> ModelResponse:
         context = copy(request_context)
-        call, model, context.model_request_parameters = self._call(
-            context.messages, context.model_request_parameters
-        )
+        call, model, parameters = self._call(context.messages, context.model_request_parameters)
+        context.model_request_parameters = parameters
         response = await model.compact_messages(context, instructions=instructions)
         return self._stamped(response, call)

@@ -46,10 +46,8 @@ def client_behind(call_next: Callable[..., Any]) -> Any:
 
 
 def platform_of(client: Any) -> str | None:
-    if client is None:
-        return None
     kind: Any = type(client)
-    return _platform_of(kind, client.base_url.host)
+    return None if client is None else _platform_of(kind, client.base_url.host)
 
 
 @lru_cache

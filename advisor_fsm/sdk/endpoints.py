@@ -11,6 +11,8 @@ from ..wire.blocks import Request, split_betas
 from ..wire.values import decode
 
 BETAS, NAME, USE = "anthropic-beta", "advisor-conversation", "advisor-use"
+OURS = (NAME, USE)
+"""The headers that are meant for this library, and are not sent on."""
 _MESSAGES, _COUNT_TOKENS = "/v1/messages", "/v1/messages/count_tokens"
 _BATCHES = "/v1/messages/batches"
 

@@ -20,6 +20,10 @@ from .transport import Awaiting, Blocking, EndedEarly, Sender, check_client
 
 OnEvent = Callable[[Any], object]
 Approve = Callable[[ToolCall], Any]
+Output = TypeVar("Output")
+
+_WHOLE = ("end_turn", "stop_sequence", "tool_use", "compaction", None)
+"""The stop reasons of an answer that is complete."""
 
 
 class Discard(anthropic.BaseModel):
@@ -46,7 +50,6 @@ class Loop:
     parallel: bool = False
 
     controls: Controls = Factory(lambda self: Controls(self.chat), takes_self=True)
-    steps: int = 0
     is_stopped: bool = False
     """Whether `chat.interrupt` was called. The conversation is then no longer this loop's."""
     _hook_error: Exception | None = None
@@ -89,7 +92,7 @@ class Loop:
             self.chat.interrupt()
 
     async def _until_users_move(self) -> None:
-        chat, pauses = self.chat, 0
+        chat, steps, pauses = self.chat, 0, 0
         while True:
             self._go_on()
             if calls := chat.pending_tool_calls:
@@ -97,13 +100,11 @@ class Loop:
                 self._go_on()
             if not chat.can_send:
                 return
-            self.steps, pauses = self.steps + 1, pauses + 1 if chat.state is State.PAUSED else 0
-            if self.steps > self.max_steps or pauses > self.max_pauses:
-                name = "max_steps" if self.steps > self.max_steps else "max_pauses"
-                limit = f"{name}={getattr(self, name)}"
-                raise StepLimitError(
-                    f"The turn is not over after {limit}. Run again, or interrupt()."
-                )
+            steps, pauses = steps + 1, pauses + 1 if chat.state is State.PAUSED else 0
+            if steps > self.max_steps or pauses > self.max_pauses:
+                name = "max_steps" if steps > self.max_steps else "max_pauses"
+                fault = f"The turn is not over after {name}={getattr(self, name)}."
+                raise StepLimitError(f"{fault} Run again, or interrupt().")
             await self._exchange()
             if wait := self.sender.wait:
                 await self.waiter.sleep(wait)
@@ -202,10 +203,6 @@ class Loop:
                     self.tools.answer_with(call, error)
         if has_failed and call.toolset_name:
             self._failed_toolsets.add(call.toolset_name)
-
-
-Output = TypeVar("Output")
-_WHOLE = ("end_turn", "stop_sequence", "tool_use", "compaction", None)
 
 
 class RunOptions(TypedDict, total=False):
@@ -325,15 +322,14 @@ def _new_loop(
 ) -> Loop:
     if unknown := options.keys() - RunOptions.__optional_keys__:
         raise ConfigError(f"There is no option {min(unknown)!r}.")
-    overrides = {}
+    params, overrides = Controls(chat).settings.params, {}
     if output_format is not None:
         schema = anthropic.transform_schema(TypeAdapter(output_format).json_schema())
-        config = Controls(chat).settings.params.get("output_config", {})
+        config = params.get("output_config", {})
         overrides["output_config"] = {**config, "format": {"type": "json_schema", "schema": schema}}
     check_client(chat, client, is_async=isinstance(waiter, Awaiting))
     loop = Loop(chat, Sender(chat, client, overrides), Toolbox(chat, tools), waiter, **options)
-    is_streamed = options.get("stream", Controls(chat).settings.params.get("stream"))
-    loop.stream = bool(is_streamed or loop.on_event)
+    loop.stream = bool(options.get("stream", params.get("stream")) or loop.on_event)
     return loop
 
 
@@ -342,9 +338,8 @@ def _answer(loop: Loop, output_format: Any) -> Any:
     was_interrupted = loop.is_stopped or loop.controls.was_interrupted
     if was_interrupted or chat.stop_reason not in _WHOLE:
         reason = None if was_interrupted else chat.stop_reason
-        error = IncompleteTurn(
-            f"The turn ended with {reason or 'an interrupt'}, not with an answer."
-        )
+        ending = reason or "an interrupt"
+        error = IncompleteTurn(f"The turn ended with {ending}, not with an answer.")
         error.stop_reason, error.text = reason, chat.text
         raise error
     if output_format is None:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from copy import copy
 from datetime import timedelta
 from decimal import Decimal
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import anthropic
 import httpx2
@@ -27,11 +27,25 @@ from ..wire.blocks import Block, Request, without
 from ..wire.models import Advisor
 from ..wire.values import encode, is_plain_json
 from . import compat, endpoints
-from .endpoints import BETAS, NAME, USE
 from .scope import Client, refuse_a_second_charge
 
+STATE = "advisor_state"
+"""The key under which a framework keeps a conversation's state."""
 
-class AdvisorMiddleware(anthropic.Middleware):
+
+class HasGovernor:
+    """Makes the governor for the middleware or an adapter, which all take the same arguments."""
+
+    def __init__(
+        self,
+        advisor: Advisor | None = None,
+        budget: Budget | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        self._governor = Governor(advisor, budget, **options)
+
+
+class AdvisorMiddleware(HasGovernor, anthropic.Middleware):
     """Adds or governs the advisor, repairs histories, holds the budget and keeps true usage.
 
     Two request headers are read, and not sent on. `advisor-conversation: ID` names the
@@ -45,16 +59,9 @@ class AdvisorMiddleware(anthropic.Middleware):
     """
 
     _state: Mapping[str, Any] | None = None
-    """The conversation's, where an adapter keeps one."""
-
-    def __init__(
-        self,
-        advisor: Advisor | None = None,
-        budget: Budget | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        self._governor = Governor(advisor, budget, **options)
-        self._scopes: tuple[HasAccount, ...] = ()
+    """The conversation's state, where an adapter keeps one."""
+    _scopes: tuple[HasAccount, ...] = ()
+    """The scopes that `bound` has given to this copy."""
 
     @property
     def usage(self) -> Usage:
@@ -112,8 +119,8 @@ class AdvisorMiddleware(anthropic.Middleware):
         body = without(governed, "betas")
         is_opaque = compat.takes_bytes(compat.client_behind(call_next), self)
         rebuilt = compat.with_body(request, encode(body) if is_opaque and _is_plain(body) else body)
-        headers = {k: v for k, v in request.headers.items() if k.lower() != BETAS}
-        betas = {BETAS: ",".join(governed["betas"])} if "betas" in governed else {}
+        headers = {k: v for k, v in request.headers.items() if k.lower() != endpoints.BETAS}
+        betas = {endpoints.BETAS: ",".join(governed["betas"])} if "betas" in governed else {}
         rebuilt.options.headers = {**headers, **_omitting_ours(request), **betas}
         return rebuilt
 
@@ -134,8 +141,7 @@ def bound(client: Client, scope: HasAccount) -> Client:
         if isinstance(each, AdvisorMiddleware):
             chain[at] = copy(each)
             chain[at]._scopes = (*each._scopes, scope)
-    copied: Client = sdk.with_options(middleware=chain)
-    return copied
+    return cast(Client, sdk.with_options(middleware=chain))
 
 
 def without_default(client: Any) -> tuple[list[Any], tuple[HasAccount, ...]]:
@@ -200,7 +206,7 @@ def _without_our_headers(request: APIRequest) -> APIRequest:
 
 
 def _omitting_ours(request: APIRequest) -> dict[str, anthropic.Omit]:
-    return {name: anthropic.omit for name in request.headers if name.lower() in (NAME, USE)}
+    return {name: anthropic.omit for name in request.headers if name.lower() in endpoints.OURS}
 
 
 def watch(attempt: Attempt, response: APIResponse[Any] | AsyncAPIResponse[Any]) -> None:
@@ -211,13 +217,11 @@ def watch(attempt: Attempt, response: APIResponse[Any] | AsyncAPIResponse[Any]) 
         return
     # The tee gives decoded bytes, which these two headers would misdescribe.
     stale = ("content-encoding", "content-length")
-    response.http_response = httpx2.Response(
-        source.status_code,
-        headers=[pair for pair in source.headers.multi_items() if pair[0] not in stale],
-        stream=_Tee(source, attempt),
-        request=source.request,
-        extensions=source.extensions,
-    )
+    headers = [pair for pair in source.headers.multi_items() if pair[0] not in stale]
+    watched = httpx2.Response(source.status_code, headers=headers, stream=_Tee(source, attempt))
+    watched.request = source.request
+    watched.extensions = source.extensions
+    response.http_response = watched
 
 
 class _Tee(httpx2.SyncByteStream, httpx2.AsyncByteStream):
@@ -266,10 +270,6 @@ class _Tee(httpx2.SyncByteStream, httpx2.AsyncByteStream):
             self._attempt._save_later()
 
 
-STATE = "advisor_state"
-"""The key under which a framework keeps a conversation's state."""
-
-
 def first_state(*seeds: object) -> dict[str, Any]:
     """Until a reply is kept, a conversation is known by what the framework can tell of it."""
     return ConversationState(new_id(*seeds), Ledger()).to_dict()
@@ -280,7 +280,7 @@ class ModelCall(AdvisorMiddleware):
 
     def __init__(self, governor: Governor, state: Mapping[str, Any] | None) -> None:
         # The base class would make a governor, and this shares the adapter's.
-        self._governor, self._state, self._scopes = governor, state, ()
+        self._governor, self._state = governor, state
         self.attempts: list[Attempt] = []
 
     def client(self, client: Any) -> Any:
@@ -293,11 +293,8 @@ class ModelCall(AdvisorMiddleware):
     def advisor_for(self, client: Any, model: str) -> Block | None:
         """The tool that the governor will add, which a framework must expect in responses."""
         policy = self._governor._policy_for({"platform": compat.platform_of(client)})
-        return (
-            policy.advisor.to_tool()
-            if policy.advisor and policy.adds_to({"model": model})
-            else None
-        )
+        advisor = policy.advisor
+        return advisor.to_tool() if advisor and policy.adds_to({"model": model}) else None
 
     @property
     def state(self) -> Mapping[str, Any] | None:

@@ -19,6 +19,9 @@ from ..wire.storage import Format
 
 Client = TypeVar("Client")
 
+_OPEN: ContextVar["Charge | None"] = ContextVar("advisor_fsm.charge", default=None)
+_UNSENT = BudgetError("The request was not sent.")
+
 
 class _Saved(TypedDict):
     name: str | None
@@ -64,11 +67,10 @@ class Scope:
         if not isinstance(name, str | None) or not isinstance(budget, Budget | None):
             raise ConfigError("Make a scope as Scope('a name', budget=Budget(...)).")
         accounts.check_store(store)
-        key, label = accounts.scope_key(name) if store else uuid4().hex, f"the scope {name!r}"
+        key = accounts.scope_key(name) if store else uuid4().hex
+        label = f"the scope {name!r}" if name else "a scope"
         self.name = name
-        self._account = Account(
-            budget=budget, label=label if name else "a scope", key=key, store=store
-        )
+        self._account = Account(budget=budget, label=label, key=key, store=store)
 
     @property
     def budget(self) -> Budget | None:
@@ -150,9 +152,6 @@ class Scope:
         accounts.leave(self._account, sys._getframe(1), has_failed=bool(error_type))
 
 
-_OPEN: ContextVar["Charge | None"] = ContextVar("advisor_fsm.charge", default=None)
-
-
 def charged(
     chat: Conversation, /, *scopes: Scope, as_bytes: bool = False, **overrides: Any
 ) -> "Charge":
@@ -224,9 +223,8 @@ class Charge:
     def _reserve(self) -> None:
         claim = self._claim if self._scopes else None
         with self._claim.current():
-            self._request = Controls(self._chat).next_request(
-                self._overrides, claim, as_bytes=self._as_bytes
-            )
+            controls = Controls(self._chat)
+            self._request = controls.next_request(self._overrides, claim, as_bytes=self._as_bytes)
             self._token = self._chat.request_token
 
     def _opened(self) -> Any:
@@ -242,17 +240,13 @@ class Charge:
             self._chat.fail(error)
 
 
-_UNSENT = BudgetError("The request was not sent.")
-
-
 def refuse_a_second_charge(request: Request, bound: Iterable[HasAccount]) -> None:
     """For the middleware, which may be about to charge the request of an open `charged`."""
     charge = _OPEN.get()
-    if charge and charge._token == charge._chat.request_token:
-        is_same = request.get("messages") == charge._chat.messages
-        if is_same and {each.key for each in accounts.scopes_around(bound)} & {
-            each.key for each in charge._scopes
-        }:
+    is_in_flight = charge and charge._token == charge._chat.request_token
+    if charge and is_in_flight and request.get("messages") == charge._chat.messages:
+        charged_already = {each.key for each in charge._scopes}
+        if any(each.key in charged_already for each in accounts.scopes_around(bound)):
             raise ConfigError(
                 "This request would be charged twice. Leave out `charged`, or send it with a "
                 "client that is not bound and has no AdvisorMiddleware."

@@ -33,6 +33,7 @@ _RESULT_BLOCKS: dict[str, dict[str, type]] = {
 }
 """What a result may hold, with the fields that tell such a block from a row of data."""
 _OPTIONAL = {"type", "cache_control", "citations"}
+_BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY, Parameter.VAR_KEYWORD)
 
 
 class Toolbox:
@@ -68,13 +69,8 @@ class Toolbox:
         if function is None or (call.toolset_name or call.name) not in offered:
             raise LookupError(f"There is no tool named {call.name!r}.")
         if hasattr(function, "toolset_name"):
-            use = BetaToolUseBlock(
-                type="tool_use",
-                id=call.id,
-                name=call.name,
-                input=arguments,
-                toolset_name=call.toolset_name,
-            )
+            names: Block = {"name": call.name, "toolset_name": call.toolset_name}
+            use = BetaToolUseBlock(type="tool_use", id=call.id, input=arguments, **names)
             return partial(function.tool_result, use)
         if hasattr(function, "call") and hasattr(function, "to_dict"):
             return partial(function.call, arguments)
@@ -86,16 +82,10 @@ class Toolbox:
     def answer(self, call: ToolCall, result: Any, *, is_error: bool = False) -> bool:
         """Add whatever a tool returned as its result, and say whether that is an error."""
         if call.toolset_name and isinstance(result, dict) and result.get("tool_use_id") == call.id:
-            self._chat.add_tool_result(
-                call.id, result.get("content") or "", bool(result.get("is_error"))
-            )
-            return bool(result.get("is_error"))
-        result = list(result) if isinstance(result, tuple | Iterator) else result
-        if not (result and isinstance(result, list) and all(map(_is_block, result))):
-            text = result if isinstance(result, str) else _as_json(result)
-            # A file name can hold lone surrogates, which no request can carry.
-            result = text.encode(errors="backslashreplace").decode()
-        self._chat.add_tool_result(call.id, result, is_error)
+            is_error, content = bool(result.get("is_error")), result.get("content") or ""
+        else:
+            content = _as_content(result)
+        self._chat.add_tool_result(call.id, content, is_error)
         return is_error
 
     def answer_with(self, call: ToolCall, error: Exception) -> None:
@@ -111,15 +101,23 @@ class Toolbox:
 
 
 def _by_name(tools: list[Any]) -> dict[str, Any]:
-    if not all(hasattr(tool, "call") for tool in tools):
-        raise ConfigError(
-            "Give tools as a list of the SDK's runnable tools, or as {name: function}."
-        )
-    return settings.runnables_in(tools)
+    if all(hasattr(tool, "call") for tool in tools):
+        return settings.runnables_in(tools)
+    raise ConfigError("Give tools as a list of the SDK's runnable tools, or as {name: function}.")
 
 
 def _name_of(tool: Block) -> str:
     return str(tool.get("name") or tool["type"].partition("_toolset")[0])
+
+
+def _as_content(result: Any) -> str | list[Any]:
+    """Turn what a tool returned into a result's content: its own blocks, or else text."""
+    result = list(result) if isinstance(result, tuple | Iterator) else result
+    if result and isinstance(result, list) and all(map(_is_block, result)):
+        return result
+    text = result if isinstance(result, str) else _as_json(result)
+    # A file name can hold lone surrogates, which no request can carry.
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _is_block(value: Any) -> bool:
@@ -138,9 +136,6 @@ def _as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=plain)
 
 
-_BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
-
-
 def validator_for(function: Callable[..., Any], declared: Container[str]) -> Callable[..., Block]:
     """Makes a function that takes the input as keywords, and returns it validated.
 
@@ -153,13 +148,11 @@ def validator_for(function: Callable[..., Any], declared: Container[str]) -> Cal
     def stand_in(**arguments: Any) -> Block:
         return without(arguments, *fixed)
 
-    parameters = [
-        each.replace(
-            annotation=_resolved(each, function), kind=max(each.kind, Parameter.KEYWORD_ONLY)
-        )
-        for each in inspect.signature(function).parameters.values()
-        if (each.kind in _BY_NAME or each.kind is Parameter.VAR_KEYWORD) and each.name not in fixed
-    ]
+    parameters = []
+    for each in inspect.signature(function).parameters.values():
+        if each.kind in _BY_NAME and each.name not in fixed:
+            kind = max(each.kind, Parameter.KEYWORD_ONLY)
+            parameters.append(each.replace(annotation=_resolved(each, function), kind=kind))
     if all(each.annotation is Any for each in parameters):
         return stand_in
     stand_in.__dict__["__signature__"] = inspect.Signature(parameters)

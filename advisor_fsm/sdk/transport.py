@@ -6,7 +6,7 @@ loop is written once, as a coroutine. `Blocking` never suspends it, so it needs 
 
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
 from queue import SimpleQueue
@@ -19,7 +19,6 @@ import anyio
 import attrs
 import httpx2
 from anthropic import APIRequest
-from anyio import lowlevel, to_thread
 
 from ..conversation import Controls, Conversation, encoding
 from ..errors import ConfigError, ProtocolError
@@ -28,6 +27,11 @@ from ..spend.budget import tightest
 from ..wire.blocks import Request
 from . import compat, middleware
 from .scope import Charge
+
+Take = Callable[[Any], Awaitable[object]]
+Job = Callable[[], Coroutine[Any, Any, object]]
+
+_END = object()
 
 
 def check_client(chat: Conversation, client: Any, *, is_async: bool) -> None:
@@ -96,9 +100,8 @@ class Sender:
     @property
     def wait(self) -> float:
         """The seconds to wait before the next request, as the SDK would."""
-        return (
-            min(0.25 * 2.0 ** min(self._retries, 9), 8) * uniform(0.75, 1) if self._retries else 0
-        )
+        backoff = min(0.25 * 2.0 ** min(self._retries, 9), 8)
+        return backoff * uniform(0.75, 1) if self._retries else 0
 
     def succeeded(self) -> None:
         self._retries = 0
@@ -134,11 +137,10 @@ class _Guard(anthropic.Middleware):
         """Those of the request in flight, if it was made without them."""
 
     def _whole(self, request: APIRequest) -> APIRequest:
-        return (
-            compat.with_body(request, encoding.joined(cast(Request, request.json), self.messages))
-            if self.messages
-            else request
-        )
+        if not self.messages:
+            return request
+        body = encoding.joined(cast(Request, request.json), self.messages)
+        return compat.with_body(request, body)
 
     def handle(self, request: APIRequest, call_next: anthropic.CallNext) -> Any:
         with _carrying_losses():
@@ -167,11 +169,6 @@ def _carrying_losses() -> Iterator[None]:
         raise
 
 
-Take = Callable[[Any], Awaitable[object]]
-Job = Callable[[], Coroutine[Any, Any, object]]
-_END = object()
-
-
 class Blocking:
     """A read from a socket cannot be stopped, so a thread does it while the caller's waits."""
 
@@ -180,11 +177,9 @@ class Blocking:
 
     @staticmethod
     def finish(coroutine: Coroutine[Any, Any, None]) -> None:
-        try:
+        with suppress(StopIteration):
             coroutine.send(None)
-        except StopIteration:
-            return
-        raise AssertionError("The loop awaited something else than `Blocking`.")
+            raise AssertionError("The loop awaited something else than `Blocking`.")
 
     def wake(self) -> None:
         self._stopped.set()
@@ -239,7 +234,7 @@ class Blocking:
 class Awaiting:
     def __init__(self) -> None:
         self.scope = anyio.CancelScope()
-        loop: Any = lowlevel.current_token().native_token
+        loop: Any = anyio.lowlevel.current_token().native_token
         self._from_any_thread = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
 
     def wake(self) -> None:
@@ -265,7 +260,7 @@ class Awaiting:
     async def call(self, tool: Callable[[], Any]) -> Any:
         if inspect.iscoroutinefunction(tool):
             return await tool()
-        return await self.result_of(await to_thread.run_sync(tool, abandon_on_cancel=True))
+        return await self.result_of(await anyio.to_thread.run_sync(tool, abandon_on_cancel=True))
 
     async def together(self, jobs: Sequence[Job]) -> None:
         async with anyio.create_task_group() as group:
