@@ -40,6 +40,8 @@ class Tag(Flag):
 
 @frozen
 class Rule:
+    """One rule of the API: how it is reported, how its error is recognised, and its repair."""
+
     name: str
     level: Literal["error", "disputed", "warning", "hidden"]
     """A disputed rule is a warning, or an error when `strict`. Only the API sees a hidden one."""
@@ -55,17 +57,19 @@ class Rule:
     target: steps.Target | None = None
     """Reads from an error what the repair is to act on."""
     subjects: tuple[str, ...] = ()
-    """What `target` has found. A rule that has them is the cure of one error."""
+    """What `target` has found. A rule that has them is the repair of one error."""
 
     def repair_on(self, platform: str | None, request: Request) -> Request:
-        """Mend what `check` found. Only the limits on attachments depend on the platform."""
+        """Repair what `check` found. Only the limits on attachments depend on the platform."""
         needs_platform = self.repair is steps.fit_attachments
         return self.repair(request, platform) if needs_platform else self.repair(request)
 
     def apply(self, request: Request) -> Request:
+        """Repair the request, acting on the subjects that an error named."""
         return self.repair(request, *self.subjects)
 
     def to_stored(self) -> list[str]:
+        """Return the rule's name and subjects, from which `from_stored` makes it again."""
         return [self.name, *self.subjects]
 
     @staticmethod
@@ -105,7 +109,7 @@ _BY_BLOCK = on_messages(content.repair_blocks)
 _FITTED = steps.fit_attachments, "Put a note in place of the fewest attachments, oldest first."
 _EXTRA = "{0}: Extra inputs are not permitted"
 
-# Repairs run in this order. `dict` changes nothing: the tidying after every repair mends those.
+# Repairs run in this order. `dict` changes nothing: the tidying after every repair sees to those.
 # fmt: off
 _RULES = (
     Rule("shape", "error", DOCS, "Expected {0}.", "Input should be {0}", tags=Tag.UNADOPTABLE),
@@ -406,10 +410,13 @@ def tagged(tags: Tag) -> frozenset[str]:
 
 @define
 class Findings:
+    """Collects the problems of one request. If `strict`, a disputed rule counts as an error."""
+
     strict: bool
     problems: list[Problem] = field(factory=list)
 
     def add(self, name: str, path: Path, *subjects: Any) -> None:
+        """Report that the rule `name` is broken at `path`. The `subjects` fill in its messages."""
         rule = RULES[name]
         if isinstance(path, tuple):
             path = "messages." + ".content.".join(map(str, path))
@@ -420,7 +427,7 @@ class Findings:
 
 
 def printable(text: str) -> str:
-    """The text with control characters spelled out, so that it is safe in a terminal or log."""
+    """Spell out control characters, so that the text is safe in a terminal or a log."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -54,14 +54,14 @@ def check(
 
 
 def errors_in(request: Any, platform: str | None = None) -> list[Problem]:
-    """What the API would refuse under the strictest reading."""
+    """Find what the API would refuse under the strictest reading of its rules."""
     return [problem for problem in survey(request, platform)[0] if problem.severity == "error"]
 
 
 def survey(
     request: Any, platform: str | None, api_version: str | None = None, *, strict: bool = True
 ) -> Survey:
-    """`check`, with the pass over the messages if one was made."""
+    """Do the work of `check`, and also return the scan of the messages, if one was made."""
     found = Findings(strict)
     if isinstance(request, list | tuple):
         request = {"messages": request}
@@ -94,7 +94,7 @@ def survey(
 
 
 def check_settings(request: Params, platform: str | None) -> list[Problem]:
-    """The problems of a request that has no messages yet."""
+    """Find the problems of a request that has no messages yet."""
     found = Findings(strict=True)
     params = well_formed_params(request, found)
     check_params(params, models.platform_of(params, platform), found)
@@ -105,6 +105,7 @@ def check_settings(request: Params, platform: str | None) -> list[Problem]:
 
 
 def _scan(messages: Any, params: Params, found: Findings, partial: bool) -> Scan:
+    """Scan the messages. If one has the wrong shape, start again on a well-formed copy."""
     before = len(found.problems)
     try:
         scan = Scan(messages, models.executors_of(params), found, partial=partial)
@@ -118,6 +119,7 @@ def _scan(messages: Any, params: Params, found: Findings, partial: bool) -> Scan
 
 
 def _check_ending(scan: Scan, found: Findings) -> None:
+    """Check a final assistant message, which is a prefill unless it resumes a paused turn."""
     if scan.last_role != "assistant":
         return
     final = list(all_blocks(scan.messages[scan.last_assistant_run :]))
@@ -131,6 +133,7 @@ def _check_ending(scan: Scan, found: Findings) -> None:
 
 
 def _check_against_params(scan: Scan, params: Params, found: Findings) -> None:
+    """Check that the request has the compaction edit and the container that its history needs."""
     if "model" not in params or scan.partial:
         return
     may_compact = blocks.has_compact_edit(params) or "compaction" in params
@@ -144,6 +147,7 @@ def _check_against_params(scan: Scan, params: Params, found: Findings) -> None:
 
 
 def _check_against_tools(scan: Scan, params: Params, platform: str, found: Findings) -> None:
+    """Check the history and `tool_choice` against the tools, those added in messages too."""
     for (i, j), tool in scan.inline_tools:
         if is_advisor_tool(tool):
             path = f"messages.{i}.content.{j}.tool.definition"
@@ -167,6 +171,7 @@ def _check_against_tools(scan: Scan, params: Params, platform: str, found: Findi
 
 
 def _check_dropped_advisor(scan: Scan, first: blocks.At, params: Params, found: Findings) -> None:
+    """Report what breaks when the history has advisor blocks, but the tool is not declared."""
     found.add("sticky-history", first)
     for call_id, at in scan.open_calls.items():
         if blocks.is_advisor_call(scan.block_at(at)):
@@ -182,6 +187,7 @@ def _check_dropped_advisor(scan: Scan, first: blocks.At, params: Params, found: 
 
 
 def _check_betas(scan: Scan, params: Params, found: Findings) -> None:
+    """Report each beta that the request needs and lacks, if it has a `betas` key at all."""
     if "betas" not in params:
         return
     betas = blocks.split_betas(",".join(params["betas"]))
@@ -209,7 +215,10 @@ def _waived(params: Params) -> frozenset[str]:
 
 
 def well_formed(messages: Any, found: Findings) -> list[Message]:
-    """The messages as plain data, with a stand-in at the index of each malformed part."""
+    """Return the messages as plain data, and report each malformed part.
+
+    A stand-in takes the place of such a part, so that the paths of other problems still hold.
+    """
     return [_message(each, f"messages.{index}", found) for index, each in enumerate(messages)]
 
 
@@ -242,7 +251,7 @@ def _block(block: Any, path: str, found: Findings) -> Block:
 
 
 def well_formed_params(request: Params, found: Findings) -> dict[str, Any]:
-    """The parameters without the malformed ones. A malformed tool keeps its index."""
+    """Report and leave out the malformed parameters. A malformed tool keeps its index."""
     params = dict(request)
     for name, (kinds, expected) in _SHAPES.items():
         if name in params and not isinstance(params[name], kinds):
@@ -264,6 +273,7 @@ def well_formed_params(request: Params, found: Findings) -> dict[str, Any]:
 
 
 def check_params(params: Params, platform: str, found: Findings) -> None:
+    """Check the rules that need no messages: those on models, tools and a forced tool choice."""
     for model, thinking in models.thinking_of(params):
         if not model.known:
             found.add("unknown-model", "model", model.id)
@@ -289,11 +299,13 @@ def check_params(params: Params, platform: str, found: Findings) -> None:
 
 
 def doubts_force(params: Params) -> str | None:
+    """Name a model here that has been seen to refuse a forced tool with adaptive thinking."""
     adaptive = (model for model, thinking in models.thinking_of(params) if thinking == "adaptive")
     return next((model.id for model in adaptive if not model.forced_with_adaptive), None)
 
 
 def why_no_force(params: Params) -> str | None:
+    """Say why this request may not force a tool, or return None if it may."""
     kinds = [kind for _, kind in models.thinking_of(params)]
     if "enabled" in (field(params, "thinking", "type"), *kinds):
         return "with thinking of type enabled"
@@ -302,7 +314,10 @@ def why_no_force(params: Params) -> str | None:
 
 
 def check_choice(params: Params, names: set[str] | None, found: Findings) -> None:
-    """`names` are the tools on offer, or None where the request does not show them all."""
+    """Check that `tool_choice` names a tool on offer.
+
+    `names` are those tools, or None where the request does not show them all.
+    """
     kind, name = field(params, "tool_choice", "type"), field(params, "tool_choice", "name")
     if not isinstance(name, str) and (kind == "tool" or name is not None):
         found.add("shape", "tool_choice.name", "a tool's name")
@@ -311,6 +326,7 @@ def check_choice(params: Params, names: set[str] | None, found: Findings) -> Non
 
 
 def check_advisor(tool: Block, path: str, params: Params, platform: str, found: Findings) -> None:
+    """Check an advisor tool's definition, and that it suits the platform, models and edits."""
     if not models.PLATFORMS[platform]:
         found.add("platform", path, platform)
     for name, fault in models.faults(tool):
@@ -338,12 +354,14 @@ def check_advisor(tool: Block, path: str, params: Params, platform: str, found: 
 
 
 def _fix(executor: Model) -> str:
+    """Say which advisors this executor accepts, or else which executor to use."""
     if accepted := models.advisors_for(executor.id):
         return f"Use one of: {', '.join(accepted)}"
     return f"It cannot use the {ADVISOR} tool: use claude-haiku-4-5, claude-sonnet-4-6 or newer"
 
 
 def check_breakpoints(params: Params, in_messages: list[tuple[Path, Any]], found: Findings) -> None:
+    """Check the number and the order of the cache breakpoints in the whole request."""
     breakpoints: list[tuple[Path, Any]] = []
     for name in ("tools", "system"):
         for index, block in enumerate(params[name] if isinstance(params.get(name), _LIST) else ()):

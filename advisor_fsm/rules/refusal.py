@@ -15,11 +15,13 @@ _WITH_PATTERNS = [rule for rule in RULES.values() if rule.pattern]
 _RECOGNISED = sorted(_WITH_PATTERNS, key=lambda rule: Tag.SWITCHING in rule.tags)
 ABOUT_THE_REQUEST = (None, 400, 413, 422)
 _LONGEST = 4_000
-"""Some gateways quote the whole request after the error, and that may say anything."""
+"""How much of an error is read. Some gateways also quote the request, which may say anything."""
 _CONNECTION_ERRORS = {"OSError", "TransportError", "APIConnectionError"}
 
 
 class Refusal(NamedTuple):
+    """A failed request's HTTP status, if it is known, and the text of its error."""
+
     status: int | None
     text: str
 
@@ -43,17 +45,22 @@ class Refusal(NamedTuple):
 
     @property
     def words(self) -> str:
-        """Gateways change quotation marks, so none are kept, and some write `a.0` as `a[0]`."""
+        """The text in the form that the rules' patterns expect.
+
+        Gateways change quotation marks, so none are kept, and some write `a.0` as `a[0]`.
+        """
         return re.sub(r"(?<=[\w\]])\[(\d+)\]", r".\1", _unquoted(self.text[:_LONGEST]))
 
     def rules_named(self) -> list[Rule]:
+        """Return the rules whose patterns match the error, if it is about the request."""
         words = self.words if self.status in ABOUT_THE_REQUEST else ""
         return [rule for rule in _RECOGNISED if words and _names(rule, words)]
 
     def rule_behind(self, request: Request, predicted: Sequence[Problem] = ()) -> Rule | None:
-        """The first rule that the words point to, and whose repair would change this request.
+        """Find the first rule that the error points to, and whose repair changes this request.
 
-        Where `check` has `predicted` such words, it knows better what they are about.
+        `predicted` are the problems that `check` found. If one of them has such words, it tells
+        better than a pattern what the error is about.
         """
         alike = [_unquoted(p.api_words) for p in _one_of_each(predicted) if self._is_like(p)]
         for rule in self.rules_named():
@@ -68,6 +75,7 @@ class Refusal(NamedTuple):
         return None
 
     def is_explained_by(self, problems: Sequence[Problem]) -> bool:
+        """Whether the error reads like the one that the API gives for any of these problems."""
         return any(map(self._is_like, _one_of_each(problems)))
 
     def _is_like(self, problem: Problem) -> bool:
@@ -76,6 +84,7 @@ class Refusal(NamedTuple):
 
 
 def _phrases(text: str) -> set[tuple[str, str, str]]:
+    """Return every run of three words in the text, in lower case."""
     words = re.findall(r"\w+", text.lower())
     return set(zip(words, words[1:], words[2:], strict=False))
 
@@ -93,7 +102,7 @@ def _unquoted(text: str) -> str:
 
 
 def _words_in(body: Any, depth: int = 4) -> str:
-    """A gateway may put the API's message anywhere in its own body."""
+    """Gather the messages in an error body. A gateway may put the API's anywhere in its own."""
     if isinstance(body, Mapping):
         body = [body.get(name) for name in ("error", "message", "detail", "metadata", "raw")]
     if isinstance(body, list) and depth:
@@ -102,5 +111,5 @@ def _words_in(body: Any, depth: int = 4) -> str:
 
 
 def class_names(error: object) -> set[str]:
-    """Errors are told apart by name, so that no HTTP client has to be imported."""
+    """Name an error's class and its bases, so that no HTTP client has to be imported."""
     return {kind.__name__ for kind in type(error).__mro__}

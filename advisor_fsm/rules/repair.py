@@ -44,18 +44,18 @@ class Change:
 
 @frozen
 class Repair:
-    """What `repair` returns: the mended `request`, its `changes`, and `uncured`."""
+    """What `repair` returns: the repaired `request`, its `changes`, and `uncured`."""
 
     request: Any = field(repr=False)  # It may hold credentials.
     changes: list[Change]
     uncured: str | None = None
-    """What to try, if an `error` was given that none of the changes is known to cure."""
+    """What to try, if an `error` was given that none of the changes is known to repair."""
 
 
 def repair(
     request: Any, error: Any = None, *, platform: str | None = None, api_version: str | None = None
 ) -> Repair:
-    """Mend a request so that it passes `check(strict=True)`, losing no text and no tool result.
+    """Repair a request so that it passes `check(strict=True)`, losing no text and no tool result.
 
     Args:
         request: A Messages request, or a bare list of messages. It is not changed.
@@ -64,11 +64,11 @@ def repair(
         api_version: As for `check`.
 
     Returns:
-        The mended `request`, and the `changes` that were made. It shares its unchanged messages
+        The repaired `request`, and the `changes` that were made. It shares its unchanged messages
         with the first.
 
     Raises:
-        RepairError: A fault cannot be mended, or there is an `error` and nothing to change.
+        RepairError: A fault cannot be repaired, or there is an `error` and nothing to change.
     """
     repaired = try_repair(request, error, platform, api_version)
     if repaired.uncured and not repaired.changes:
@@ -77,7 +77,7 @@ def repair(
 
 
 def try_repair(request: Any, error: Any, platform: str | None, api_version: str | None) -> Repair:
-    """`repair`, which leaves it to its caller to report an error that was not cured."""
+    """Like `repair`, but return an error that nothing repairs in `uncured`, and do not raise."""
     if isinstance(request, list | tuple):
         repaired = try_repair({"messages": request}, error, platform, api_version)
         return evolve(repaired, request=repaired.request["messages"])
@@ -88,7 +88,7 @@ def try_repair(request: Any, error: Any, platform: str | None, api_version: str 
 def repair_and_scan(
     request: Any, error: Any, platform: str | None, *, bound: bool, api_version: str | None = None
 ) -> tuple[Repair, Scan | None]:
-    """The repair, and the last pass over its messages.
+    """Repair a request, and also return the last scan of its messages.
 
     `bound` says whether thinking that follows an edit has to be left out.
     """
@@ -101,7 +101,10 @@ def repair_and_scan(
 def _repair(
     request: Any, error: Any, platform: str | None, bound: bool, api_version: str | None
 ) -> tuple[Repair, Scan | None]:
+    """Apply the repair that the error points to, then check and repair until no error is left."""
+
     def errors(request: Any) -> Survey:
+        """Find the request's errors, and raise if one of them has no repair."""
         problems, scan = survey(request, platform, api_version)
         refuse_beyond_repair(problems := [each for each in problems if each.severity == "error"])
         return problems, scan
@@ -136,6 +139,7 @@ def _repair(
 
 
 def _why_uncured(refusal: Refusal, problems: list[Problem]) -> str | None:
+    """Say what to try about an error, or return None if one of the problems explains it."""
     if refusal.is_explained_by(problems):
         return None
     advice = (rule.message for rule in refusal.rules_named() if not rule.repaired)
@@ -143,7 +147,10 @@ def _why_uncured(refusal: Refusal, problems: list[Problem]) -> str | None:
 
 
 def _draft_of(request: Mapping[str, Any], *, is_plain: bool) -> Request:
-    """The request with SDK objects as data. No edit changes its input, so plain data is shared."""
+    """Copy the request for editing, with SDK objects as data and with `extra_body` applied.
+
+    No edit changes its input, so messages that are plain data already are shared.
+    """
     draft = given(request)
     if isinstance(extra := draft.get("extra_body"), dict):
         moved = {name: extra[name] for name in _EDITED if name in extra}
@@ -156,6 +163,10 @@ def _draft_of(request: Mapping[str, Any], *, is_plain: bool) -> Request:
 
 
 def refuse_beyond_repair(problems: list[Problem]) -> None:
+    """Raise `RepairError` for the first problem that has no repair.
+
+    A wrong pair of models does not count where the advisor is to be left out anyway.
+    """
     failover = any(problem.rule == "platform" for problem in problems)
     for problem in problems:
         if not (RULES[problem.rule].repaired or (failover and problem.rule == "advisor-pair")):
@@ -165,7 +176,10 @@ def refuse_beyond_repair(problems: list[Problem]) -> None:
 def _repair_each(
     draft: Request, problems: list[Problem], platform: str | None, *, is_as_checked: bool
 ) -> tuple[Request, list[Change]]:
-    """`is_as_checked` means that the problems' paths still hold."""
+    """Run the repair of each broken rule, in the catalog's order, and list the changes.
+
+    `is_as_checked` means that the problems' paths still hold, which allows a quicker repair.
+    """
     broken, last_step = {problem.rule for problem in problems}, None
     if is_as_checked and {RULES[name].repair for name in broken} == {pair_client_calls}:
         faulty = {int(problem.path.split(".")[1]) for problem in problems}
@@ -224,6 +238,7 @@ def trim(
 
 
 def _trimmed(params: Params, messages: Messages, *limits: Any) -> list[Message]:
+    """Cut the messages to the limits, and tidy up what the cut leaves."""
     start, kept = first_kept(messages, *limits)
     if not start:
         return kept

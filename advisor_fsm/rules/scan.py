@@ -27,6 +27,8 @@ _FRAME = 200
 
 
 class Contents:
+    """Checks what blocks hold: their fields, attachments, citations, characters and size."""
+
     def __init__(self, found: Findings) -> None:
         self.add = found.add
         self.breakpoints: list[tuple[Path, Any]] = []
@@ -39,6 +41,7 @@ class Contents:
         self.is_plain = True
 
     def fields(self, kind: str, holder: Block, at: Place) -> None:
+        """Note the cache breakpoint of a message or block, and report fields that do not belong."""
         if control := holder.get("cache_control"):
             self.breakpoints.append((at, control))
         if holder.keys() <= content.FIELDS.get(kind, frozenset()):
@@ -54,7 +57,7 @@ class Contents:
                 self.add("stray-field" if name in stray else "unknown-field", _path(at, name), name)
 
     def block(self, block: Block, at: Place, role: str) -> None:
-        """Any block that has more than its usual fields, or is of a rarer type."""
+        """Check a block that has more than its usual fields, or is of a rarer type."""
         kind = block["type"]
         self.fields(kind, block, at)
         if kind == "text":
@@ -87,6 +90,7 @@ class Contents:
         self.unmeasured.append(blocks.without(block, "source") if has_data else block)
 
     def finish(self, messages: Messages, params: Params, platform: str, text_size: int) -> None:
+        """Check the rules that need all blocks to have been seen."""
         limits = Limits.of(params, platform)
         if self.attachments:
             self._check_attachments(limits)
@@ -121,7 +125,10 @@ class Contents:
                 self.add("large-among-many", at, side, len(usable))
 
     def _measure(self, body: Params, limits: Limits, text_size: int) -> None:
-        """Reading all of a request is slow, so it is done only where a quick look calls for it."""
+        """Check the request's size, and look for lone surrogates.
+
+        Reading all of a request is slow, so it is done only where a quick look calls for it.
+        """
         uncounted = [self.unmeasured, {**body, "messages": None}]
         size, may_hold_surrogate, is_plain = content.measure(uncounted)
         self.is_plain &= is_plain
@@ -137,7 +144,7 @@ class Contents:
 
 
 def version_of(params: Params) -> str:
-    """The API version that a request names in its headers, or else an empty string."""
+    """Return the API version that a request names in its headers, or else an empty string."""
     headers = params.get("extra_headers")
     named = headers.items() if isinstance(headers, dict) else ()
     found = next((value for name, value in named if str(name).lower() == "anthropic-version"), "")
@@ -149,10 +156,12 @@ def _path(at: Place, name: object) -> str:
 
 
 class Scan:
+    """One pass over a history. It reports problems, and keeps the facts that `check` needs next."""
+
     def __init__(
         self, messages: Sequence[Message], executors: list[Model], found: Findings, *, partial: bool
     ) -> None:
-        """`partial` means that the server holds the messages before these."""
+        """Prepare the pass. `partial` means that the server holds the messages before these."""
         self.messages, self.executors, self.add = messages, executors, found.add
         self.partial = partial
         self.size = 0
@@ -176,6 +185,7 @@ class Scan:
         self.landmarks: set[int] = set()
 
     def run(self) -> None:
+        """Read every message. Raises one of `WRONG_SHAPE` for a malformed one."""
         open_calls, names = self.open_calls, self.usual_names
         calls: dict[str, At] = {}
         ids: list[str] = []
@@ -301,7 +311,10 @@ class Scan:
         self.finish(ids)
 
     def cursor(self) -> Cursor:
-        """Where the history stands. Ordinary tool rounds say nothing of that, and are skipped."""
+        """Return a cursor at the end of the history.
+
+        It reads only the end and the `landmarks`, since ordinary tool rounds do not change it.
+        """
         tail = max(self.last_assistant_run - 1, 0)
         cursor = Cursor().see(*[self.messages[i] for i in sorted(self.landmarks) if 0 <= i < tail])
         cursor.owed.clear()
@@ -320,12 +333,14 @@ class Scan:
         return [((start + i, j), block) for (i, j), block in located(self.messages[start:end])]
 
     def blank(self, i: int, text: str) -> None:
+        """Report an empty message, or note one of whitespace for `finish` to judge."""
         if text:
             self.blank_texts.add(i)
         elif i < len(self.messages) - 1 or self.messages[i]["role"] != "assistant":
             self.add("empty-message", (i,))
 
     def unusual_call(self, block: Block, at: At) -> None:
+        """Check a client call whose name is new, or whose input is not a plain dict."""
         if len(name := _expect(block["name"], str)) > content.MAX_NAME:
             self.add("call-name", _path(at, "name"))
         else:
@@ -344,16 +359,19 @@ class Scan:
             self.blank_texts.add(at[0])
 
     def unanswered(self, calls: dict[str, At]) -> None:
+        """Report these client calls as having no result, and forget them."""
         for call_id, at in calls.items():
             self.add("unanswered-call", at, call_id)
         calls.clear()
 
     def close_open_calls(self) -> None:
+        """Report the server calls that user content has cut off from their results."""
         for call_id, at in self.open_calls.items():
             self.add("open-server-call", at, call_id, self.block_at(at)["name"])
         self.open_calls.clear()
 
     def end_assistant_run(self, start: int, end: int, calls: dict[str, At]) -> None:
+        """Check that a reply does not end in thinking, or in text after its last call."""
         if start < 0:
             return
         placed = self.located(start, end)
@@ -369,6 +387,7 @@ class Scan:
             self.add(rule, texts[0], last_call)
 
     def unusual_result(self, block: Block, at: At, call: At | None, start: int, late: bool) -> None:
+        """Check a result that has no call, follows other content, or may go to running code."""
         call_id = _expect(block["tool_use_id"], str)
         if call is None:
             if start < 0 and self.partial:
@@ -384,6 +403,7 @@ class Scan:
             self.add("programmatic-result", at, call_id)
 
     def result_parts(self, parts: Any, at: At) -> None:
+        """Check the content of a tool result, where that is not a plain string."""
         if not isinstance(parts, list | tuple):
             self.contents.unmeasured.append(_expect(parts, str))
             return
@@ -410,12 +430,14 @@ class Scan:
         self.add("misplaced-block", at, block["type"], role)
 
     def user_block(self, block: Block, at: At) -> None:
+        """Check a user's block that is neither text nor a tool result."""
         _require(blocks.block_fault(block, any_input=True) is None)
         self.contents.block(block, at, "user")
         if pairs.owner_of(block):
             self.misplaced(block, at, "user")
 
     def assistant_block(self, block: Block, at: At, start: int) -> None:
+        """Check an assistant's block that is neither text nor a client call."""
         kind = block["type"]
         self.landmarks.add(at[0])
         _require(isinstance(kind, str) and (kind != "tool_result" or not blocks.block_fault(block)))
@@ -464,7 +486,7 @@ class Scan:
             self.add("id-pattern", at, call["id"], f"^{pattern.pattern}$")
 
     def system_message(self, i: int, previous: str) -> bool:
-        """Whether the message takes a place in the order of roles."""
+        """Check a system message, and return whether it takes a place in the order of roles."""
         message = self.messages[i]
         self.landmarks.add(i)
         _expect(message.get("content", ""), str | list | tuple)
@@ -512,6 +534,7 @@ class Scan:
         self.contents.block(block, at, "system")
 
     def finish(self, ids: list[str]) -> None:
+        """Check the calls' ids, the blank messages, and the blocks that a fallback replaced."""
         if "".join(ids).encode(errors="replace").translate(None, _ID_BYTES) or not all(ids):
             for at, block in self.located(0, len(self.messages)):
                 if block["type"] == "tool_use":
@@ -529,6 +552,7 @@ class Scan:
                     self.add("before-fallback", at, block["type"])
 
     def run_around(self, i: int) -> tuple[int, int]:
+        """Return the start and end of the neighbouring messages that have this one's role."""
         role, start, end = self.messages[i]["role"], i, i + 1
         while start and self.messages[start - 1]["role"] == role:
             start -= 1

@@ -31,10 +31,13 @@ _LIMITS: dict[str, Callable[[Block], int]] = {
 
 
 def on_messages(edit: edits.MessagesEdit) -> Step:
+    """Make a repair of a request from an edit of its messages."""
     return lambda draft: {**draft, "messages": edit(draft["messages"])}
 
 
 def drop_advisor(draft: Request) -> Request:
+    """Leave out the advisor tool, wherever it is defined, and its blocks."""
+
     def without_inline(block: Block, _: blocks.At) -> Block | None:
         return None if is_advisor_tool(blocks.changed_tool(block)[1]) else block
 
@@ -45,6 +48,7 @@ def drop_advisor(draft: Request) -> Request:
 
 
 def drop_stranded_advice(draft: Request) -> Request:
+    """Leave out the advisor's blocks if the request does not declare the tool."""
     # A bare list of messages says nothing about tools.
     if draft.keys() == {"messages"} or blocks.advisor_in(draft.get("tools")):
         return draft
@@ -52,16 +56,20 @@ def drop_stranded_advice(draft: Request) -> Request:
 
 
 def drop_encrypted_advice(draft: Request) -> Request:
+    """Leave out the consultations whose advice is encrypted, or all of them if none is."""
     advice = filter(blocks.is_advice, all_blocks(draft["messages"]))
     ids = {b["tool_use_id"] for b in advice if field(b, "content", "encrypted_content")}
     return {**draft, "messages": edits.leave_out_advisor(draft["messages"], ids or None)}
 
 
 def fail_over(draft: Request) -> Request:
+    """Leave out the advisor and its beta, for an endpoint that does not have it."""
     return drop_advisor(blocks.without_beta(draft, blocks.ADVISOR_BETA))
 
 
 def repair_definition(draft: Request) -> Request:
+    """Give the advisor tool its fixed name, a bare model id and a `max_tokens` within limits."""
+
     def repaired(tool: Block) -> Block:
         if not is_advisor_tool(tool) or not isinstance(tool.get("model"), str):
             return tool
@@ -74,6 +82,7 @@ def repair_definition(draft: Request) -> Request:
 
 
 def repair_tools(draft: Request) -> Request:
+    """Leave out exact duplicates, uncache the deferred tools, and load all if all are deferred."""
     first: dict[str, Block] = {}
     tools = []
     for tool in draft["tools"]:
@@ -84,6 +93,7 @@ def repair_tools(draft: Request) -> Request:
 
 
 def fold_system_messages(draft: Request) -> Request:
+    """Turn system messages into user text, and apply their tool changes to `tools`."""
     if all(message["role"] != "system" for message in draft["messages"]):
         return draft
     tools = edits.tools_in_effect(draft.get("tools", ()), draft["messages"])
@@ -92,6 +102,7 @@ def fold_system_messages(draft: Request) -> Request:
 
 
 def drop_references(draft: Request) -> Request:
+    """Leave out the references to tools that are not declared."""
     cursor = Cursor().see(*draft["messages"])
     return {**draft, "messages": cleanup.without_void_references(draft, cursor)}
 
@@ -128,13 +139,14 @@ def fit_breakpoints(draft: Request) -> Request:
 
 
 def auto_choice(draft: Request) -> Request:
+    """Set `tool_choice` to auto, keeping its other options."""
     if "tool_choice" not in draft:
         return draft
     return {**draft, "tool_choice": without(draft["tool_choice"], "name") | {"type": "auto"}}
 
 
 def repair_thinking(draft: Request, *refused: str) -> Request:
-    """The nearest type of thinking that each model takes. An error may name a `refused` one."""
+    """Set the nearest type of thinking that each model takes, other than a `refused` one."""
 
     def nearest(entry: Request, thinking: Any) -> Any:
         model, kind = lookup(str(entry.get("model"))), field(thinking, "type")
@@ -175,6 +187,8 @@ def fit_attachments(draft: Request, platform: str | None = None) -> Request:
 
 
 def leave_out_attachments(draft: Request, *fingerprints: str) -> Request:
+    """Put a note in place of each attachment that has one of these fingerprints."""
+
     def change(block: Block) -> Block:
         is_meant = attachments.fingerprint(block) in fingerprints
         return attachments.note_for(block, "was refused by the API") if is_meant else block
@@ -187,6 +201,7 @@ def replace_surrogates(draft: Request) -> Request:
 
 
 def leave_out_stranded_citations(draft: Request) -> Request:
+    """Remove the citations whose sources are not in the history."""
     sources = content.Sources(all_blocks(draft["messages"]))
     messages = content.map_citations(draft["messages"], lambda c: c if sources.has(c) else None)
     return {**draft, "messages": messages}
@@ -197,6 +212,7 @@ def leave_out_citations(draft: Request) -> Request:
 
 
 def leave_out_searches(draft: Request) -> Request:
+    """Leave out the web searches, with their results and the citations of those."""
     results = [b for b in all_blocks(draft["messages"]) if b["type"] == "web_search_tool_result"]
     kept = edits.leave_out_ids(draft["messages"], {block["tool_use_id"] for block in results})
     kept = edits.leave_out_open_calls(kept, keep_last=True)
@@ -218,6 +234,7 @@ end_running_code = on_messages(without_running_code)
 
 
 def leave_container(draft: Request, *gone: str) -> Request:
+    """Leave off the request's container if it is `gone`, and any code that was running in it."""
     if blocks.container_of(draft) not in gone:
         return draft
     rest = without(draft["container"], "id") if isinstance(draft["container"], dict) else None
@@ -225,6 +242,8 @@ def leave_container(draft: Request, *gone: str) -> Request:
 
 
 def fit_api_version(draft: Request) -> Request:
+    """Remove what the newer API lacks: sampling, users' citations and assistants' documents."""
+
     def change(block: Block, at: blocks.At) -> Block:
         if draft["messages"][at[0]]["role"] == "user":
             return content.without_citations(block)
@@ -246,7 +265,10 @@ def _without_params(draft: Request, *names: str) -> Request:
 
 
 def leave_out_fields(draft: Request, *paths: str) -> Request:
-    """For `aims.at_fields`. A parameter is not the library's to drop, unless it is for sampling."""
+    """Remove the fields that `at_fields` found.
+
+    A parameter of the request is not the library's to drop, unless it is for sampling.
+    """
     for path in paths:
         part, holder, name = path.split(".")
         if not part and name in blocks.SAMPLING:
@@ -257,7 +279,7 @@ def leave_out_fields(draft: Request, *paths: str) -> Request:
 
 
 def at_attachments(request: Request, words: str) -> list[str]:
-    """The fingerprints of the fewest attachments that are sure to include the one that is meant."""
+    """Fingerprint the fewest attachments that are sure to include the one that an error means."""
     kind = _KIND_IN_PATH.match(words.replace("\n", " ")) or _KIND_IN_WORDS.search(words)
     is_pdf, is_url = kind and kind[1].lower() != "image", "unable to download" in words.lower()
     kinds = ["document"] if is_pdf else ["image", "document"] if is_url else ["image"]
@@ -281,6 +303,7 @@ def at_attachments(request: Request, words: str) -> list[str]:
 
 
 def _oldest_beyond(documents: list[Block], most_pages: int) -> list[Block]:
+    """Return the oldest documents, which must go for the rest to fit in `most_pages`."""
     for at in reversed(range(len(documents))):
         if (most_pages := most_pages - attachments.pages_of(documents[at])) < 0:
             return documents[: at + 1]
@@ -288,7 +311,10 @@ def _oldest_beyond(documents: list[Block], most_pages: int) -> list[Block]:
 
 
 def _places(request: Request, words: str) -> Iterator[list[Block]]:
-    """What a position may mean, the most exact first. The API merges neighbours of one role."""
+    """Yield the blocks that a position in an error may mean, the most exact first.
+
+    The API merges neighbouring messages of one role, so its index may not be the request's.
+    """
     if not (position := _POSITION.search(words)):
         return
     index, messages = int(position[1]), request["messages"]
@@ -304,7 +330,10 @@ def _places(request: Request, words: str) -> Iterator[list[Block]]:
 
 
 def at_fields(_request: Request, words: str) -> list[str]:
-    """Each refused field as `PART.NAME`, with the type of its block or the field above it."""
+    """List each field that an error refuses, as `PART.HOLDER.NAME`.
+
+    The part is a parameter such as `messages`. The holder is a block's type or the field above.
+    """
     found = []
     for path in _EXTRA_FIELD.findall(words):
         *above, name = path.removeprefix("body.").split(".")
