@@ -23,11 +23,13 @@ from ..wire import blocks, responses
 
 
 def _newer(_old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    """With a reducer, branches that run side by side may both write."""
+    """Keep the newer value. With such a reducer, branches that run side by side may both write."""
     return new
 
 
 class AdvisorAgentState(AgentState[Any]):
+    """An agent's state, with that of its conversation and the usage so far."""
+
     advisor_state: NotRequired[Annotated[dict[str, Any], _newer]]
     advisor_usage: NotRequired[Annotated[dict[str, Any], _newer]]
     """The fields of the conversation's `Usage`."""
@@ -46,7 +48,11 @@ class AdvisorAgentMiddleware(HasGovernor, AgentMiddleware[AdvisorAgentState, Any
     state_schema = AdvisorAgentState
 
     def before_agent(self, state: AdvisorAgentState, runtime: Any) -> dict[str, Any] | None:
-        """A parent graph, or a host, may keep only the messages. A summary would cut their copy."""
+        """Give the agent a conversation state if it has none: the messages' copy, or a new one.
+
+        A parent graph, or a host, may keep only the messages. The copy is taken now, because a
+        summary would cut it off.
+        """
         messages = state["messages"]
         if state.get(STATE) or not messages:
             return None
@@ -87,6 +93,7 @@ class _Step:
 
     @contextmanager
     def next_request(self) -> Iterator[ModelRequest[Any]]:
+        """Give the next request, with a governed model. A pause is no fault in its output."""
         if self._requests > MAX_PAUSES:
             raise StepLimitError(f"The model has paused {self._requests} times in one step.")
         self._call, self._requests = ModelCall(self._governor, self._state), self._requests + 1
@@ -100,7 +107,10 @@ class _Step:
             self.take(ModelResponse([error.ai_message]))
 
     def _governed(self, model: Any) -> Any:
-        """A copy, so that whatever else uses the model, such as a summariser, gets no advisor."""
+        """Copy the model with a governed client, looking through any wrappers.
+
+        It is a copy so that whatever else uses the model, such as a summariser, gets no advisor.
+        """
         if isinstance(model, RunnableBinding):
             return model.model_copy(update={"bound": self._governed(model.bound)})
         if isinstance(model, RunnableWithFallbacks):
@@ -121,6 +131,7 @@ class _Step:
         return model.model_copy(update=update)
 
     def take(self, response: ModelResponse[Any]) -> None:
+        """Add a response to the step, with the conversation's new state, and see if it paused."""
         reply = next((each for each in response.result if isinstance(each, AIMessage)), None)
         messages = [*self._response.result, *response.result]
         if reply and self._call.attempts:

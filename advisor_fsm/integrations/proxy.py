@@ -36,7 +36,7 @@ _OURS = {name.encode() for name in endpoints.OURS}
 _OF_THE_BODY = {b"content-length", b"content-encoding", b"accept-encoding"}
 _SET_BY_THE_SERVER = {b"date", b"server"}
 _TIMEOUTS = {"connect": 10, "write": 600, "read": None, "pool": None}
-"""How long to wait for an answer is the client's choice, which it makes by hanging up."""
+"""Seconds to wait for the upstream. For an answer, the client sets the limit by hanging up."""
 
 
 class _TooLarge(Exception):
@@ -97,6 +97,7 @@ class _Passage:
         self._has_body, self._has_answered = anyio.Event(), False
 
     async def run(self) -> None:
+        """Forward the request until it is answered or the client hangs up, and report failures."""
         async with anyio.create_task_group() as group:
             group.start_soon(self._cancel_on_hanging_up, group.cancel_scope)
             try:
@@ -119,6 +120,7 @@ class _Passage:
         scope.cancel()
 
     async def _forward(self) -> None:
+        """Govern a request that carries a history, and pass on any other."""
         request, governor = self._request, self._governor
         # However a path is spelt, a server may read it as one that spends.
         path = posixpath.normpath(request.scope["path"])
@@ -144,6 +146,7 @@ class _Passage:
         self._has_body.set()
 
     async def _whole_body(self) -> bytes:
+        """Read the request's body, and raise `_TooLarge` as soon as it is over the API's limit."""
         content, declared = bytearray(), self._headers.get("content-length", "")
         limit, _ = PLATFORM_LIMITS[self._governor._policy.platform or "anthropic"]
         if declared.isdecimal() and int(declared) > limit:
@@ -155,6 +158,7 @@ class _Passage:
         return bytes(content)
 
     async def _pass_on(self, content: Any) -> None:
+        """Send the request and its answer on, with their bodies as they are."""
         if not self._headers.keys() & {"content-length", "transfer-encoding"}:
             content = None
             self._has_body.set()
@@ -186,6 +190,7 @@ class _Passage:
 
     @asynccontextmanager
     async def _sent(self, headers: Pairs, content: Any) -> AsyncIterator[httpx2.Response]:
+        """Send a request to the same path of the upstream, and close its answer afterwards."""
         scope = self._request.scope
         path = scope["raw_path"].partition(b"?")[0].removeprefix(quote(scope["root_path"]).encode())
         if ".." in scope["path"].split("/") or not path.startswith(b"/"):
@@ -202,6 +207,7 @@ class _Passage:
                 await answer.aclose()
 
     async def _begin(self, answer: httpx2.Response, stale: Iterable[bytes]) -> None:
+        """Send the client the answer's status and headers, other than the `stale` ones."""
         headers = _passed_on(answer.headers.raw, {*stale, *_SET_BY_THE_SERVER})
         self._has_answered = True
         status = answer.status_code
@@ -212,13 +218,14 @@ class _Passage:
 
 
 def caller_of(headers: endpoints.Headers) -> str | None:
-    """The credentials. The governor keeps only digests that are made with them."""
+    """Return a request's credentials, which tell callers apart. Only digests of them are kept."""
     names = (name for name in headers if name.encode("latin-1") not in _OF_ONE_HOP)
     found = (headers[name] for name in names if name.endswith(("api-key", "authorization")))
     return " ".join(sorted({value.removeprefix("Bearer ") for value in found})) or None
 
 
 def _passed_on(headers: Pairs, also_without: set[bytes]) -> Pairs:
+    """Return the headers without those that concern one connection, and without `also_without`."""
     pairs = [(name.lower(), value) for name, value in headers]
     listed = b",".join(value for name, value in pairs if name == b"connection").lower()
     unwanted = {*_OF_ONE_HOP, *also_without, *map(bytes.strip, listed.split(b","))}
@@ -226,6 +233,7 @@ def _passed_on(headers: Pairs, also_without: set[bytes]) -> Pairs:
 
 
 def _as_the_api_would(error: Exception) -> tuple[int, dict[str, Any]]:
+    """Return the status and body that report an error in the API's own format."""
     if isinstance(error, ReplayNeeded):
         return 404, endpoints.thread_not_found(error)
     if isinstance(error, _TooLarge):

@@ -31,6 +31,8 @@ Parameters = ModelRequestParameters
 
 @define
 class _Run:
+    """What the model calls of one agent run share."""
+
     state: StateData = None
     unreported: list[ModelCall] = Factory(list)
     """The calls since the last response. One that failed has no response to carry its cost."""
@@ -55,7 +57,7 @@ class AdvisorCapability(HasGovernor, AbstractCapability[Any]):
         return None
 
     async def for_run(self, ctx: RunContext[Any]) -> Self:
-        """The run takes the state now, before a history processor can cut it off."""
+        """Copy this for one run, taking the state before a history processor can cut it off."""
         own = copy(self)
         own._run = _Run(_state_in(ctx.messages) or first_state(ctx.conversation_id or uuid4()))
         return own
@@ -68,12 +70,16 @@ class AdvisorCapability(HasGovernor, AbstractCapability[Any]):
         return CapabilityOrdering(position="outermost")
 
     async def compact_history(self, ctx: RunContext[Any], request: CompactionRequest) -> None:
-        """Whoever compacts gets the model without its wrappers, and no hook can replace that."""
+        """Put a governed model into the request to compact.
+
+        Whoever compacts gets the model without its wrappers, and no hook can replace that.
+        """
         asked = request.conversation_request
         governed = replace(asked, model=self.get_wrapper_model(asked.model))
         object.__setattr__(request, "conversation_request", governed)
 
     def get_wrapper_model(self, model: Model) -> Model:
+        """Wrap each Anthropic model so that it is governed, inside fallbacks and wrappers too."""
         if isinstance(model, AnthropicModel):
             return _Governed(model, self._governor, self._run or _Run())
         if isinstance(model, FallbackModel):
@@ -84,11 +90,14 @@ class AdvisorCapability(HasGovernor, AbstractCapability[Any]):
 
 
 def _state_in(messages: Sequence[ModelMessage]) -> StateData:
+    """Find the state in the newest response that has one."""
     responses = (each for each in reversed(messages) if isinstance(each, ModelResponse))
     return next(filter(None, ((each.metadata or {}).get(STATE) for each in responses)), None)
 
 
 class _Governed(WrapperModel):
+    """An Anthropic model whose requests go through the governor."""
+
     def __init__(self, wrapped: Model, governor: Governor, run: _Run) -> None:
         super().__init__(wrapped)
         self._governor, self._run = governor, run
@@ -96,7 +105,7 @@ class _Governed(WrapperModel):
     def _call(
         self, messages: Sequence[ModelMessage], parameters: Parameters
     ) -> tuple[ModelCall, Model, Parameters]:
-        """A copy of the model whose client is governed, and the parameters with the advisor."""
+        """Start a call, with a governed copy of the model and parameters that have the advisor."""
         call = ModelCall(self._governor, self._run.state or _state_in(messages))
         model: Any = copy(self.wrapped)
         model._provider = copy(model._provider)
@@ -111,6 +120,7 @@ class _Governed(WrapperModel):
         return call, model, parameters
 
     def _stamped(self, response: ModelResponse, call: ModelCall) -> ModelResponse:
+        """Put the state on a response, and the cost of all calls since the last response."""
         self._run.state = call.state
         response.metadata = {**(response.metadata or {}), STATE: call.state}
         if call.cost is not None:

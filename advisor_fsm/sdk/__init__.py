@@ -14,7 +14,7 @@ _NEED_THE_SDK = {"AdvisorMiddleware": ".middleware", "arun": ".loop", "run": ".l
 
 
 def __getattr__(name: str) -> Any:
-    """These are imported on first use, so that `Scope` and `charged` work without the SDK."""
+    """Import these names on first use, so that `Scope` and `charged` work without the SDK."""
     if name not in _NEED_THE_SDK:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_NEED_THE_SDK[name], __name__), name)

@@ -24,7 +24,7 @@ _SIGNS = {
 
 
 def client_behind(call_next: Callable[..., Any]) -> Any:
-    """The client at the end of a middleware chain, or None if the chain is not the SDK's.
+    """Find the client at the end of a middleware chain, or None if the chain is not the SDK's.
 
     The SDK does not pass it on, and a request does not show it: its path and body are rewritten
     only later, and frameworks replace its user agent. But each link is a closure over the next.
@@ -46,6 +46,7 @@ def client_behind(call_next: Callable[..., Any]) -> Any:
 
 
 def platform_of(client: Any) -> str | None:
+    """Name the client's platform if it is one without the advisor tool, or else return None."""
     kind: Any = type(client)
     return None if client is None else _platform_of(kind, client.base_url.host)
 
@@ -68,7 +69,7 @@ def takes_bytes(client: Any, after: object = None) -> bool:
 
 
 def with_body(request: APIRequest, body: Request | bytes) -> APIRequest:
-    """`APIRequest.copy` would copy the whole history, only for it to be replaced."""
+    """Copy a request with another body. `APIRequest.copy` would copy the old history first."""
     twin = copy(request)
     options = twin.options = copy(request.options)
     options.json_data, options.content = (None, body) if isinstance(body, bytes) else (body, None)
@@ -76,7 +77,7 @@ def with_body(request: APIRequest, body: Request | bytes) -> APIRequest:
 
 
 def check_order(client: Any, ours: anthropic.Middleware) -> None:
-    """Only the middleware after one that sends requests of its own can see those."""
+    """Raise if a middleware that sends its own requests follows ours, which cannot see those."""
     chain = list(client.middleware) if client else []
     for later in chain[chain.index(ours) :] if ours in chain else ():
         if isinstance(later, SENDS_ITS_OWN):

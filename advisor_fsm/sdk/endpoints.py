@@ -17,7 +17,7 @@ _MESSAGES, _COUNT_TOKENS = "/v1/messages", "/v1/messages/count_tokens"
 _BATCHES = "/v1/messages/batches"
 
 Headers = Mapping[str, str]
-"""By their names in lower case."""
+"""A request's headers, by their names in lower case."""
 
 
 def carries_a_history(
@@ -34,7 +34,10 @@ def carries_a_history(
 def read_body(
     body: Any, headers: Headers, governor: Governor, scopes: Iterable[HasAccount] = ()
 ) -> Request | None:
-    """The request with its betas, from data or bytes. None if that is for the API to refuse."""
+    """Return the request with its betas, from data or bytes.
+
+    An unreadable body gives None, and is left for the API to refuse. Under a budget it raises.
+    """
     if isinstance(body, bytes):
         with suppress(ValueError, RecursionError):
             body = decode(body)
@@ -46,10 +49,12 @@ def read_body(
 
 
 def _limits(governor: Governor, scopes: Iterable[HasAccount]) -> Any:
+    """Return the limits that hold for a request inside these scopes."""
     return governor._policy_for({"scopes": scopes}).limits
 
 
 def options_of(path: str, headers: Headers) -> RequestOptions:
+    """Read the governor's options for one request from its path and headers."""
     name, use = headers.get(NAME), headers.get(USE, "on").lower()
     if use not in ("on", "off") or name == "":
         raise ConfigError(f"The header {USE} must be on or off, and {NAME} must not be empty.")
@@ -62,10 +67,11 @@ def options_of(path: str, headers: Headers) -> RequestOptions:
 
 
 def error_body(kind: str, message: str, **more: Any) -> dict[str, Any]:
+    """Make an error body in the API's format."""
     return {"type": "error", "error": {"type": kind, "message": message, **more}}
 
 
 def thread_not_found(reason: object) -> dict[str, Any]:
-    """The API's own signal to resend the whole history, which the SDK's threads act on."""
+    """Make the error by which the API asks for the whole history. The SDK's threads act on it."""
     message = f"advisor_fsm did not send this: {reason}. Resend it as a new thread."
     return error_body("not_found_error", message, details={"error_code": "thread_not_found"})

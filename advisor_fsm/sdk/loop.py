@@ -33,11 +33,13 @@ class Discard(anthropic.BaseModel):
 
 
 class _Stopped(BaseException):
-    """Not an `Exception`, so that it is taken for no failure of a tool or a request."""
+    """Ends the loop after an interrupt. It is no `Exception`, which would count as a failure."""
 
 
 @define
 class Loop:
+    """One turn of `run` or `arun`. The `waiter` does all that differs between the two."""
+
     chat: Conversation
     sender: Sender
     tools: Toolbox
@@ -76,10 +78,12 @@ class Loop:
             raise
 
     def _stop(self) -> None:
+        """Tell the loop, from any thread, that the conversation was interrupted."""
         self.is_stopped = True
         self.waiter.wake()
 
     def _go_on(self) -> None:
+        """Raise `_Stopped` if the conversation was interrupted."""
         if self.is_stopped:
             raise _Stopped
 
@@ -92,6 +96,7 @@ class Loop:
             self.chat.interrupt()
 
     async def _until_users_move(self) -> None:
+        """Answer calls and send requests in turn, until there is nothing to send."""
         chat, steps, pauses = self.chat, 0, 0
         while True:
             self._go_on()
@@ -145,6 +150,7 @@ class Loop:
             raise fatal from fatal.__cause__
 
     async def _show(self, event: Any) -> None:
+        """Pass an event to `on_event`, noting an error as the hook's and not the request's."""
         assert self.on_event
         try:
             await self.waiter.result_of(self.on_event(event))
@@ -153,7 +159,10 @@ class Loop:
             raise
 
     async def _answer(self, calls: list[ToolCall]) -> None:
-        """Ask about every call first, so that a person can decide on all of them at once."""
+        """Run or deny a round's calls, and raise `Suspended` if any wait for approval.
+
+        It asks about every call first, so that a person can decide on all of them at once.
+        """
         verdicts = [(call, await self._verdict(call)) for call in calls]
         for call, verdict in verdicts:
             if verdict is False or isinstance(verdict, str):
@@ -179,6 +188,7 @@ class Loop:
             raise error
 
     async def _verdict(self, call: ToolCall) -> bool | str | None:
+        """Ask `approve` about a call. With no such hook, every call is approved."""
         verdict = await self.waiter.result_of(self.approve(call)) if self.approve else True
         self._go_on()
         if not isinstance(verdict, bool | str | None):
@@ -186,6 +196,7 @@ class Loop:
         return verdict
 
     async def _call(self, call: ToolCall) -> None:
+        """Run one tool, and add its result or its error to the conversation."""
         if self.is_stopped:
             return
         try:
@@ -206,6 +217,8 @@ class Loop:
 
 
 class RunOptions(TypedDict, total=False):
+    """The options that `run` and `arun` share. Each is a field of `Loop`."""
+
     stream: bool
     on_event: OnEvent | None
     approve: Approve | None
@@ -320,6 +333,7 @@ def _new_loop(
     waiter: Blocking | Awaiting,
     options: RunOptions,
 ) -> Loop:
+    """Check the arguments of `run` or `arun`, and make its loop."""
     if unknown := options.keys() - RunOptions.__optional_keys__:
         raise ConfigError(f"There is no option {min(unknown)!r}.")
     params, overrides = Controls(chat).settings.params, {}
@@ -334,6 +348,7 @@ def _new_loop(
 
 
 def _answer(loop: Loop, output_format: Any) -> Any:
+    """Return the answer of a turn that is over, or raise `IncompleteTurn` if it has none."""
     chat = loop.chat
     was_interrupted = loop.is_stopped or loop.controls.was_interrupted
     if was_interrupted or chat.stop_reason not in _WHOLE:

@@ -97,7 +97,7 @@ class AdvisorMiddleware(HasGovernor, anthropic.Middleware):
         return response
 
     def _body(self, request: APIRequest) -> Request | None:
-        """The body of a request that carries a history, with its betas. None for any other."""
+        """Return the body, with its betas, if the request carries a history. Otherwise None."""
         around = self._governor, self._scopes
         if not endpoints.carries_a_history(request.method, _path(request), *around):
             return None
@@ -105,6 +105,7 @@ class AdvisorMiddleware(HasGovernor, anthropic.Middleware):
         return endpoints.read_body(body, _headers(request), *around)
 
     def _attempts(self, request: APIRequest, body: Request, call_next: Any) -> Attempts:
+        """Hand the request to the governor, which gives each attempt to make at it."""
         compat.check_order(client := compat.client_behind(call_next), self)
         options = endpoints.options_of(_path(request), _headers(request))
         if not options["counts_tokens"]:
@@ -126,11 +127,11 @@ class AdvisorMiddleware(HasGovernor, anthropic.Middleware):
 
 
 _FOR_BOUND_CLIENTS = AdvisorMiddleware()
-"""One for all, so that it knows a conversation again however often its client is bound."""
+"""The middleware that `bind` adds. All clients share it, so it knows a conversation again."""
 
 
 def bound(client: Client, scope: HasAccount) -> Client:
-    """`Scope.bind`: the client with the same middleware, which also charges this scope."""
+    """Copy a client so that its middleware also charges this scope, for `Scope.bind`."""
     sdk: Any = client
     if not isinstance(chain := getattr(sdk, "middleware", None), list | tuple):
         raise ConfigError(f"bind needs a client of the anthropic SDK, not {type(client).__name__}.")
@@ -145,7 +146,7 @@ def bound(client: Client, scope: HasAccount) -> Client:
 
 
 def without_default(client: Any) -> tuple[list[Any], tuple[HasAccount, ...]]:
-    """A client's middleware without any that `bind` added, and the scopes which that charged."""
+    """Return a client's middleware without the one that `bind` added, and that one's scopes."""
     chain = list(getattr(client, "middleware", ()))
     for each in chain:
         if getattr(each, "_governor", None) is _FOR_BOUND_CLIENTS._governor:
@@ -155,7 +156,10 @@ def without_default(client: Any) -> tuple[list[Any], tuple[HasAccount, ...]]:
 
 
 def unbound(client: Any) -> tuple[Any, tuple[Account, ...]]:
-    """For `run`: the client, and the scopes around it that no middleware of the host's charges."""
+    """Return the client that `run` is to use, and the scopes that `run` itself must charge.
+
+    There are none if the host has an `AdvisorMiddleware` of its own, since that charges them.
+    """
     chain, scopes = without_default(client)
     # Only the caller's thread can tell if a scope has lost its context.
     accounts = scopes_around(scopes)
@@ -166,6 +170,7 @@ def unbound(client: Any) -> tuple[Any, tuple[Account, ...]]:
 
 @contextmanager
 def _replay_as_the_api_asks(request: APIRequest) -> Iterator[None]:
+    """Turn `ReplayNeeded` into the SDK's error for a lost thread, so that the host resends it."""
     try:
         yield
     except ReplayNeeded as reason:
@@ -176,7 +181,10 @@ def _replay_as_the_api_asks(request: APIRequest) -> Iterator[None]:
 
 
 def _is_plain(body: Request) -> bool:
-    """Any other body is left for the SDK to convert or refuse. `check` has seen to the texts."""
+    """Whether the body is plain JSON data, which can be encoded here.
+
+    Any other body is left for the SDK to convert or refuse. `check` has seen to the texts.
+    """
     try:
         return is_plain_json([without(body, "messages"), free_form(body["messages"])])
     except WRONG_SHAPE:
@@ -210,6 +218,7 @@ def _omitting_ours(request: APIRequest) -> dict[str, anthropic.Omit]:
 
 
 def watch(attempt: Attempt, response: APIResponse[Any] | AsyncAPIResponse[Any]) -> None:
+    """Feed the body of a response to the attempt, now or as the host reads it."""
     source = response.http_response
     if source.is_stream_consumed:
         attempt.feed_bytes(source.content)
@@ -232,7 +241,7 @@ class _Tee(httpx2.SyncByteStream, httpx2.AsyncByteStream):
 
     @property
     def elapsed(self) -> timedelta:
-        """A response asks its stream for this."""
+        """The time that the request took. A response asks its stream for this."""
         return self._source.elapsed
 
     def __iter__(self) -> Iterator[bytes]:
@@ -265,18 +274,22 @@ class _Tee(httpx2.SyncByteStream, httpx2.AsyncByteStream):
             await self._attempt.asave()
 
     def __del__(self) -> None:
+        """Settle the attempt of a stream that the host dropped without closing it."""
         if not self._attempt.is_over:
             self._attempt.end_of_bytes()
             self._attempt._save_later()
 
 
 def first_state(*seeds: object) -> dict[str, Any]:
-    """Until a reply is kept, a conversation is known by what the framework can tell of it."""
+    """Make the state of a new conversation, with an id that comes from the `seeds`.
+
+    Until a reply is kept, a conversation is known only by what the framework can tell of it.
+    """
     return ConversationState(new_id(*seeds), Ledger()).to_dict()
 
 
 class ModelCall(AdvisorMiddleware):
-    """The SDK may make several attempts of one call."""
+    """Governs one call of a framework to its model, and keeps each attempt that the SDK makes."""
 
     def __init__(self, governor: Governor, state: Mapping[str, Any] | None) -> None:
         # The base class would make a governor, and this shares the adapter's.
@@ -284,25 +297,26 @@ class ModelCall(AdvisorMiddleware):
         self.attempts: list[Attempt] = []
 
     def client(self, client: Any) -> Any:
-        """A copy of the framework's client, whose requests belong to this call."""
+        """Copy the framework's client, so that the copy's requests belong to this call."""
         chain, self._scopes = without_default(client)
         if any(isinstance(each, AdvisorMiddleware) for each in chain):
             raise ConfigError("The adapter replaces AdvisorMiddleware. Leave that off the client.")
         return client.with_options(middleware=[*chain, self])
 
     def advisor_for(self, client: Any, model: str) -> Block | None:
-        """The tool that the governor will add, which a framework must expect in responses."""
+        """Return the tool that the governor will add, which a framework must expect in replies."""
         policy = self._governor._policy_for({"platform": compat.platform_of(client)})
         advisor = policy.advisor
         return advisor.to_tool() if advisor and policy.adds_to({"model": model}) else None
 
     @property
     def state(self) -> Mapping[str, Any] | None:
+        """The conversation's state after the last attempt."""
         return self.attempts[-1].state if self.attempts else self._state
 
     @property
     def cost(self) -> Decimal | None:
-        """With an estimate for any attempt that was stopped or lost. None until all are over."""
+        """The cost of all attempts, or None until they are over. A lost one is estimated."""
         costs = [each._spent.estimated_cost if each._spent else None for each in self.attempts]
         return None if None in costs or not costs else sum(filter(None, costs), Decimal(0))
 

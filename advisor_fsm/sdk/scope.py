@@ -27,7 +27,7 @@ class _Saved(TypedDict):
     name: str | None
     budget: Budget | None
     ledger: Ledger | None
-    """None if a store holds it."""
+    """The spend, or None if a store holds it."""
 
 
 def _to_format_2(data: Block) -> Block:
@@ -178,7 +178,11 @@ def charged(
 
 
 class Charge:
-    """Only the store's part is done in another thread, so the listener is called in this one."""
+    """Reserves for one request of a conversation on entering, and settles on leaving.
+
+    When it is async, only the store's part is done in another thread, so that the listener is
+    called in this one.
+    """
 
     def __init__(
         self, chat: Conversation, scopes: tuple[Account, ...], overrides: Request, as_bytes: bool
@@ -221,6 +225,7 @@ class Charge:
 
     @uninterrupted
     def _reserve(self) -> None:
+        """Build the request, and reserve for it in each scope."""
         claim = self._claim if self._scopes else None
         with self._claim.current():
             controls = Controls(self._chat)
@@ -228,12 +233,14 @@ class Charge:
             self._token = self._chat.request_token
 
     def _opened(self) -> Any:
+        """Tell the listener what has happened, note this charge as open, and give the request."""
         Controls(self._chat).announce()
         if self._scopes:
             _OPEN.set(self)
         return self._request
 
     def _end(self, error: BaseException | None) -> None:
+        """Fail the request if it is still in flight."""
         if _OPEN.get() is self:
             _OPEN.set(None)
         if self._token is not None and self._token == self._chat.request_token:
@@ -241,7 +248,7 @@ class Charge:
 
 
 def refuse_a_second_charge(request: Request, bound: Iterable[HasAccount]) -> None:
-    """For the middleware, which may be about to charge the request of an open `charged`."""
+    """Raise if the middleware is about to charge a scope that `charged` has, for one request."""
     charge = _OPEN.get()
     is_in_flight = charge and charge._token == charge._chat.request_token
     if charge and is_in_flight and request.get("messages") == charge._chat.messages:

@@ -37,6 +37,8 @@ _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY, Parameter.V
 
 
 class Toolbox:
+    """The functions behind a conversation's tools."""
+
     def __init__(self, chat: Conversation, tools: Tools | None) -> None:
         self._chat, self._controls = chat, Controls(chat)
         self._validators: dict[str, Callable[..., Block]] = {}
@@ -62,7 +64,7 @@ class Toolbox:
                 raise ConfigError(f"The tool {name!r} is async, which needs arun.")
 
     def bound(self, call: ToolCall) -> Callable[[], Any]:
-        """The function with its input, which it validates as the SDK's tool runner would."""
+        """Return the call's function with its input, validated as the SDK's tool runner would."""
         functions, arguments = self._functions(), thaw(call.input)
         offered = {_name_of(tool): tool for tool in self._controls.settings.tools}
         function = functions.get(call.toolset_name or "", functions.get(call.name))
@@ -89,6 +91,7 @@ class Toolbox:
         return is_error
 
     def answer_with(self, call: ToolCall, error: Exception) -> None:
+        """Add the error that a tool raised as its result."""
         log.warning("The tool %r raised %s.", call.name, type(error).__name__)
         if isinstance(error, ToolError):
             with suppress(InvalidInput):
@@ -107,6 +110,7 @@ def _by_name(tools: list[Any]) -> dict[str, Any]:
 
 
 def _name_of(tool: Block) -> str:
+    """Return a tool's name, or for a toolset the name in its type."""
     return str(tool.get("name") or tool["type"].partition("_toolset")[0])
 
 
@@ -121,6 +125,7 @@ def _as_content(result: Any) -> str | list[Any]:
 
 
 def _is_block(value: Any) -> bool:
+    """Whether a value is a content block that a result may hold, and not just data."""
     block = as_data(value)
     kind = block.get("type") if isinstance(block, dict) else None
     if not (isinstance(kind, str) and (needed := _RESULT_BLOCKS.get(kind))):
@@ -137,7 +142,7 @@ def _as_json(value: Any) -> str:
 
 
 def validator_for(function: Callable[..., Any], declared: Container[str]) -> Callable[..., Block]:
-    """Makes a function that takes the input as keywords, and returns it validated.
+    """Make a function that takes a tool's input as keywords, and returns it validated.
 
     pydantic reads only plain functions, so a stand-in takes the signature of any other callable.
     `declared` are the names in the tool's schema. The model cannot replace what else a host bound.
@@ -162,7 +167,7 @@ def validator_for(function: Callable[..., Any], declared: Container[str]) -> Cal
 
 
 def _resolved(parameter: Parameter, function: Any) -> Any:
-    """An annotation may name what only a type checker has imported."""
+    """Return a parameter's type, or `Any` if it has none or only a type checker imports it."""
     inner = inspect.unwrap(getattr(function, "func", function))
     names = getattr(inner if inspect.isroutine(inner) else type(inner).__call__, "__globals__", {})
     holder = SimpleNamespace(__annotations__={"it": parameter.annotation})

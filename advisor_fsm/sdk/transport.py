@@ -35,6 +35,7 @@ _END = object()
 
 
 def check_client(chat: Conversation, client: Any, *, is_async: bool) -> None:
+    """Refuse a client that is wrongly sync or async, or whose platform lacks the advisor tool."""
     if not _is_sdk(client):
         return
     if inspect.iscoroutinefunction(client.post) != is_async:
@@ -46,7 +47,7 @@ def check_client(chat: Conversation, client: Any, *, is_async: bool) -> None:
 
 
 def _is_sdk(client: Any) -> bool:
-    """Otherwise it is a test's stand-in, which has no retries to take over."""
+    """Whether this is an SDK client. A test's stand-in has no retries to take over."""
     return isinstance(getattr(client, "max_retries", None), int) and hasattr(client, "post")
 
 
@@ -67,7 +68,7 @@ class Sender:
         return Charge(self._chat, self._scopes, self._overrides, False)
 
     def sending(self, request: Request, *, stream: bool) -> Callable[[], Any]:
-        """The call that sends the request in flight.
+        """Return a function that sends the request in flight.
 
         `create` would copy and encode the whole history each time. So where the client allows, it
         gets no messages, and the guard puts in the bytes that the conversation has kept.
@@ -84,10 +85,11 @@ class Sender:
 
     @property
     def _can_guard(self) -> bool:
-        """Guarding takes a copy of the client, which would lose a patch to its `create`."""
+        """Whether `_Guard` can be added. That copies the client, losing any patch to `create`."""
         return self._is_sdk and "create" not in vars(self._client.beta.messages)
 
     def _refuse_unseen_requests(self) -> None:
+        """Raise if the client could send requests that a budget would not count."""
         for each in getattr(self._client, "middleware", ()):
             if isinstance(each, compat.SENDS_ITS_OWN):
                 raise ConfigError(
@@ -122,6 +124,7 @@ class EndedEarly(ProtocolError):
 
 
 def _has_broken_off(error: Exception) -> bool:
+    """Whether a stream failed after the request may have run, in a way that is worth a retry."""
     is_servers = isinstance(error, anthropic.APIError | httpx2.TransportError | EndedEarly)
     return is_servers and may_have_run(error) and is_transient(error)
 
@@ -131,10 +134,15 @@ class _Lost(Exception):
 
 
 class _Guard(anthropic.Middleware):
+    """A middleware that keeps the SDK from retrying a request that may have been billed.
+
+    It also puts in the conversation's encoded messages, where `Sender` has left them out.
+    """
+
     def __init__(self, client: Any) -> None:
         self._client = client
         self.messages: list[bytes] | None = None
-        """Those of the request in flight, if it was made without them."""
+        """The encoded messages of the request in flight, if it was made without them."""
 
     def _whole(self, request: APIRequest) -> APIRequest:
         if not self.messages:
@@ -161,6 +169,7 @@ class _Guard(anthropic.Middleware):
 
 @contextmanager
 def _carrying_losses() -> Iterator[None]:
+    """Wrap the error of a request that may have run in `_Lost`, which the SDK does not retry."""
     try:
         yield
     except anthropic.APIError as error:
@@ -170,18 +179,23 @@ def _carrying_losses() -> Iterator[None]:
 
 
 class Blocking:
-    """A read from a socket cannot be stopped, so a thread does it while the caller's waits."""
+    """Does the waiting for `run`, with no event loop.
+
+    A read from a socket cannot be stopped, so another thread does it while the caller's waits.
+    """
 
     def __init__(self) -> None:
         self._stopped, self._inbox = Event(), SimpleQueue[Any]()
 
     @staticmethod
     def finish(coroutine: Coroutine[Any, Any, None]) -> None:
+        """Run a coroutine that never suspends to its end."""
         with suppress(StopIteration):
             coroutine.send(None)
             raise AssertionError("The loop awaited something else than `Blocking`.")
 
     def wake(self) -> None:
+        """End any wait, from any thread."""
         self._stopped.set()
         self._inbox.put(_END)
 
@@ -191,6 +205,7 @@ class Blocking:
             yield request
 
     async def exchange(self, send: Callable[[], Any], take: Take, *, stream: bool) -> None:
+        """Call `send` in a thread, and pass its response or each of its events to `take`."""
         inbox = self._inbox = SimpleQueue()
         is_wanted = True
 
@@ -232,6 +247,8 @@ class Blocking:
 
 
 class Awaiting:
+    """Does the waiting for `arun`, on asyncio or trio. Its methods match those of `Blocking`."""
+
     def __init__(self) -> None:
         self.scope = anyio.CancelScope()
         loop: Any = anyio.lowlevel.current_token().native_token

@@ -59,7 +59,7 @@ members = Table(
 )
 
 MIGRATIONS: list[Callable[[Connection], object]] = []
-"""The first turns version 1 into version 2, and so on."""
+"""The steps that upgrade the tables. The first turns version 1 into version 2, and so on."""
 _ONE_AT_A_TIME = 0xAD715012
 """The number of the PostgreSQL lock that is held while the tables are prepared."""
 
@@ -78,7 +78,10 @@ _new_engine = partial(sa.create_engine, hide_parameters=True)
 
 
 def _close_files() -> None:
-    """A child that inherits an open SQLite file takes its parent's locks for its own."""
+    """Close the SQLite connections before a fork.
+
+    A child that inherits an open SQLite file takes its parent's locks for its own.
+    """
     for engine in list(_ON_FILES):
         engine.dispose()
 
@@ -88,7 +91,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def read_url(text: Any) -> URL:
-    """No error quotes it, since a password in a malformed URL could be anywhere."""
+    """Check a store's URL, and return it with its driver, and any file's absolute path.
+
+    No error quotes it, since a password in a malformed URL could be anywhere.
+    """
     url = None
     with suppress(ArgumentError, ValueError):
         url = sa.make_url(text)
@@ -105,7 +111,7 @@ def read_url(text: Any) -> URL:
 
 
 class _FairPool(sa.QueuePool):
-    """A thread that has just used the connection waits behind those that are asking for it."""
+    """A pool in which a thread that has just used the connection waits behind the others."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -121,6 +127,7 @@ class _FairPool(sa.QueuePool):
 
 
 def sqlite_engine(url: URL, timeout: float) -> Engine:
+    """Make an engine with one connection, whose transactions take the write lock at once."""
     # It has one writer at a time, so threads do better to queue for one connection.
     pool = {"poolclass": _FairPool, "pool_size": 1, "max_overflow": 0, "pool_timeout": timeout}
     driver = {"timeout": timeout, "check_same_thread": False, "isolation_level": None}
@@ -142,10 +149,14 @@ def sqlite_engine(url: URL, timeout: float) -> Engine:
 
 
 def postgresql_engine(url: URL, timeout: float) -> Engine:
+    """Make an engine on which every wait ends after about `timeout` seconds."""
     import psycopg
 
     class Impatient(psycopg.Connection[Any]):
-        """libpq waits for ever on a server that has stalled, and the server's limits stall too."""
+        """A connection that gives up on a server that does not answer.
+
+        libpq waits for ever on a server that has stalled, and the server's limits stall too.
+        """
 
         def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
             return super().wait(self._until(monotonic() + timeout + 1, gen), *args, **kwargs)
@@ -181,6 +192,8 @@ def postgresql_engine(url: URL, timeout: float) -> Engine:
 
 
 class Database:
+    """A store's connections, and the backlog of settlements that could not be written yet."""
+
     def __init__(self, url: Any, timeout: float) -> None:
         if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
             raise ConfigError("timeout must be a number of seconds above 0.")
@@ -201,6 +214,7 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[Connection]:
+        """Work off the backlog, then begin a transaction. A failure raises `StoreError`."""
         if self._process != os.getpid():
             # After a fork, the connections and the backlog are the parent's.
             self._engine.dispose(close=False)
@@ -219,12 +233,13 @@ class Database:
             _thread.depth -= 1
 
     def sql(self, statement: Any) -> str:
-        """The statement for the driver itself, which runs it in a fraction of Core's time."""
+        """Compile a statement for the driver, which runs it in a fraction of SQLAlchemy's time."""
         if statement not in self._compiled:
             self._compiled[statement] = str(statement.compile(self._engine))
         return self._compiled[statement]
 
     def failure(self, cause: object) -> StoreError:
+        """Make a `StoreError` from the first line of the cause, with any password hidden."""
         words = str(cause).partition("\n")[0]
         for secret in self.secrets:
             words = words.replace(secret, "***")
@@ -258,6 +273,7 @@ class Database:
             self._backlog.append(work)
 
     def _is_done(self, work: Callable[[], object]) -> bool:
+        """Try the work, and return False if it should be tried again once the store is back."""
         try:
             work()
         except StoreError as error:
@@ -268,6 +284,7 @@ class Database:
         return True
 
     def _catch_up(self) -> None:
+        """Work off the backlog until something fails, unless a thread is doing so already."""
         if self._backlog and self._catching_up.acquire(blocking=False):
             try:
                 while self._backlog and self._is_done(self._backlog[0]):
@@ -281,7 +298,10 @@ class Database:
             return bool(connection.execute(accounts.delete().where(accounts.c.key == key)).rowcount)
 
     def delete_idle(self, prefix: str, seconds: float) -> int:
-        """In small transactions, so that no request waits long for one."""
+        """Delete and count the accounts with this prefix that have been idle for so long.
+
+        It uses small transactions, so that no request waits long for one.
+        """
         is_idle = accounts.c.key.startswith(prefix) & (accounts.c.used < time() - seconds)
         with self.transaction() as connection:
             keys = connection.scalars(sa.select(accounts.c.key).where(is_idle)).all()

@@ -53,7 +53,7 @@ _HOLD_AN_ACCOUNT = (Record, Inherited, Thread)
 
 @cache
 def upsert(insert: Any, table: Table, *changed: str) -> Any:
-    """Inserts rows. Where one is there already, it is locked and only these columns change."""
+    """Make an insert that locks a row which exists already, and sets only `changed` in it."""
     statement = insert(table).inline()
     values = {name: statement.excluded[name] for name in changed}
     return statement.on_conflict_do_update(index_elements=table.primary_key, set_=values)
@@ -61,11 +61,15 @@ def upsert(insert: Any, table: Table, *changed: str) -> Any:
 
 @cache
 def _lock_or_add(insert: Any) -> Any:
+    """Make the statement that locks or adds an account, and returns its numbers."""
     return upsert(insert, accounts, "used").returning(*_NUMBERS)
 
 
 class Transaction:
-    """Against deadlocks, locks are taken in one order: accounts, claims, entries, each by key."""
+    """Locks and reads accounts, and writes them back at the commit. It can be opened again.
+
+    Against deadlocks, locks are taken in one order: accounts, claims, entries, each by key.
+    """
 
     def __init__(self, database: Database) -> None:
         self.database = database
@@ -92,12 +96,12 @@ class Transaction:
             self._connection, self._locked, self.at_commit = None, {}, []
 
     def query(self, statement: Any, values: dict[str, Any]) -> Sequence[Any]:
-        """Through Core, for a statement whose text depends on its values."""
+        """Fetch rows through SQLAlchemy, for a statement whose text depends on its values."""
         assert self._connection
         return self._connection.execute(statement, values).all()
 
     def run(self, statement: Any, values: dict[str, Any]) -> Any:
-        """Returns the driver's cursor."""
+        """Run a statement on the driver itself, and return its cursor."""
         return self._driver.execute(self.database.sql(statement), values)
 
     @property
@@ -106,13 +110,14 @@ class Transaction:
         return self._connection.connection.driver_connection
 
     def write(self, statement: Any, rows: list[dict[str, Any]]) -> None:
+        """Run a statement once for each of the rows."""
         if len(rows) > 1:  # In one round trip, which costs more than a single statement's.
             self._driver.cursor().executemany(self.database.sql(statement), rows)
         elif rows:
             self.run(statement, rows[0])
 
     def read(self, key: str) -> Account | None:
-        """An account as it stands, without a lock."""
+        """Read an account as it stands, without a lock."""
         rows = self.run(_READ, {"key": key}).fetchall()
         return filled(Account(key=key), *rows[0]) if rows else None
 
@@ -136,6 +141,7 @@ class Transaction:
 
 
 def filled(account: Account, ledger: str, reserved: str) -> Account:
+    """Set an account's numbers from the columns of its row, and return it."""
     account.ledger = storage.loads(ledger, Ledger)
     account.reserved = storage.loads(reserved, Estimate)
     return account
@@ -146,7 +152,7 @@ def _columns(account: Account) -> dict[str, str]:
 
 
 class StoredClaim(Claim):
-    """Any of its accounts may be in memory instead."""
+    """A claim that keeps its accounts in a store's rows. Any of them may be in memory instead."""
 
     def __init__(self, accounts: Iterable[Account], database: Database) -> None:
         super().__init__(accounts)
@@ -170,6 +176,7 @@ class StoredClaim(Claim):
             self._unsaved = partial(self._write, spent, deferred)
 
     def _write(self, spent: Ledger, then: Callable[[], object] | None) -> None:
+        """Settle in the store. Deleting the claim's rows makes a second try change nothing."""
         with self.transaction.opened() as transaction:
             accounts = transaction.lock_existing(each.key for each in self.accounts if each.store)
             keys = [key for (key,) in transaction.run(_CLOSE, {"claim": self._id}).fetchall()]
@@ -189,7 +196,7 @@ class StoredClaim(Claim):
             await self.wait_for(self.save)
 
     async def wait_for(self, work: Callable[[], object]) -> None:
-        """A cancellation waits for the work too, so that its caller can undo it."""
+        """Do the work in a thread. A cancellation waits for it, so that the caller can undo it."""
         errors: list[Exception] = []
 
         async def shielded() -> None:
@@ -208,7 +215,10 @@ class StoredClaim(Claim):
 
 
 class StoredRecords:
-    """See `governor.store.RecordStore`. Nothing is forgotten until its conversation is deleted."""
+    """A record store in the database, with the methods of `governor.memory.RecordStore`.
+
+    Changes are written at the commit. Nothing is forgotten until its conversation is deleted.
+    """
 
     def __init__(self, transaction: Transaction, store: StoreBackend) -> None:
         self._transaction, self._store = transaction, store
@@ -249,6 +259,7 @@ class StoredRecords:
             self._read(_BY_KEY, keys=missing[start : start + _MOST_KEYS])
 
     def _read(self, statement: Any, **values: Any) -> list[str]:
+        """Fetch rows, keep them for this transaction, and return their keys."""
         rows = {row.key: row for row in self._transaction.query(statement, values)}
         self._rows |= rows
         return list(rows)
@@ -262,6 +273,7 @@ class StoredRecords:
     use = get
 
     def _value_of(self, row: Any) -> Any:
+        """Decode a row. The values of one conversation share one `Account` object."""
         if row.kind not in _KINDS:
             raise SnapshotError(f"A row has the unknown kind {row.kind!r}.")
         if (kind := _KINDS[row.kind]) not in _HOLD_AN_ACCOUNT:
@@ -293,6 +305,7 @@ class StoredRecords:
         self._changes[name] = value, account, groups
 
     def _commit(self) -> None:
+        """Write the changes, in the order of their keys."""
         gone, kept, grouped = [], [], []
         for key, (value, account, groups) in sorted(self._changes.items()):
             if value is None:
@@ -312,6 +325,7 @@ def _name(key: Key) -> str:
 
 
 def _with_account(value: Any, account: Account) -> Any:
+    """Copy a decoded value with its account put in, since that is stored in a row of its own."""
     if isinstance(value, Thread):
         return evolve(value, record=_with_account(value.record, account))
     if isinstance(value, Record):
