@@ -1,10 +1,10 @@
 import json
 import os
-from pathlib import Path
 
-import postgres
 import pytest
 from hypothesis import HealthCheck, settings
+from support import postgres
+from support.resources import lacking, shared
 
 from advisor_fsm import Governor, Store
 from advisor_fsm.cli import main
@@ -14,24 +14,11 @@ from advisor_fsm.sdk.transport import Awaiting, Blocking
 os.environ |= dict.fromkeys(("LANGSMITH_TRACING", "LANGCHAIN_TRACING_V2"), "false")
 os.environ |= dict.fromkeys(("PYDANTIC_AI_NO_BANNER", "PYDANTIC_AI_NO_VERSION_CHECK"), "1")
 
-SHARED = Path(__file__).parents[2] / "shared"
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=200, derandomize=True, **_COMMON)
 settings.register_profile("long", max_examples=2000, derandomize=False, **_COMMON)
 settings.load_profile("quick")
-
-
-def lacking(reason, unless_required_by):
-    (pytest.fail if os.environ.get(unless_required_by) else pytest.skip)(reason)
-
-
-def shared(name):
-    path = SHARED / name
-    if not path.exists():
-        reason = f"../shared/{name} is absent; it is not part of the repository"
-        lacking(reason, "ADVISOR_FSM_REQUIRE_SHARED")
-    return path
 
 
 @pytest.fixture(scope="session")

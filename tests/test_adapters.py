@@ -10,7 +10,6 @@ from itertools import count, pairwise
 
 import anthropic
 import pytest
-from helpers import BINDING, HAIKU, PLAIN, STRONG, SYSTEM, declared, holds, kinds, list_price
 from langchain.agents import create_agent
 from langchain.agents.middleware import (
     ModelFallbackMiddleware,
@@ -26,7 +25,6 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
-from loopback import processes, serving
 from pydantic import BaseModel
 from pydantic_ai import Agent, ModelAPIError, UsageLimitExceeded, UsageLimits
 from pydantic_ai.capabilities import NativeCompaction, ProcessHistory
@@ -35,6 +33,18 @@ from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.test import TestModel as OtherModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
+from support.helpers import (
+    BINDING,
+    HAIKU,
+    PLAIN,
+    STRONG,
+    SYSTEM,
+    declared,
+    holds,
+    kinds,
+    list_price,
+)
+from support.loopback import processes, serving
 
 from advisor_fsm import Advisor, Budget, BudgetError, ConfigError, Scope, StepLimitError, Store
 from advisor_fsm.integrations.langchain import AdvisorAgentMiddleware

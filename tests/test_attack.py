@@ -5,8 +5,8 @@ import sys
 from contextlib import suppress
 
 import pytest
-from helpers import PLAIN, READ, STRONG, SYSTEM, conversation, holds, result, user
-from test_simulator import GO, ask
+from support.helpers import GO, PLAIN, READ, STRONG, SYSTEM, ask, conversation, holds, result, user
+from support.hosts import naive
 
 from advisor_fsm import Advisor, Budget, ConfigError, Conversation, IncompleteTurn
 from advisor_fsm.sdk import AdvisorMiddleware, arun, run
@@ -22,14 +22,6 @@ def with_the_library(api, prompts):
         chat.add_user(prompt)
         with suppress(IncompleteTurn):
             run(chat, api.client(), {"read": lambda: "Contents."}, stream=True)
-
-
-def naive(api, prompts, middleware=()):
-    client, history = api.client(middleware=middleware), []
-    for prompt in prompts:
-        history.append(user(prompt))
-        answer = client.beta.messages.create(**ask(*history, max_uses=1))
-        history.append({"role": "assistant", "content": answer.content})
 
 
 def test_the_attack_finds_nothing_in_the_library_or_behind_its_middleware():

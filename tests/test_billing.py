@@ -5,7 +5,9 @@ from copy import copy
 from decimal import Decimal
 
 import pytest
-from helpers import (
+from hypothesis import given
+from hypothesis import strategies as st
+from support.helpers import (
     BINDING,
     HAIKU,
     PLAIN,
@@ -23,8 +25,6 @@ from helpers import (
     tool,
     user,
 )
-from hypothesis import given
-from hypothesis import strategies as st
 
 from advisor_fsm import (
     Advisor,

@@ -1,5 +1,5 @@
 import pytest
-from helpers import (
+from support.helpers import (
     BETA,
     BINDING,
     PLAIN,

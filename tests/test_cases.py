@@ -1,7 +1,7 @@
 """Requests in the shapes of public bug reports. Their verdicts are model-labelled."""
 
 import pytest
-from helpers import holds
+from support.helpers import holds
 
 from advisor_fsm import RepairError, check, repair
 

@@ -3,7 +3,9 @@ from contextlib import suppress
 
 import pytest
 from anthropic.types.beta import BetaTextBlock, BetaToolUseBlock
-from helpers import (
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.helpers import (
     ADVISOR_TOOL,
     BETA,
     BINDING,
@@ -26,8 +28,6 @@ from helpers import (
     use,
     user,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from advisor_fsm import AdvisorError, check, repair
 from advisor_fsm.history.cursor import Cursor

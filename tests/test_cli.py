@@ -4,7 +4,18 @@ import sys
 from decimal import Decimal
 
 import pytest
-from helpers import HAIKU, STRONG, advice, assistant, conversation, holds, request, result, user
+from support.helpers import (
+    HAIKU,
+    STRONG,
+    advice,
+    assistant,
+    conversation,
+    holds,
+    lines,
+    request,
+    result,
+    user,
+)
 
 from advisor_fsm import check
 from advisor_fsm.integrations import files
@@ -12,10 +23,6 @@ from advisor_fsm.testing import FakeAPI, Reply
 
 CLEAN = request(user("Déjà vu ☃ \u2028"))
 BROKEN = request(user("Déjà vu ☃"), assistant(advice(), "A."), user("More."))
-
-
-def lines(*values):
-    return "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values).encode()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])

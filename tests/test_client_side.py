@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import anthropic
 import httpx2
 import pytest
-from helpers import (
+from support.helpers import (
     BINDING,
     HAIKU,
     PLAIN,

@@ -4,17 +4,14 @@ import os
 import subprocess
 import sys
 from itertools import count
-from pathlib import Path
 
 import pytest
-from conftest import lacking
-from helpers import BINDING, PLAIN, STRONG, holds, kinds
-from loopback import proxying, serving
+from support.helpers import BINDING, PLAIN, STRONG, holds, kinds
+from support.loopback import proxying, serving
+from support.resources import INSTALLED, SCRIPTS, lacking
 
 from advisor_fsm.testing import FakeAPI, Reply
 
-SCRIPTS = Path(__file__).parent / "clients"
-INSTALLED = Path(__file__).parents[1] / ".venv-clients"
 TURNS, MAX_CALLS = 10, 6
 
 

@@ -2,7 +2,7 @@ import json
 from decimal import Decimal
 
 import pytest
-from helpers import (
+from support.helpers import (
     BETA,
     BINDING,
     HAIKU,

@@ -7,8 +7,7 @@ from decimal import Decimal
 
 import pypdf
 import pytest
-from conftest import shared
-from helpers import (
+from support.helpers import (
     BETA,
     BINDING,
     HAIKU,
@@ -34,6 +33,7 @@ from helpers import (
     use,
     user,
 )
+from support.resources import shared
 
 from advisor_fsm import (
     Advisor,

@@ -11,7 +11,6 @@ from typing import ClassVar
 
 import pytest
 from attrs import Factory, define
-from helpers import BINDING, PLAIN, STRONG, SYSTEM
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -20,6 +19,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from support.helpers import BINDING, PLAIN, STRONG, SYSTEM
 
 from advisor_fsm import Advisor, Budget
 from advisor_fsm.governor import Governor

@@ -3,12 +3,10 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
-from helpers import conversation, step
+from support.helpers import HOSTILE, conversation, step
 
 from advisor_fsm import AdvisorError, State, diagram
 from advisor_fsm.machine import tables
-
-HOSTILE = 'a"]; x -> y [label=<b> \\N &amp; `c` %%{init}%%\nclick'
 
 
 @pytest.mark.parametrize("format", ["mermaid", "dot"])

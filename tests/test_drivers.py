@@ -21,9 +21,9 @@ from decimal import Decimal
 
 import pytest
 from attrs import Factory, asdict, define
-from helpers import BINDING, HAIKU, PLAIN, STRONG, SYSTEM, declared, kinds
 from hypothesis import given
 from hypothesis import strategies as st
+from support.helpers import BINDING, HAIKU, PLAIN, STRONG, SYSTEM, declared, kinds
 
 from advisor_fsm import (
     Advisor,

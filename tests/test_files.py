@@ -6,9 +6,8 @@ import sys
 from decimal import Decimal
 
 import pytest
-from conftest import shared
-from helpers import PLAIN, assistant, list_price, request, result, user
-from test_cli import lines
+from support.helpers import PLAIN, assistant, lines, list_price, request, result, user
+from support.resources import shared
 
 from advisor_fsm.integrations.files import foreign_format
 from advisor_fsm.testing import FakeAPI, Reply

@@ -4,7 +4,6 @@ import asyncio
 
 import anthropic
 import pytest
-from helpers import BETA, BINDING, PLAIN, STRONG, advice, assistant, holds, list_price, user
 from langchain.agents import create_agent
 from langchain_anthropic import ChatAnthropic
 from langchain_core.messages import AIMessage, HumanMessage
@@ -14,6 +13,7 @@ from pydantic_ai.capabilities import NativeTool
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.native_tools import AdvisorTool
 from pydantic_ai.providers.anthropic import AnthropicProvider
+from support.helpers import BETA, BINDING, PLAIN, STRONG, advice, assistant, holds, list_price, user
 
 from advisor_fsm import Advisor, Budget, Scope
 from advisor_fsm.sdk import AdvisorMiddleware

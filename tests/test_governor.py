@@ -3,11 +3,12 @@
 import asyncio
 import json
 from copy import deepcopy
-from pathlib import Path
 
 import pytest
 from attrs import evolve
-from helpers import (
+from hypothesis import given
+from hypothesis import strategies as st
+from support.helpers import (
     BINDING,
     PLAIN,
     STRONG,
@@ -21,9 +22,8 @@ from helpers import (
     tool,
     user,
 )
-from hypothesis import given
-from hypothesis import strategies as st
-from test_properties import HOST_MOVES, setups
+from support.hosts import HOST_MOVES
+from support.resources import SNAPSHOTS
 
 from advisor_fsm import (
     Advisor,
@@ -36,6 +36,7 @@ from advisor_fsm import (
 )
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reply
 from advisor_fsm.testing.proofs.judge import HostReferee, picture
+from advisor_fsm.testing.proofs.stateful import setups
 
 ADVISOR = Advisor(STRONG, max_uses=1)
 ASKED = {"model": PLAIN, "max_tokens": 1024, "messages": [user("Go.")]}
@@ -137,7 +138,7 @@ def test_sdk_objects_may_stand_in_for_data():
 
 
 def stored():
-    return json.loads((Path(__file__).parent / "snapshots" / "state-1.json").read_bytes())
+    return json.loads((SNAPSHOTS / "state-1.json").read_bytes())
 
 
 def test_a_state_of_format_1_opens_whole():

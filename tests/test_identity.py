@@ -4,17 +4,20 @@ import gc
 import json
 import tracemalloc
 from contextlib import suppress
-from itertools import chain, count, repeat
+from itertools import chain, count
 from operator import itemgetter
 
 import anthropic
 import httpx2
 import pytest
-from helpers import (
+from langchain.agents import create_agent
+from langchain.agents.middleware import SummarizationMiddleware
+from langchain_anthropic import ChatAnthropic
+from langchain_core.messages import HumanMessage
+from support.helpers import (
     BINDING,
     HAIKU,
     PLAIN,
-    STRONG,
     SYSTEM,
     assistant,
     declared,
@@ -27,36 +30,16 @@ from helpers import (
     use,
     user,
 )
-from langchain.agents import create_agent
-from langchain.agents.middleware import SummarizationMiddleware
-from langchain_anthropic import ChatAnthropic
-from langchain_core.messages import HumanMessage
+from support.hosts import ADVISOR, always, guarded, turn
 
-from advisor_fsm import Advisor, Budget, ConfigError, Scope, trim
+from advisor_fsm import Budget, ConfigError, Scope, trim
 from advisor_fsm.governor import Governor
 from advisor_fsm.sdk import AdvisorMiddleware
 from advisor_fsm.testing import FakeAPI, Reply
 
 pytestmark = pytest.mark.usefixtures("either_store")
 
-ADVISOR = Advisor(STRONG, max_uses=1)
 NAMED = {"extra_headers": {"advisor-conversation": "a"}}
-
-
-def guarded(api, calls=2, **options):
-    return api.client(middleware=[AdvisorMiddleware(ADVISOR, Budget(calls), **options)])
-
-
-def always(*parts):
-    return FakeAPI(repeat(Reply(*parts)))
-
-
-def turn(client, history, prompt="Go.", *, model=PLAIN, drops=False, **params):
-    history = [*history, user(prompt) if isinstance(prompt, str) else prompt]
-    reply = client.beta.messages.create(model=model, max_tokens=99, messages=history, **params)
-    content = reply.to_dict()["content"]
-    kept = [b for b in content if not drops or b["type"] in ("text", "thinking", "tool_use")]
-    return [*history, assistant(*kept)]
 
 
 def advice_in(sent):

@@ -10,12 +10,10 @@ from itertools import count
 import anthropic
 import httpx2
 import pytest
-from conftest import lacking
-from helpers import BINDING, PLAIN, STRONG, assistant, conversation, text, user
 from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
-from test_clients import INSTALLED, SCRIPTS
-from test_simulator import GO, ask
+from support.helpers import BINDING, GO, PLAIN, STRONG, ask, assistant, conversation, text, user
+from support.resources import INSTALLED, SCRIPTS, lacking
 
 from advisor_fsm import Advisor, Conversation
 from advisor_fsm.sdk import run

@@ -9,7 +9,10 @@ import anthropic.tools
 import httpx2
 import pydantic
 import pytest
-from helpers import (
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from support.helpers import (
     BINDING,
     READ,
     STRONG,
@@ -21,9 +24,6 @@ from helpers import (
     text,
     use,
 )
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from advisor_fsm import (
     Advisor,

@@ -9,7 +9,7 @@ from itertools import repeat
 import anthropic
 import httpx2
 import pytest
-from helpers import (
+from support.helpers import (
     BINDING,
     PLAIN,
     STRONG,

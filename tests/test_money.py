@@ -16,7 +16,8 @@ import anthropic
 import generated
 import httpx2
 import pytest
-from helpers import (
+from starlette.responses import StreamingResponse
+from support.helpers import (
     BINDING,
     HAIKU,
     PLAIN,
@@ -29,8 +30,7 @@ from helpers import (
     tool,
     user,
 )
-from starlette.responses import StreamingResponse
-from test_identity import ADVISOR, always, guarded, turn
+from support.hosts import ADVISOR, always, guarded, turn
 
 from advisor_fsm import Advisor, Budget, BudgetError, ConfigError, Conversation, Scope, State
 from advisor_fsm.sdk import AdvisorMiddleware, arun, run

@@ -6,7 +6,7 @@ from copy import copy, deepcopy
 
 import pytest
 from anthropic import omit
-from helpers import (
+from support.helpers import (
     BETA,
     BINDING,
     HAIKU,

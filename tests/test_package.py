@@ -6,7 +6,7 @@ import sys
 import weakref
 from pathlib import Path
 
-from helpers import conversation, step
+from support.helpers import conversation, step
 
 import advisor_fsm
 

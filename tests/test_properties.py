@@ -5,12 +5,13 @@ from typing import ClassVar
 
 import pytest
 from attrs import evolve
-from helpers import READ, kinds
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     run_state_machine_as_test,
 )
+from support.helpers import READ, kinds
+from support.hosts import HOST_MOVES
 
 from advisor_fsm import Advisor, Budget, Conversation, State
 from advisor_fsm.machine import tables
@@ -18,9 +19,7 @@ from advisor_fsm.sdk import run
 from advisor_fsm.testing import ConversationMachine, FakeAPI, Reply, strategies
 from advisor_fsm.testing.proofs.judge import HostReferee, Setup
 from advisor_fsm.testing.proofs.referee import Referee
-from advisor_fsm.testing.proofs.stateful import named, setups
-
-REPLIES = strategies.replies(outages=True)
+from advisor_fsm.testing.proofs.stateful import setups
 
 
 class Conversations(ConversationMachine):
@@ -47,11 +46,6 @@ def test_the_promises_hold_on_every_edge():
     assert every_edge - edges == set()
     assert all(counts[move, True] for move in tables.CHANGES)
     assert all(counts[move, False] for move in ("add_user", "next_request", "answer", "fail"))
-
-
-HOST_MOVES = st.one_of(
-    named("answer", REPLIES), named("answer", REPLIES, st.integers(0, 12)), named("add_user")
-)
 
 
 @pytest.mark.parametrize("host", ["faithful", "drops"])

@@ -11,9 +11,20 @@ from contextlib import closing
 import anthropic
 import httpx2
 import pytest
-from helpers import BETA, PLAIN, STRONG, SYSTEM, advice, assistant, call, declared, holds, user
-from loopback import proxying, serving
-from test_store import rows
+from support.helpers import (
+    BETA,
+    PLAIN,
+    STRONG,
+    SYSTEM,
+    advice,
+    assistant,
+    call,
+    declared,
+    holds,
+    user,
+)
+from support.loopback import proxying, serving
+from support.stores import rows
 
 from advisor_fsm import Advisor, Budget, Governor, Scope, Store
 from advisor_fsm.cli import main

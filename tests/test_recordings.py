@@ -9,7 +9,7 @@ from itertools import groupby, pairwise
 import anthropic
 import httpx2
 import pytest
-from helpers import ADVISOR_TOOL, PLAIN, request, user
+from support.helpers import ADVISOR_TOOL, PLAIN, request, user
 
 from advisor_fsm import Conversation, ProtocolError, check, repair
 from advisor_fsm.wire.blocks import all_blocks, blocks_of, runs

@@ -2,7 +2,9 @@ import re
 from copy import deepcopy
 
 import pytest
-from helpers import (
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.helpers import (
     BETA,
     BINDING,
     HAIKU,
@@ -25,8 +27,6 @@ from helpers import (
     use,
     user,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from advisor_fsm import Advisor, InvalidInput, RepairError, check, repair, trim
 from advisor_fsm.testing import FakeAPI, strategies

@@ -10,8 +10,8 @@ import httpx2
 import pytest
 from anthropic.lib.middleware import BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware
 from anthropic.types import ThreadNotFoundError
-from helpers import BETA, BINDING, PLAIN, STRONG, SYSTEM, declared, kinds, tool, user
-from test_identity import ADVISOR, always, guarded, turn
+from support.helpers import BETA, BINDING, PLAIN, STRONG, SYSTEM, declared, kinds, tool, user
+from support.hosts import ADVISOR, always, guarded, turn
 
 from advisor_fsm import Budget, ConfigError, prompts
 from advisor_fsm.machine.events import warn_once

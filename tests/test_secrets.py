@@ -2,7 +2,7 @@ import json
 import pickle
 
 import pytest
-from helpers import (
+from support.helpers import (
     SYSTEM,
     assistant,
     change,

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from itertools import count
 
 import pytest
-from helpers import BINDING, READ, STRONG, conversation
+from support.helpers import BINDING, READ, STRONG, conversation
 
 from advisor_fsm import Advisor, Budget, Conversation, Scope, State, Store
 from advisor_fsm.sdk import run

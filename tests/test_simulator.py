@@ -4,35 +4,26 @@ from copy import deepcopy
 import anthropic
 import httpx2
 import pytest
-from helpers import (
-    BETA,
-    BINDING,
+from hypothesis import given
+from support.helpers import (
+    GO,
     PLAIN,
     STRONG,
+    ask,
     assistant,
     call,
     change,
     kinds,
     pair,
-    request,
     result,
     system,
     tool,
     use,
     user,
 )
-from hypothesis import given
 
 from advisor_fsm import Advisor, ConfigError, Conversation
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reading, Reply, strategies
-
-GO = user("Go.")
-BETAS = [BETA, "mid-conversation-tool-changes-2026-07-01"]
-
-
-def ask(*messages, model=BINDING, max_uses=2, **params):
-    tools = [tool("read"), Advisor(STRONG, max_uses).to_tool()]
-    return request(*messages, **{"model": model, "tools": tools, "betas": BETAS, **params})
 
 
 def carried_on(api, sent, *more):

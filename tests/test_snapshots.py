@@ -7,11 +7,11 @@ import sys
 from contextlib import suppress
 from copy import deepcopy
 from decimal import Decimal
-from pathlib import Path
 
 import attrs
 import pytest
-from helpers import assistant, conversation, holds, places, request, send, step, use, user
+from support.helpers import assistant, conversation, holds, places, request, send, step, use, user
+from support.resources import SNAPSHOTS
 
 from advisor_fsm import (
     AdvisorError,
@@ -29,7 +29,7 @@ from advisor_fsm.sdk import Scope
 from advisor_fsm.wire import storage
 from advisor_fsm.wire.blocks import without
 
-FOLDER = Path(__file__).parent / "snapshots" / "format-1"
+FOLDER = SNAPSHOTS / "format-1"
 RESUME = """
 import json, sys
 from advisor_fsm import Conversation

@@ -13,14 +13,15 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from datetime import timedelta
-from pathlib import Path
 
 import anthropic
 import anyio
 import httpx2
-import postgres
 import pytest
-from helpers import (
+from sqlalchemy import event
+from sqlalchemy.exc import OperationalError
+from support import postgres
+from support.helpers import (
     PLAIN,
     STRONG,
     SYSTEM,
@@ -32,8 +33,8 @@ from helpers import (
     list_price,
     user,
 )
-from sqlalchemy import event
-from sqlalchemy.exc import OperationalError
+from support.resources import SNAPSHOTS
+from support.stores import rows
 
 from advisor_fsm import (
     Advisor,
@@ -122,12 +123,6 @@ def on(store, name, listener):
 
 def broken(*_):
     raise OperationalError("", {}, OSError("The line is down."))
-
-
-def rows(store):
-    with store._database.transaction() as connection:
-        held = (database.accounts, database.claims, database.entries, database.members)
-        return [tuple(row) for table in held for row in connection.execute(table.select())]
 
 
 @every_way
@@ -535,7 +530,7 @@ def test_a_wrong_argument_is_named(use, cause):
 
 def test_a_store_of_version_1_opens_whole(tmp_path):
     """tests/snapshots/store-1 has a database, with the next request of each conversation in it."""
-    folder = Path(__file__).parent / "snapshots" / "store-1"
+    folder = SNAPSHOTS / "store-1"
     with closing(sqlite3.connect(tmp_path / "store.db")) as database:
         database.executescript((folder / "store.sql").read_text("utf-8"))
     with closing(Store(f"sqlite:///{tmp_path / 'store.db'}")) as store:

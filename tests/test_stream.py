@@ -1,6 +1,16 @@
 import pytest
-from helpers import assistant, conversation, kinds, pair, response, send, text, thinking, use
 from hypothesis import given
+from support.helpers import (
+    assistant,
+    conversation,
+    kinds,
+    pair,
+    response,
+    send,
+    text,
+    thinking,
+    use,
+)
 
 from advisor_fsm import ProtocolError, State
 from advisor_fsm.testing import strategies

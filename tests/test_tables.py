@@ -6,9 +6,9 @@ import sys
 from contextlib import suppress
 
 import pytest
-from helpers import BINDING, conversation, declared, kinds, pair, send, step, use
 from hypothesis import given
 from hypothesis import strategies as st
+from support.helpers import BINDING, conversation, declared, kinds, pair, send, step, use
 
 from advisor_fsm import Advisor, AdvisorError, AdvisorState, Budget, State
 from advisor_fsm.machine import tables

@@ -7,8 +7,8 @@ from copy import deepcopy
 from xml.etree import ElementTree
 
 import pytest
-from conftest import lacking, shared
-from helpers import (
+from support.helpers import (
+    HOSTILE,
     STRONG,
     advice,
     assistant,
@@ -23,9 +23,8 @@ from helpers import (
     use,
     user,
 )
-from test_attack import naive
-from test_clients import INSTALLED, SCRIPTS
-from test_diagrams import HOSTILE
+from support.hosts import naive
+from support.resources import INSTALLED, SCRIPTS, lacking, shared
 
 from advisor_fsm import Advisor, AdvisorError, Conversation, diagram, timeline
 from advisor_fsm.cli.demo import run_demo

@@ -5,7 +5,7 @@ import json
 
 import anthropic
 import pytest
-from helpers import BINDING, PLAIN, conversation, send
+from support.helpers import BINDING, PLAIN, conversation, send
 
 from advisor_fsm import (
     ConfigError,

@@ -3,7 +3,7 @@ from decimal import Decimal
 
 import genai_prices
 import pytest
-from helpers import PLAIN, STRONG, advice, call, conversation, pair, step
+from support.helpers import PLAIN, STRONG, advice, call, conversation, pair, step
 
 from advisor_fsm.spend.ledger import price
 from advisor_fsm.wire.models import MODELS

@@ -11,8 +11,8 @@ from decimal import Decimal
 
 import anthropic
 import httpx2
-from helpers import BINDING, STRONG, list_price, user
-from loopback import processes, serving
+from support.helpers import BINDING, STRONG, list_price, user
+from support.loopback import processes, serving
 
 from advisor_fsm import Advisor, Budget, BudgetError, Conversation, Scope, Store, charged
 from advisor_fsm.sdk import AdvisorMiddleware, arun, run

@@ -40,7 +40,7 @@ from advisor_fsm.testing import FakeAPI
 from advisor_fsm.testing.simulator.composer import events_of
 
 sys.path.append(str(Path(__file__).parents[1]))
-import postgres
+from support import postgres
 
 SIZES = (10, 100, 1_000, 10_000)
 BUDGET = Budget(max_calls=100_000)

@@ -10,13 +10,14 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx2
-from postgres import free_port
+
+from support.postgres import free_port
 
 processes = multiprocessing.get_context("forkserver")
 """Each starts from a server that has only imported these, and so knows no conversation."""
 processes.set_forkserver_preload(
     [
-        *("anthropic.resources.beta", "sqlalchemy", "genai_prices", "helpers"),
+        *("anthropic.resources.beta", "sqlalchemy", "genai_prices", "support.helpers"),
         *("advisor_fsm.integrations.pydantic_ai", "advisor_fsm.integrations.langchain"),
     ]
 )

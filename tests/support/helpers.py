@@ -16,6 +16,8 @@ BINDING, STRONG = "claude-sonnet-5-6", "claude-opus-5-6"
 ADVISOR_TOOL = Advisor(SYSTEM).to_tool()
 BETA = "advisor-tool-2026-03-01"
 READ = anthropic.beta_tool(lambda **_: "Contents.", **tool("read"))
+BETAS = [BETA, "mid-conversation-tool-changes-2026-07-01"]
+HOSTILE = 'a"]; x -> y [label=<b> \\N &amp; `c` %%{init}%%\nclick'
 _ids = count(1)
 
 
@@ -56,6 +58,9 @@ def user(*blocks):
     return message("user", *blocks)
 
 
+GO = user("Go.")
+
+
 def assistant(*blocks):
     return message("assistant", *blocks)
 
@@ -75,6 +80,11 @@ def removal(name="advisor"):
 def request(*messages, **params):
     defaults = {"model": PLAIN, "max_tokens": 1024, "tools": [tool("read"), ADVISOR_TOOL]}
     return {**defaults, "messages": list(messages), **params}
+
+
+def ask(*messages, model=BINDING, max_uses=2, **params):
+    tools = [tool("read"), Advisor(STRONG, max_uses).to_tool()]
+    return request(*messages, **{"model": model, "tools": tools, "betas": BETAS, **params})
 
 
 def response(*blocks, stop="end_turn", **more):
@@ -149,3 +159,7 @@ def places(value):
     ):
         yield value, key
         yield from places(value[key])
+
+
+def lines(*values):
+    return "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values).encode()
