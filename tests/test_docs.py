@@ -1,3 +1,5 @@
+"""The docs: their examples run, their links hold, and nothing in them is stale or missing."""
+
 import inspect
 import re
 

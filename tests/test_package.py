@@ -1,3 +1,5 @@
+"""The package as a whole: its layout, its imports and what it keeps alive."""
+
 import ast
 import gc
 import re

@@ -1,3 +1,5 @@
+"""The graphs of the state machines, in each format."""
+
 import re
 import shutil
 from xml.etree import ElementTree

@@ -1,4 +1,4 @@
-"""The store, on SQLite and on PostgreSQL. tests/test_workers.py has it under load."""
+"""The store, on SQLite and on PostgreSQL. test_workers.py has it under load."""
 
 import asyncio
 import gc

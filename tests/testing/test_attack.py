@@ -1,3 +1,5 @@
+"""`attack`: the faults that it finds in an agent, and how it reports them."""
+
 import asyncio
 import json
 import subprocess

@@ -1,3 +1,5 @@
+"""`timeline`: the picture of what happened in a conversation."""
+
 import json
 import os
 import pickle

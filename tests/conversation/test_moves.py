@@ -1,3 +1,5 @@
+"""The moves of a `Conversation`: what each one does, and when it is refused."""
+
 import json
 import logging
 import pickle

@@ -1,3 +1,5 @@
+"""`repair`: a damaged request is made valid, with nothing lost."""
+
 import re
 from copy import deepcopy
 

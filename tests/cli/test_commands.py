@@ -1,3 +1,5 @@
+"""The commands: their input, their output and their exit status."""
+
 import json
 import subprocess
 import sys

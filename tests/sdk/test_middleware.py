@@ -1,3 +1,5 @@
+"""`AdvisorMiddleware`: budgets, repairs and streams, through the real SDK."""
+
 import asyncio
 import gzip
 import json

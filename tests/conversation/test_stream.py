@@ -1,3 +1,5 @@
+"""Feeding a stream's events to a `Conversation`, whole or broken off."""
+
 import pytest
 from hypothesis import given
 from support.helpers import (

@@ -1,3 +1,5 @@
+"""Credentials stay out of snapshots and reprs, and tool output gains no authority."""
+
 import json
 import pickle
 

@@ -1,3 +1,5 @@
+"""Changing a conversation's tools, models, budget and history while it runs."""
+
 import pytest
 from support.helpers import (
     BINDING,

@@ -1,3 +1,5 @@
+"""`FakeAPI`: what it answers and what it refuses."""
+
 from contextlib import nullcontext
 from copy import deepcopy
 

@@ -1,3 +1,5 @@
+"""`check`: an example of each rule, and input of any shape."""
+
 import json
 from contextlib import suppress
 

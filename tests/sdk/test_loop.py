@@ -1,3 +1,5 @@
+"""`run` and `arun`: tools, approvals, retries and stops, through the real SDK."""
+
 import asyncio
 import json
 import threading
