@@ -538,3 +538,13 @@ def test_a_fault_in_an_override_is_not_called_cured():
     chat.next_request(temperature=0.5)
     assert not chat.fail("temperature: Extra inputs are not permitted")
     assert "temperature" not in chat.next_request()
+
+
+def test_only_an_error_about_a_move_lists_the_moves():
+    chat = conversation()
+    with pytest.raises(InvalidInput) as content:
+        chat.add_user(" ")
+    with pytest.raises(InvalidTransition) as move:
+        chat.receive({})
+    assert ["next_request" in str(each.value) for each in (content, move)] == [False, True]
+    assert content.value.allowed == chat.allowed

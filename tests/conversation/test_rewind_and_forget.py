@@ -1,20 +1,11 @@
 """Taking back whole turns, and keeping a long conversation small."""
 
-import inspect
 import json
 
-import anthropic
 import pytest
-from support.helpers import BINDING, PLAIN, conversation, send
+from support.helpers import BINDING, PLAIN, conversation
 
-from advisor_fsm import (
-    ConfigError,
-    Conversation,
-    CreateParams,
-    InvalidInput,
-    InvalidTransition,
-    State,
-)
+from advisor_fsm import InvalidInput, State
 from advisor_fsm.sdk import run
 from advisor_fsm.testing import FakeAPI, Reply
 
@@ -78,53 +69,3 @@ def test_context_tokens_follow_a_cut(cut):
     }[cut]()
     estimate = chat.usage.context_tokens
     assert abs(estimate - talk(chat, api, "Hi.").usage.context_tokens) < before * 0.02
-
-
-@pytest.mark.parametrize(
-    ("name", "meant"),
-    [
-        ("max_calls", "Budget"),
-        ("max_call", "Budget"),
-        ("max_uses", "Advisor"),
-        ("sytem", "system"),
-        ("tool", "tools"),
-        ("adviser", "advisor"),
-        ("output_format", "run"),
-        ("System", "system"),
-    ],
-)
-def test_a_near_miss_is_refused_wherever_parameters_are_given(name, meant):
-    chat, wrong = conversation(), {name: 1}
-    for give in (
-        lambda: Conversation(PLAIN, 9, **wrong),
-        lambda: chat.next_request(**wrong),
-        lambda: chat.set_executor(PLAIN, **wrong),
-        lambda: chat.subagent(PLAIN, **wrong),
-        lambda: Conversation.from_dict(chat.to_dict(), **wrong),
-    ):
-        with pytest.raises(ConfigError, match=f"Did you mean .*{meant}"):
-            give()
-
-
-def test_a_parameter_like_no_other_passes_through():
-    assert send(conversation(carbon_offset=True))["carbon_offset"] is True
-
-
-def test_the_type_of_a_request_has_the_keys_that_create_and_stream_take():
-    messages = anthropic.Anthropic(api_key="none").beta.messages
-    create, stream = (
-        inspect.signature(each).parameters for each in (messages.create, messages.stream)
-    )
-    refused = {"thread", "resumption", "server_timeout_minutes"}
-    assert CreateParams.__annotations__.keys() <= (create.keys() & stream.keys()) - refused
-    assert "stream" not in CreateParams.__annotations__
-
-
-def test_only_an_error_about_a_move_lists_the_moves():
-    chat = conversation()
-    with pytest.raises(InvalidInput) as content:
-        chat.add_user(" ")
-    with pytest.raises(InvalidTransition) as move:
-        chat.receive({})
-    assert ["next_request" in str(each.value) for each in (content, move)] == [False, True]
-    assert content.value.allowed == chat.allowed

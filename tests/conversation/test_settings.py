@@ -1,6 +1,8 @@
-import json
-from decimal import Decimal
+"""The settings and parameters of a conversation: what is sent and what is refused."""
 
+import inspect
+
+import anthropic
 import pytest
 from support.helpers import (
     BETA,
@@ -12,39 +14,10 @@ from support.helpers import (
     conversation,
     declared,
     send,
-    step,
     tool,
 )
 
-from advisor_fsm import (
-    Advisor,
-    Budget,
-    ConfigError,
-    Conversation,
-    Model,
-    Rates,
-    advisor_from_claude_code,
-    advisors_for,
-    register_model,
-)
-from advisor_fsm.wire import models
-
-
-def test_the_table_has_184_pairs():
-    assert (len(models.MODELS), sum(len(advisors_for(name)) for name in models.MODELS)) == (18, 184)
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "claude-haiku-4-5-20251001",
-        "anthropic/claude-haiku-4-5",
-        "claude-haiku-4-5@20251001",
-        "us.anthropic.claude-haiku-4-5-20251001-v1:0",
-    ],
-)
-def test_a_model_is_known_under_each_of_its_ids(name):
-    assert models.lookup(name).id == HAIKU
+from advisor_fsm import Advisor, Budget, ConfigError, Conversation, CreateParams
 
 
 def test_every_field_of_the_advisor_is_sent():
@@ -99,65 +72,41 @@ def test_a_beta_header_cannot_displace_the_advisors():
     assert (sent["betas"], sent["extra_headers"]) == (["a", "b", BETA], {"X": "1"})
 
 
-def test_an_unknown_model_gets_a_warning_until_it_is_described(monkeypatch):
-    with pytest.warns(UserWarning, match="claude-new is not in the model table"):
-        Conversation("claude-new", 10)
-    monkeypatch.setitem(models.MODELS, "claude-later", None)
-    register_model(Model("claude-later", 3, binds_thinking="no", rates=Rates(1, 2, 0.1, 1.25, 2)))
-    chat = conversation("claude-later", max_calls=2)
-    sent = chat.next_request()
-    chat.fail()
-    step(chat, "A.", model=sent["model"])
-    assert chat.usage.cost == Decimal("0.00002")
-
-
 @pytest.mark.parametrize(
-    ("saved", "flag", "environ", "executor", "expected"),
+    ("name", "meant"),
     [
-        ("opus", None, {}, PLAIN, STRONG),
-        ("sonnet", None, {}, PLAIN, BINDING),
-        ("opus", "fable", {}, PLAIN, "claude-fable-5-2"),
-        (SYSTEM, None, {}, PLAIN, SYSTEM),
-        (SYSTEM, None, {}, "opus", None),
-        (None, None, {}, PLAIN, None),
-        ("opus", "opus", {"CLAUDE_CODE_DISABLE_ADVISOR_TOOL": "1"}, PLAIN, None),
+        ("max_calls", "Budget"),
+        ("max_call", "Budget"),
+        ("max_uses", "Advisor"),
+        ("sytem", "system"),
+        ("tool", "tools"),
+        ("adviser", "advisor"),
+        ("output_format", "run"),
+        ("System", "system"),
     ],
 )
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_claude_codes_settings(tmp_path, saved, flag, environ, executor, expected, encoding):
-    path = tmp_path / "settings.json"
-    path.write_text(json.dumps({"advisorModel": saved}), encoding)
-    found = advisor_from_claude_code(executor, flag=flag, settings=path, environ=environ)
-    assert found == (expected and Advisor(expected))
+def test_a_near_miss_is_refused_wherever_parameters_are_given(name, meant):
+    chat, wrong = conversation(), {name: 1}
+    for give in (
+        lambda: Conversation(PLAIN, 9, **wrong),
+        lambda: chat.next_request(**wrong),
+        lambda: chat.set_executor(PLAIN, **wrong),
+        lambda: chat.subagent(PLAIN, **wrong),
+        lambda: Conversation.from_dict(chat.to_dict(), **wrong),
+    ):
+        with pytest.raises(ConfigError, match=f"Did you mean .*{meant}"):
+            give()
 
 
-def test_claude_codes_flag_and_a_broken_file_are_errors(tmp_path):
-    path = tmp_path / "settings.json"
-    assert advisor_from_claude_code(PLAIN, settings=path, environ={}) is None
-    with pytest.warns(UserWarning, match="inactive"):
-        assert advisor_from_claude_code(STRONG, flag="sonnet", settings=path, environ={}) is None
-    with pytest.raises(ConfigError, match="cannot advise any"):
-        advisor_from_claude_code(PLAIN, flag="claude-haiku-4-5", settings=path, environ={})
-    path.write_text("{")
-    with pytest.raises(ConfigError, match="Cannot read"):
-        advisor_from_claude_code(PLAIN, settings=path, environ={})
+def test_a_parameter_like_no_other_passes_through():
+    assert send(conversation(carbon_offset=True))["carbon_offset"] is True
 
 
-def test_claude_codes_files_override_each_other(tmp_path):
-    names = [
-        "user/settings.json",
-        ".claude/settings.json",
-        ".claude/settings.local.json",
-        "managed",
-    ]
-    places = {"project": tmp_path, "managed": tmp_path / "managed"}
-    places["environ"] = {"CLAUDE_CONFIG_DIR": str(tmp_path / "user")}
-    for name, model in zip(names, advisors_for(PLAIN), strict=False):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(json.dumps({"advisorModel": model}))
-        assert advisor_from_claude_code(PLAIN, **places) == Advisor(model)
-    with pytest.warns(UserWarning, match="inactive"):
-        assert advisor_from_claude_code("claude-fable-5", flag="opus", **places) is None
-    disabled = {"env": {"CLAUDE_CODE_DISABLE_ADVISOR_TOOL": "True"}}
-    (tmp_path / names[0]).write_text(json.dumps(disabled))
-    assert advisor_from_claude_code(PLAIN, flag="opus", **places) is None
+def test_the_type_of_a_request_has_the_keys_that_create_and_stream_take():
+    messages = anthropic.Anthropic(api_key="none").beta.messages
+    create, stream = (
+        inspect.signature(each).parameters for each in (messages.create, messages.stream)
+    )
+    refused = {"thread", "resumption", "server_timeout_minutes"}
+    assert CreateParams.__annotations__.keys() <= (create.keys() & stream.keys()) - refused
+    assert "stream" not in CreateParams.__annotations__

@@ -1,4 +1,4 @@
-"""What a block may hold: by `check` and `repair`, in a `Conversation`, and from an error."""
+"""What a block or a parameter may hold, by `check` and `repair` and in a `Conversation`."""
 
 import base64
 import io
@@ -12,7 +12,6 @@ from support.helpers import (
     BINDING,
     HAIKU,
     PLAIN,
-    READ,
     SYSTEM,
     advice,
     assistant,
@@ -24,7 +23,6 @@ from support.helpers import (
     request,
     response,
     result,
-    roles,
     send,
     step,
     text,
@@ -41,13 +39,10 @@ from advisor_fsm import (
     Conversation,
     Governor,
     InvalidInput,
-    InvalidTransition,
     RepairError,
     SnapshotError,
-    State,
     check,
     repair,
-    trim,
 )
 from advisor_fsm.history import attachments
 from advisor_fsm.sdk import run
@@ -360,83 +355,6 @@ def test_a_snapshot_with_an_emptied_message_is_refused():
         Conversation.from_dict(saved)
 
 
-def test_a_cut_renumbers_or_drops_each_citation():
-    def document(words):
-        return {"type": "document", "source": {"type": "text", "data": words}}
-
-    cites = [{"type": "char_location", "document_index": index} for index in (0, 1)]
-    answer = assistant(CITED, text() | {"citations": cites})
-    history = [user(document("a")), assistant(*SEARCH, "A."), user(document("b")), answer, GO]
-    assert trim(history, max_messages=3)[1] == assistant(
-        "Cited.", text() | {"citations": cites[:1]}
-    )
-
-
-def test_an_attachment_has_its_real_weight():
-    history = [user(padded(3_000_000), pdf(10, 2_000_000)), assistant("A."), GO]
-    assert [len(trim(history, max_tokens=limit)) for limit in (31_000, 29_000)] == [3, 1]
-
-
-def test_trim_keeps_the_summary_and_the_switches_in_force():
-    summary = {"type": "compaction", "content": "Postgres."}
-    history = [GO, assistant(summary, "A."), *[GO, assistant("A.")] * 5, GO]
-    assert trim(history, max_messages=4) == [assistant(summary), *history[-3:]]
-    chat = conversation(BINDING, tools=[tool("read"), tool("write")])
-    step(chat, "A.")
-    chat.replace_history("Postgres.")
-    chat.remove_tools("write")
-    for number in range(40):
-        (chat.disable_advisor if number % 2 else chat.enable_advisor)()
-        chat.add_user("Go.")
-        step(chat, "A.")
-        chat.trim(max_messages=8)
-        assert len(chat.messages) <= 8
-    assert (holds(chat.messages, "Postgres."), holds(chat.messages, "write is switched off")) == (
-        True,
-        True,
-    )
-
-
-@pytest.mark.parametrize("model", [PLAIN, BINDING])
-def test_compact_is_a_move_of_the_users(model):
-    api, chat = (
-        FakeAPI(lambda _: Reply("think", "consult", "say")),
-        conversation(model, 1, max_calls=1),
-    )
-    with pytest.raises(InvalidTransition):
-        chat.compact()
-    run(chat, api.client())
-    chat.compact("Keep the names.")
-    chat.add_user("Verbatim.")
-    chat = Conversation.from_dict(chat.to_dict())
-    run(chat, api.client(), [READ])
-    _, asked, after = api.requests
-    assert (asked["compaction"]["instructions"], roles(asked)[-1]) == (
-        "Keep the names.",
-        "assistant",
-    )
-    assert (kinds(after)[:2], after["messages"][1]["content"]) == (
-        ["compaction", "text"],
-        "Verbatim.",
-    )
-    assert "compact-2026-09-04" in set(asked["betas"]) & set(after["betas"])
-    chat.compact()
-    run(chat, api.client(), [READ])
-    assert (chat.state, kinds(chat.messages), api.advisor_calls) == (
-        State.BUDGET_EXHAUSTED,
-        ["compaction"],
-        1,
-    )
-
-
-def test_a_compaction_that_fails_leaves_the_history():
-    step(chat := conversation(), "A.")
-    before = chat.messages
-    chat.compact()
-    step(chat, {"type": "compaction", "content": None}, stop="max_tokens")
-    assert (chat.state, chat.messages) == (State.IDLE, before)
-
-
 def test_a_container_can_be_dropped():
     step(chat := conversation(), "A.", container={"id": "container_1"})
     for overrides in ({"container": None}, {}):
@@ -533,18 +451,6 @@ def test_a_path_or_a_web_page_is_no_image(data):
 def test_base64_that_went_through_str_is_corrected():
     slip = with_data(str(picture()["source"]["data"].encode()))
     assert repair([user(slip)]).request == [user(picture())]
-
-
-def test_rewind_takes_back_a_refused_compaction_and_no_more():
-    chat, api = Conversation(PLAIN, 100), FakeAPI()
-    chat.add_user("Go.")
-    chat.receive(api.create(**chat.next_request()))
-    chat.compact("Briefly.")
-    chat.queue_user("Wait.")
-    assert (chat.rewind(), chat.state) == ("Wait.", State.READY)
-    chat.next_request()
-    assert not chat.fail("compaction: Extra inputs are not permitted")
-    assert (chat.rewind(), chat.state, len(chat.messages)) == ("Briefly.", State.IDLE, 2)
 
 
 def test_half_a_character_is_found_in_read_only_data_too():

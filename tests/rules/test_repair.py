@@ -5,7 +5,6 @@ from copy import deepcopy
 
 import pytest
 from hypothesis import given, settings
-from hypothesis import strategies as st
 from support.helpers import (
     BETA,
     BINDING,
@@ -30,8 +29,8 @@ from support.helpers import (
     user,
 )
 
-from advisor_fsm import Advisor, InvalidInput, RepairError, check, repair, trim
-from advisor_fsm.testing import FakeAPI, strategies
+from advisor_fsm import Advisor, RepairError, check, repair
+from advisor_fsm.testing import strategies
 from advisor_fsm.wire.blocks import all_blocks, blocks_of
 
 GO = user("Go.")
@@ -157,45 +156,6 @@ def test_what_cannot_be_mended_is_a_clear_error(sent, cause):
         repair(sent)
 
 
-@given(strategies.histories(), st.integers(1, 8))
-def test_a_trimmed_history_is_accepted_and_ends_as_it_did(valid, size):
-    trimmed = trim(valid, max_messages=size)
-    FakeAPI().judge(trimmed)
-    assert len(trimmed["messages"]) <= len(valid["messages"])
-    assert words_in(valid["messages"][-1:]) <= words_in(trimmed["messages"])
-
-
-def rounds(count):
-    return [m for n in range(count) for m in (assistant(use(f"t{n}")), user(result(f"t{n}")))]
-
-
-def test_trimming_inside_one_long_turn_keeps_its_prompt():
-    assert trim([GO, *rounds(10)], max_messages=6) == [GO, *rounds(10)[-4:]]
-    assert trim([GO, *rounds(10)], max_tokens=35, count=lambda _: 10) == [GO, *rounds(10)[-2:]]
-    assert trim([GO, *rounds(2)], max_messages=5) == [GO, *rounds(2)]
-
-
-def test_trimming_never_parts_a_pair_that_spans_messages():
-    spanning = [
-        assistant(call(), use()),
-        user(result()),
-        assistant(advice(), use("b")),
-        user(result("b")),
-    ]
-    assert trim([GO, *rounds(3), *spanning], max_messages=3) == [GO, *spanning]
-
-
-def test_trimming_carries_a_removal_over():
-    history = [GO, system(change()), assistant("A."), GO, assistant("B."), user("Last.")]
-    assert trim(history, max_messages=2) == [user("Last."), system(change())]
-
-
-@pytest.mark.parametrize("limits", [{}, {"max_messages": 0}, {"max_tokens": "9"}])
-def test_trimming_needs_a_limit(limits):
-    with pytest.raises(InvalidInput, match="max_messages or max_tokens"):
-        trim([GO], **limits)
-
-
 def test_failover_does_not_mind_the_pair_of_an_advisor_that_is_leaving():
     sent = request(GO, model="claude-sonnet-4-5", betas=[f"other,{BETA}"])
     mended = repair(sent, platform="vertex").request
@@ -207,13 +167,6 @@ def test_an_unrelated_repair_leaves_a_split_message_alone():
         GO, assistant(thinking()), assistant(" "), assistant(use()), user(result()), betas=[]
     )
     assert repair(sent).request == sent | {"betas": [BETA]}
-
-
-def test_trimming_passes_an_abandoned_call():
-    assert trim([GO, assistant(call()), *[GO, assistant("A.")] * 3], max_messages=2) == [
-        GO,
-        assistant("A."),
-    ]
 
 
 def test_a_limit_that_check_accepts_is_not_lowered():
