@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-from decimal import Decimal
 
 import pypdf
 import pytest
@@ -12,12 +11,10 @@ from support.helpers import (
     BINDING,
     HAIKU,
     PLAIN,
-    SYSTEM,
     advice,
     assistant,
     call,
     conversation,
-    declared,
     holds,
     kinds,
     request,
@@ -34,7 +31,6 @@ from support.helpers import (
 from support.resources import shared
 
 from advisor_fsm import (
-    Advisor,
     ConfigError,
     Conversation,
     Governor,
@@ -361,29 +357,6 @@ def test_a_container_can_be_dropped():
         chat.add_user("More.")
         assert "container" not in send(chat, **overrides)
         chat.receive(response("A."))
-
-
-def test_declined_advice_is_billed_and_is_no_advice():
-    api, chat = (
-        FakeAPI([Reply("consult:declined", "say")]),
-        conversation(advisor=Advisor(SYSTEM), max_calls=1),
-    )
-    run(chat, api.client())
-    (declined,) = chat.consultations
-    assert (declined.status, declined.advice, declined.cost > 0) == ("declined", None, True)
-    chat.add_user("More.")
-    assert (declared(sent := send(chat)), holds(sent, "Simulated advice")) == (None, False)
-
-
-@pytest.mark.parametrize(("category", "cost"), [("bio", Decimal("0.003")), ("cyber", 0)])
-def test_only_some_refusals_are_billed(category, cost):
-    refused = {"type": "message", "model": PLAIN, "input_tokens": 1000, "output_tokens": 0}
-    step(chat := conversation(), stop="refusal", usage=refused, stop_details={"category": category})
-    assert chat.usage.cost == cost
-    hop = {"type": "fallback", "from": {"model": PLAIN}, "trigger": {"category": category}}
-    usage = {"iterations": [refused, {"type": "fallback_message", "model": SYSTEM}]}
-    step(chat := conversation(), hop, "A.", usage=usage)
-    assert chat.usage.cost == cost
 
 
 def test_no_thinking_parameter_is_adaptive_on_a_binding_model():

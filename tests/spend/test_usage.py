@@ -1,95 +1,71 @@
+"""The usage that is reported for each consultation, turn and conversation."""
+
 import logging
-from decimal import Decimal
 
-import genai_prices
 import pytest
-from support.helpers import PLAIN, STRONG, advice, call, conversation, pair, step
-
-from advisor_fsm.spend.ledger import price
-from advisor_fsm.wire.models import MODELS
-from advisor_fsm.wire.responses import Tokens
-
-
-def entry(kind, tokens_in, tokens_out, **more):
-    return {"type": kind, "input_tokens": tokens_in, "output_tokens": tokens_out, **more}
-
-
-def usage_of(*content, model=PLAIN, stop="end_turn", **usage):
-    chat = conversation()
-    step(chat, *content, model=model, stop=stop, usage=usage)
-    return chat.usage
-
-
-def test_the_worked_example():
-    iterations = [
-        entry("message", 412, 89),
-        entry("advisor_message", 823, 1612, model="claude-opus-5"),
-        entry("message", 1348, 442, cache_read_input_tokens=412),
-    ]
-    usage = usage_of(
-        *pair(), "A.", model="claude-sonnet-5", input_tokens=1760, iterations=iterations
-    )
-    assert (usage.cost, usage.advisor_cost) == (Decimal("0.0533274"), Decimal("0.044415"))
-    assert (usage.advisor_calls, usage.unpriced_calls, usage.context_tokens) == (1, 0, 1760)
-    assert usage.by_model["claude-sonnet-5"].output_tokens == 531
-
-
-@pytest.mark.parametrize("model", [*MODELS, "claude-sonnet-4-5"])
-@pytest.mark.parametrize("fresh", [7, 99_400, 99_401, 199_400, 199_401])
-def test_prices_equal_those_of_genai_prices_on_both_sides_of_each_tier(model, fresh):
-    counts = {"cache_read_tokens": 100, "cache_write_tokens": 500, "cache_write_1h_tokens": 200}
-    usage = genai_prices.Usage(input_tokens=fresh + 600, output_tokens=33, **counts)
-    name = model.replace("mythos", "fable")
-    expected = genai_prices.calc_price(usage, name, provider_id="anthropic").total_price
-    assert price(model, Tokens(fresh, 33, 100, 500, 200)) == expected
-
-
-@pytest.mark.parametrize(
-    ("modifier", "executor", "advisor"),
-    [
-        ({}, "4", "4"),
-        ({"service_tier": "batch"}, "2", "4"),
-        ({"inference_geo": "us"}, "4.4", "4.4"),
-        ({"speed": "fast"}, "8", "4"),
-        ({"server_tool_use": {"web_search_requests": 3}}, "4.03", "4"),
-    ],
+from support.costs import ASKED, CAPPED_ADVISOR, priced
+from support.helpers import (
+    HAIKU,
+    READ,
+    SYSTEM,
+    advice,
+    assistant,
+    call,
+    conversation,
+    declared,
+    holds,
+    list_price,
+    pair,
+    send,
+    step,
+    user,
 )
-def test_modifiers(modifier, executor, advisor):
-    iterations = [entry("advisor_message", 10**6, 0, model=STRONG), entry("message", 10**6, 0)]
-    usage = usage_of(*pair(), "A.", model=STRONG, iterations=iterations, **modifier)
-    assert (usage.cost - usage.advisor_cost, usage.advisor_cost) == (
-        Decimal(executor),
-        Decimal(advisor),
-    )
+from support.hosts import always
+
+from advisor_fsm import Advisor, Conversation, Tokens
+from advisor_fsm.sdk import AdvisorMiddleware, run
+from advisor_fsm.testing import FakeAPI, Reply
 
 
-def test_compaction_is_billed_but_is_not_the_context():
-    usage = usage_of("A.", iterations=[entry("message", 200, 0), entry("compaction", 1000, 0)])
-    assert (usage.cost, usage.context_tokens) == (Decimal("0.0036"), 200)
-
-
-def test_attempts_with_no_output_are_free():
-    assert usage_of(stop="refusal", input_tokens=1000, output_tokens=0).cost == 0
-    hops = [
-        entry("message", 1000, 0, model=STRONG),
-        entry("fallback_message", 1000, 100, model=PLAIN),
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_consultation_has_its_model_tokens_and_cost(stream):
+    api, bills = always("consult", "consult:overloaded", "say", "consult:cut", "say"), []
+    chat = conversation(advisor=CAPPED_ADVISOR)
+    middleware = AdvisorMiddleware(on_usage=lambda *bill: bills.append(bill))
+    run(chat, api.client(middleware=[middleware]), stream=stream)
+    first, second = [e for e in api.responses[0]["usage"]["iterations"] if e["model"] == SYSTEM]
+    assert [(each.model, each.tokens, each.cost) for each in chat.consultations] == [
+        (SYSTEM, Tokens(first["input_tokens"], 1600), priced(first)),
+        (SYSTEM, Tokens(), 0),
+        (SYSTEM, Tokens(second["input_tokens"], 1600), priced(second)),
     ]
-    assert usage_of("A.", iterations=hops).cost == Decimal("0.0045")
+    assert bills == [(chat.usage, chat.consultations)]
+    assert Conversation.from_dict(chat.to_dict()).consultations == chat.consultations
 
 
-def test_an_unknown_price_is_not_zero():
-    usage = usage_of("A.", model="claude-new", input_tokens=5)
-    assert (usage.cost, usage.advisor_cost, usage.by_model["claude-new"].input_tokens) == (
-        None,
-        0,
-        5,
+def test_the_turns_add_up_with_subagents_snapshots_and_held_input():
+    api = FakeAPI([Reply("consult", "call"), Reply("consult"), Reply("say"), Reply("say")])
+    chat = conversation(advisor=CAPPED_ADVISOR)
+    chat.receive(api.create(**send(chat)))
+    (child := chat.subagent(HAIKU)).add_user("Look.")
+    run(child, api.client())
+    chat = Conversation.from_dict(chat.to_dict())
+    chat.queue_user("And this.")
+    run(chat, api.client(), {"read": lambda: "Contents."})
+    first, sent = chat.turn_usage, len(api.responses)
+    assert (first.cost, first.advisor_calls) == (list_price(api.responses), 2)
+    chat.add_user(chat.rewind())
+    run(chat, api.client(), [READ])
+    assert chat.turn_usage.cost == list_price(api.responses[sent:])
+    assert first.cost + chat.turn_usage.cost == chat.usage.cost
+
+
+def test_an_adopted_history_was_billed_elsewhere():
+    history = [user("Go."), assistant(*pair(), "Done.")]
+    chat = Conversation.from_request(
+        ASKED | {"messages": history, "tools": [CAPPED_ADVISOR.to_tool()]}
     )
-    assert usage_of("A.", input_tokens=5, speed="fast").cost is None
-
-
-def test_advice_counts_when_only_the_usage_shows_it():
-    iterations = [entry("advisor_message", 1, 1, model=STRONG)]
-    assert usage_of(stop="refusal", iterations=iterations).advisor_calls == 1
+    assert (chat.usage.advisor_calls, chat.usage.estimated_cost) == (1, 0)
 
 
 def test_each_consultation_says_how_it_ended(caplog):
@@ -127,3 +103,15 @@ def test_each_consultation_says_how_it_ended(caplog):
         "INFO",
     ]
     assert "Secret" not in caplog.text
+
+
+def test_declined_advice_is_billed_and_is_no_advice():
+    api, chat = (
+        FakeAPI([Reply("consult:declined", "say")]),
+        conversation(advisor=Advisor(SYSTEM), max_calls=1),
+    )
+    run(chat, api.client())
+    (declined,) = chat.consultations
+    assert (declined.status, declined.advice, declined.cost > 0) == ("declined", None, True)
+    chat.add_user("More.")
+    assert (declared(sent := send(chat)), holds(sent, "Simulated advice")) == (None, False)

@@ -33,6 +33,12 @@ def turn(client, history, prompt="Go.", *, model=PLAIN, drops=False, **params):
     return [*history, assistant(*kept)]
 
 
+def open_stream(client, model=PLAIN, prompt="Go."):
+    return client.beta.messages.create(
+        model=model, max_tokens=9, messages=[user(prompt)], stream=True
+    )
+
+
 def naive(api, prompts, middleware=()):
     client, history = api.client(middleware=middleware), []
     for prompt in prompts:

@@ -1,11 +1,11 @@
+"""How and when the advisor leaves the requests once its budget is spent."""
+
 import pytest
 from support.helpers import (
     BETA,
     BINDING,
     PLAIN,
-    STRONG,
     SYSTEM,
-    advice,
     call,
     conversation,
     declared,
@@ -97,25 +97,6 @@ def test_a_removal_that_is_refused_or_ignored_falls_back_to_dropping_the_tool(re
     assert (declared(sent), set(kinds(sent))) == (None, {"text"})
 
 
-def test_max_uses_is_counted_down_so_that_the_whole_budget_can_be_used():
-    chat, offered = conversation(PLAIN, max_uses=2, max_calls=3), []
-    for turn in ([*pair(1), *pair(2)], pair(3)):
-        offered.append(declared(step(chat, *turn, "A."))["max_uses"])
-        chat.add_user("More.")
-    assert (offered, declared(send(chat))) == ([2, 1], None)
-
-
-def test_on_a_binding_model_calls_stay_unspent_rather_than_the_tools_change():
-    chat = conversation(BINDING, max_uses=2, max_calls=3)
-    step(chat, *pair(1), *pair(2), "A.")
-    assert (chat.state, chat.usage.advisor_calls) == (State.BUDGET_EXHAUSTED, 2)
-
-
-@pytest.mark.parametrize(("max_uses", "expected"), [(None, 2), (5, 2), (1, 1)])
-def test_max_uses_defaults_to_max_calls_and_is_never_above_it(max_uses, expected):
-    assert declared(send(conversation(max_uses=max_uses, max_calls=2)))["max_uses"] == expected
-
-
 def test_paid_advice_is_kept_to_the_end_of_its_turn():
     chat = conversation(max_calls=1)
     step(chat, *pair(), use(), stop="tool_use")
@@ -125,52 +106,7 @@ def test_paid_advice_is_kept_to_the_end_of_its_turn():
     assert chat.advisor_state is AdvisorState.OFF
 
 
-def test_a_server_that_counts_per_request_gets_only_one_excess():
-    chat = conversation(max_calls=1)
-    step(chat, *pair(1), use("a"), stop="tool_use")
-    chat.add_tool_result("a", "A")
-    step(chat, *pair(2), call("srvtoolu_3"), use("b"), stop="tool_use")
-    chat.add_tool_result("b", "B")
-    sent = send(chat)
-    assert (declared(sent), "server_tool_use" in kinds(sent)) == (None, False)
-
-
 def test_switching_off_waits_for_a_pause():
     chat = conversation(BINDING, max_calls=1)
     step(chat, *pair(), call("srvtoolu_2", "web_search"), stop="pause_turn")
     assert (chat.advisor_state, roles(send(chat))) == (AdvisorState.DUE_OFF, ["user", "assistant"])
-
-
-@pytest.mark.parametrize("model", [PLAIN, BINDING])
-def test_a_call_in_a_request_that_broke_off_counts_and_is_not_resent(model):
-    chat = conversation(model, max_calls=1)
-    step(chat, "Hm.", call(), stop="pause_turn")
-    send(chat)
-    chat.fail(TimeoutError())
-    usage, sent = chat.usage, send(chat)
-    assert (usage.advisor_calls, usage.unconfirmed_calls, usage.unpriced_calls) == (0, 1, 1)
-    assert "server_tool_use" not in kinds(sent)
-    assert roles(sent)[:3] == ["user", "assistant", "user"]
-
-
-def test_an_error_result_is_free():
-    chat = conversation(max_calls=1)
-    step(chat, call(), advice(type="advisor_tool_result_error", error_code="overloaded"), "A.")
-    assert (chat.state, chat.usage.advisor_calls) == (State.IDLE, 0)
-
-
-def test_max_cost_is_a_threshold_between_requests():
-    entry = {"type": "advisor_message", "model": STRONG, "input_tokens": 0, "output_tokens": 1000}
-    chat, states = conversation(max_cost=0.03), []
-    for number in (1, 2):
-        step(chat, *pair(number), "A.", usage={"iterations": [entry]})
-        states.append(chat.state)
-        chat.add_user("More.")
-    assert (states, str(chat.usage.advisor_cost)) == ([State.IDLE, State.BUDGET_EXHAUSTED], "0.04")
-    assert declared(send(chat)) is None
-
-
-def test_a_consultation_of_unknown_cost_is_not_taken_as_free():
-    chat = conversation(max_cost=0.03)
-    step(chat, *pair(), "A.")
-    assert chat.state is State.BUDGET_EXHAUSTED
