@@ -9,6 +9,7 @@ import weakref
 from pathlib import Path
 
 from support.helpers import conversation, step
+from support.resources import TESTS
 
 import advisor_fsm
 
@@ -92,6 +93,23 @@ def test_the_judges_see_the_library_through_public_names_only():
                 assert {alias.name for alias in node.names} <= {*advisor_fsm.__all__}, path.name
             elif isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
                 assert ast.unparse(node.value) == "self", (path.name, node.attr)
+
+
+def test_no_test_file_imports_another_or_conftest():
+    paths = list(TESTS.rglob("*.py"))
+    forbidden = {"conftest", *(path.stem for path in paths if path.match("test_*.py"))}
+    for path in paths:
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [getattr(node, "module", None) or "", *(each.name for each in node.names)]
+                assert forbidden & set(".".join(names).split(".")) == set(), path
+
+
+def test_the_folders_of_the_tests_are_those_of_the_package():
+    others = {"support", "snapshots", "clients", "benchmarks"}
+    for folder in (path.relative_to(TESTS) for path in TESTS.rglob("*") if path.is_dir()):
+        if not any(part.startswith((".", "__pycache__")) for part in folder.parts):
+            assert folder.parts[0] in others or (PACKAGE / folder).is_dir(), folder
 
 
 def test_a_dropped_conversation_is_freed_without_the_collector():
