@@ -11,14 +11,12 @@ from collections.abc import Callable, Sequence
 from ..errors import AdvisorError
 from ..machine import tables
 from ..wire.models import PLATFORMS
-from . import costs, histories, output, servers
+from . import costs, demo, histories, output, servers
 
 
 def _demo(args: Namespace) -> int:
     """Run `demo`: narrate one conversation with the simulated API."""
-    from .demo import run_demo
-
-    run_demo()
+    demo.run_demo()
     return output.CLEAN
 
 
@@ -82,9 +80,8 @@ def _parser() -> ArgumentParser:
     servers.add_simulate_arguments(simulate)
     command("verify", _verify, "explore every abstract state, and judge every request")
     histories.add_diagram_arguments(command("diagram", histories.diagram, "draw a state machine"))
-    histories.add_timeline_arguments(
-        command("timeline", histories.timeline, "draw one conversation")
-    )
+    timeline = command("timeline", histories.timeline, "draw one conversation")
+    histories.add_timeline_arguments(timeline)
     return parser
 
 

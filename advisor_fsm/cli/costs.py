@@ -13,7 +13,8 @@ from ..conversation import snapshot
 from ..errors import ProtocolError
 from ..integrations.files import TRANSCRIPT, Document, Unreadable, read
 from ..spend.ledger import Ledger
-from ..wire.blocks import ADVISOR_RESULT, Block, field, is_advice
+from ..wire import Block
+from ..wire.blocks import ADVISOR_RESULT, field, is_advice
 from ..wire.models import MODELS, advisors_for, dollars, lookup
 from ..wire.responses import Response, Stream, Tokens, is_ignored, read_response
 from .output import CLEAN, PROBLEMS, InputErrors, complain, say, say_json, say_table
@@ -257,12 +258,10 @@ def models(args: Namespace) -> int:
 def model_table() -> list[list[str]]:
     """Return the model table as rows of text, with the headings first."""
 
-    def word(fact: bool) -> str:
-        return "yes" if fact else "no"
-
+    word = {True: "yes", False: "no"}
     rows = [["model", "rank", "its advice", "forced choice", "binds thinking", "system messages"]]
     for model in MODELS.values():
         advice = "none" if model.rank == 1 else "encrypted" if model.encrypts_advice else "plain"
-        traits = [word(model.forced_choice), model.binds_thinking, word(model.system_messages)]
+        traits = [word[model.forced_choice], model.binds_thinking, word[model.system_messages]]
         rows.append([model.id, str(model.rank), advice, *traits])
     return rows

@@ -13,7 +13,8 @@ from ..machine.tables import State
 from ..spend.budget import Budget
 from ..spend.ledger import price
 from ..testing import FakeAPI, Reply
-from ..wire.blocks import Block, Request, blocks_of
+from ..wire import Block, Request
+from ..wire.blocks import blocks_of
 from ..wire.models import Advisor
 from ..wire.responses import Tokens
 

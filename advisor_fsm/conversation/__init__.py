@@ -20,8 +20,8 @@ from ..signals import uninterrupted
 from ..spend.accounts import LOCK, Claim
 from ..spend.budget import Budget, needs_fixed_uses
 from ..spend.ledger import Ledger, Usage
-from ..wire import responses
-from ..wire.blocks import MAX_MESSAGES, Message, Request, all_blocks, without
+from ..wire import Message, Request, responses
+from ..wire.blocks import MAX_MESSAGES, all_blocks, without
 from ..wire.models import Advisor
 from ..wire.values import decode, encode, given, thaw
 from . import encoding, inputs, receive, rewind, send, snapshot
@@ -745,10 +745,8 @@ class Conversation:
     def __copy__(self, _memo: object = None) -> Self:
         """Return an independent conversation in the same state, with the same listener."""
         with self._lock:
-            data = self._current().apart()
-            return (
-                type(self).__new__(type(self))._start(data, self.listener, self._runnables.values())
-            )
+            twin, data = type(self).__new__(type(self)), self._current().apart()
+            return twin._start(data, self.listener, self._runnables.values())
 
     __deepcopy__ = __copy__
 

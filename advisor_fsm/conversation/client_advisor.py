@@ -8,8 +8,7 @@ from .. import prompts
 from ..history import attachments, content
 from ..history.messages import History, index_of_result, quoted, quoted_head
 from ..machine.events import Consultation
-from ..wire import blocks
-from ..wire.blocks import Block, Message, Request
+from ..wire import Block, Message, Request, blocks
 from ..wire.models import Advisor, lookup
 from ..wire.values import FrozenDict, copy_fields, freeze, given
 from .settings import ROUTING, Prefix

@@ -20,8 +20,8 @@ from ..machine.tables import Due, Outcome, Position, Stage
 from ..spend.accounts import LOCK, Account, Accounts, Claim
 from ..spend.budget import Budget
 from ..spend.ledger import Ledger
-from ..wire import blocks
-from ..wire.blocks import Block, Message, Request, user_message
+from ..wire import Block, Message, Request, blocks
+from ..wire.blocks import user_message
 from ..wire.responses import Response
 from ..wire.storage import stored
 from ..wire.values import FrozenDict, FrozenList, copy_fields, encode, freeze, given

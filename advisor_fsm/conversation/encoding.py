@@ -1,14 +1,13 @@
 """The next request in the shapes that other endpoints and raw HTTP clients take."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Required, TypedDict
 
 from attrs import field, frozen
 
 from ..errors import ConfigError
 from ..rules.scan import version_of
-from ..wire import blocks
-from ..wire.blocks import Params, Request
+from ..wire import Params, Request, blocks
 from ..wire.values import encode, given
 
 _COUNTED = (
@@ -18,18 +17,15 @@ _COUNTED = (
 )
 
 
-class _Required(TypedDict):
-    model: str
-    max_tokens: int
-    messages: list[Any]
-
-
-class CreateParams(_Required, total=False):
+class CreateParams(TypedDict, total=False):
     """The keywords for `client.beta.messages.create` or `stream`, as a plain dict.
 
     It leaves `stream` out, so that a type checker can tell what `create` returns.
     """
 
+    model: Required[str]
+    max_tokens: Required[int]
+    messages: Required[list[Any]]
     system: Any
     tools: Any
     tool_choice: Any

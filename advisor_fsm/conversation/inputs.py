@@ -16,8 +16,7 @@ from ..rules.catalog import RULES, Problem, Tag, tagged
 from ..rules.check import check, errors_in
 from ..spend.budget import Budget, estimate_history
 from ..spend.ledger import Ledger
-from ..wire import blocks
-from ..wire.blocks import Block, Message
+from ..wire import Block, Message, blocks
 from ..wire.values import MAX_DEPTH, FrozenDict, freeze
 from .data import ConversationData, Journal
 from .settings import Prefix, Settings, frozen_tools, read_params, read_tools
@@ -37,9 +36,8 @@ def _content(said: Any, what: str, settings: Settings) -> Any:
         if pairs.owner_of(block) or "parsed_output" in block:
             kind = "parsed_output" if "parsed_output" in block else block["type"]
             raise InvalidInput(f"{what} cannot hold {kind!r}. Results go to add_tool_result.")
-    messages = content.without_stray_fields(
-        [blocks.user_message(list(map(content.without_citations, parts)))]
-    )
+    message = blocks.user_message(list(map(content.without_citations, parts)))
+    messages = content.without_stray_fields([message])
     parts = attachments.map_attachments(messages, attachments.relabelled)[0]["content"]
     for block in attachments.attachments_in(parts):
         if block["type"] == "image" and (why := settings.limits.why_never(block)):
@@ -117,9 +115,8 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> ConversationDat
     take_in(data, edits.as_the_server_kept_it(messages), problems)
     if any(problem.rule.startswith("bound-thinking") for problem in problems):
         data.edit(edits.leave_out_thinking, "Left out the thinking bound to the old tools.")
-    data.journal.report(
-        [], ended(consultations_in(blocks.all_blocks(messages), data.advisor_model))
-    )
+    earlier = consultations_in(blocks.all_blocks(messages), data.advisor_model)
+    data.journal.report([], ended(earlier))
     if calls := data.sent.history.cursor.advice:
         size = cuts.rough_size(messages) if budget.limits_cost else 0
         tool = settings.advisor.to_tool() if settings.advisor else None
@@ -139,9 +136,8 @@ def history_faults(
     if "unanswered-call" not in rules or "shape" in rules:
         return problems
     results = [blocks.error_result(call_id, "Pending.") for call_id in Cursor().see(*messages).owed]
-    answered = errors_in(
-        {**params, "messages": [*messages, blocks.user_message(results)]}, platform
-    )
+    whole = [*messages, blocks.user_message(results)]
+    answered = errors_in({**params, "messages": whole}, platform)
     return problems if len(answered) >= len(problems) else answered
 
 

@@ -16,8 +16,8 @@ from ..machine.exchange import Settlement
 from ..machine.request import Edit, repair
 from ..machine.tables import Outcome
 from ..rules.catalog import Rule
-from ..wire import blocks
-from ..wire.blocks import Block, Message, Request, field, is_advisor_block
+from ..wire import Block, Message, Request, blocks
+from ..wire.blocks import field, is_advisor_block
 from ..wire.responses import DISCARDED, Response, read_response
 from ..wire.values import FrozenDict, FrozenList
 from . import client_advisor

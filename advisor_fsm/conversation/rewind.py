@@ -10,7 +10,8 @@ from ..history import cuts
 from ..history.messages import History, Note
 from ..machine import tables
 from ..machine.tables import Due, Outcome
-from ..wire.blocks import Message, blocks_of, starts_turn, user_message
+from ..wire import Message
+from ..wire.blocks import blocks_of, starts_turn, user_message
 from ..wire.values import freeze, thaw
 from .data import ConversationData, Cut
 

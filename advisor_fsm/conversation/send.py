@@ -20,8 +20,8 @@ from ..rules import steps
 from ..rules.check import doubts_force, why_no_force
 from ..spend.accounts import LOCK, Claim
 from ..spend.budget import check_budget
-from ..wire import blocks
-from ..wire.blocks import Block, Message, Request, text_block, user_message
+from ..wire import At, Block, Message, Request, blocks
+from ..wire.blocks import text_block, user_message
 from ..wire.models import Advisor
 from ..wire.values import freeze, given
 from . import client_advisor, rewind
@@ -347,7 +347,7 @@ def _leave_behind(data: ConversationData, old: Prefix, new: Prefix, edit: Edit) 
 def _fold_system(data: ConversationData, messages: Messages) -> list[Message]:
     """Turn system messages into user text, apart from the instructions now in the system prompt."""
 
-    def change(block: Block, at: blocks.At) -> Block | None:
+    def change(block: Block, at: At) -> Block | None:
         ours = block["type"] == "text" and block["text"] in data.settings.instructions
         return None if ours and messages[at[0]]["role"] == "system" else block
 

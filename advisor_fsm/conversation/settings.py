@@ -13,30 +13,20 @@ from ..errors import ConfigError
 from ..history.attachments import Limits
 from ..rules.check import check_settings
 from ..spend.budget import Budget, check_budget, check_types
-from ..wire import blocks
-from ..wire.blocks import ADVISOR, TRANSPORT, Block, Request, field
+from ..wire import Block, Request, blocks
+from ..wire.blocks import ADVISOR, TRANSPORT, field
 from ..wire.models import Advisor, Model, platform_of, traits_of
 from ..wire.storage import stored
 from ..wire.values import freeze, freeze_or, given
 from .encoding import CreateParams
 
 _frozen = partial(freeze_or, ConfigError)
-ROUTING = (
-    "inference_geo",
-    "service_tier",
-    "billing_policy",
-    "metadata",
-    *blocks.AS_HEADERS,
-    *TRANSPORT,
-)
+_BILLING = ("service_tier", "billing_policy", "metadata")
+ROUTING = ("inference_geo", *_BILLING, *blocks.AS_HEADERS, *TRANSPORT)
 """Where requests run and who pays. Subagents and a client-side advisor take these over."""
 _OWNED = ("messages", "model", "system", "tools", "fallbacks")
-_CHANGE_THE_RULES = {
-    "thread": "server-held threads",
-    "message-threads": "server-held threads",
-    "resumption": "resumption tokens",
-    "server_timeout_minutes": "resumption tokens",
-}
+_CHANGE_THE_RULES = dict.fromkeys(("thread", "message-threads"), "server-held threads")
+_CHANGE_THE_RULES |= dict.fromkeys(("resumption", "server_timeout_minutes"), "resumption tokens")
 
 
 @attrs.frozen
@@ -207,8 +197,7 @@ class Prefix:
         return given({**self.settings.params, **own})
 
 
-_KNOWN = {*CreateParams.__annotations__, *ROUTING, *blocks.SAMPLING, "stream"}
-_KNOWN |= {"thread", "resumption", "server_timeout_minutes"}
+_KNOWN = {*CreateParams.__annotations__, *ROUTING, *blocks.SAMPLING, "stream", *_CHANGE_THE_RULES}
 _OF_RUN = ("max_steps", "max_pauses", "on_event", "approve")
 _MEANT = {
     **{name: f"advisor=Advisor(..., {name}=...)" for name in fields_dict(Advisor)},

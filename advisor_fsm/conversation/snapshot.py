@@ -18,7 +18,8 @@ from ..machine.tables import AdvisorState, Position, State
 from ..rules import check, steps
 from ..spend.budget import Budget
 from ..spend.ledger import Ledger, budget_with_a_total, ledger_with_totals
-from ..wire.blocks import TRANSPORT, Block, Message, block_fault, is_directive, without
+from ..wire import Block, Message
+from ..wire.blocks import TRANSPORT, block_fault, is_directive, without
 from ..wire.models import Advisor
 from ..wire.responses import Stream
 from ..wire.storage import Format, from_keys, keys_of

@@ -7,17 +7,16 @@ from attrs import frozen
 from ..errors import AdvisorError
 from ..machine import tables
 from ..machine.tables import USERS_MOVE, AdvisorState, Outcome, State, Transition
-from . import picture
-from .picture import INK, LINE, PAPER, PLAIN, mermaid_escape
+from .picture import BLUE, GREEN, INK, LINE, PAPER, PLAIN, PURPLE, RED, YELLOW, mermaid_escape
 
 BOX = "in_flight"
 """The id of the box around the two states of a request in flight. Outside arrows end at it."""
 FILLS: dict[str, str] = {
-    State.IDLE: picture.GREEN,
-    State.AWAITING_ADVISOR: picture.PURPLE,
-    State.PAUSED: picture.YELLOW,
-    State.TOOL_USE_PENDING: picture.BLUE,
-    State.BUDGET_EXHAUSTED: picture.RED,
+    State.IDLE: GREEN,
+    State.AWAITING_ADVISOR: PURPLE,
+    State.PAUSED: YELLOW,
+    State.TOOL_USE_PENDING: BLUE,
+    State.BUDGET_EXHAUSTED: RED,
 }
 _OF_A_TURN = ("add_user", "next_request", "feed", "receive", "add_tool_result")
 _MAX_STEPS_SHOWN = 6

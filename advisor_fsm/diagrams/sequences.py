@@ -5,22 +5,11 @@ from textwrap import wrap
 from typing import NamedTuple
 
 from ..rules.catalog import printable
-from . import picture
-from .picture import INK, LINE, PAPER, PLAIN, mermaid_escape
+from .picture import BLUE, GREEN, INK, LINE, PAPER, PLAIN, PURPLE, RED, YELLOW, mermaid_escape
 from .story import Lane, TimelineStep
 
-_LANES: dict[Lane, str] = {
-    "user": picture.GREEN,
-    "executor": PLAIN,
-    "advisor": picture.PURPLE,
-    "tools": picture.BLUE,
-}
-_NOTE_FILLS = {
-    "pause": picture.YELLOW,
-    "off": picture.RED,
-    "fault": picture.RED,
-    "tools": picture.BLUE,
-}
+_LANES: dict[Lane, str] = {"user": GREEN, "executor": PLAIN, "advisor": PURPLE, "tools": BLUE}
+_NOTE_FILLS = {"pause": YELLOW, "off": RED, "fault": RED, "tools": BLUE}
 _ALARM = "#dc2626"
 _LANE, _LINE, _LETTER = 220, 16, 7
 """In pixels: the width of a lane, the height of a line of text, and the width of a letter."""

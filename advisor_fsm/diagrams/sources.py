@@ -18,7 +18,8 @@ from ..machine import exchange, tables
 from ..machine.events import Consultation, consultations_in, ended
 from ..rules.catalog import Findings
 from ..rules.check import well_formed
-from ..wire.blocks import Message, advisor_in, blocks_of, field, starts_turn, without
+from ..wire import Message
+from ..wire.blocks import advisor_in, blocks_of, field, starts_turn, without
 from ..wire.responses import read_response
 from ..wire.values import as_data, decode
 
@@ -69,9 +70,8 @@ def read_source(source: Any) -> TimelineData:
     if maker := foreign_format(source):
         raise InvalidInput(f"This is in the format of {maker}. Give Anthropic's messages.")
     messages = source.get("messages") if isinstance(source, Mapping) else source
-    if not isinstance(messages, list) or (
-        messages and not any(field(as_data(m), "role") for m in messages)
-    ):
+    roles = [field(as_data(m), "role") for m in messages] if isinstance(messages, list) else []
+    if not isinstance(messages, list) or (roles and not any(roles)):
         raise InvalidInput("Expected a conversation, a snapshot, a request or a list of messages.")
     return _of_request({"messages": _join_responses(messages)} if messages is source else source)
 

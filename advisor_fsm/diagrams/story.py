@@ -10,8 +10,8 @@ from attrs import Factory, define, frozen
 
 from .. import prompts
 from ..machine import tables
-from ..wire import blocks
-from ..wire.blocks import ADVISOR, Block, Message, blocks_of, field
+from ..wire import Block, Message, blocks
+from ..wire.blocks import ADVISOR, blocks_of, field
 from ..wire.responses import CUT_OFF, DISCARDED, PAUSES
 from .sources import TimelineData, is_input
 

@@ -17,7 +17,8 @@ from ..spend import accounts
 from ..spend.accounts import Claim, HasAccount, StoreBackend
 from ..spend.budget import Budget, check_types
 from ..spend.ledger import Ledger, Usage
-from ..wire.blocks import Params, continues_thread
+from ..wire import Params
+from ..wire.blocks import continues_thread
 from ..wire.models import Advisor, platform_of
 from . import prepare, threads
 from .attempt import Attempt

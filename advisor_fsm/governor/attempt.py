@@ -67,17 +67,12 @@ class Attempt:
     @property
     def state(self) -> dict[str, Any]:
         """JSON data for the host to keep, and give to `start` with the next request."""
-        stage, data = self._state
-        if stage != (self.is_over, self._record):
-            new = ConversationState(data.get("id") or new_id(uuid4()), NOTHING)
+        draft, stage = self._draft, (self.is_over, self._record)
+        if stage != self._state[0]:
+            new = ConversationState(self._state[1].get("id") or new_id(uuid4()), NOTHING)
             retry = self._retry[1] if self._retry and self._may_not_show else None
-            state = (self._draft.policy.state or new).after(
-                self._draft.lineage, self._record, retry
-            )
-            self._state = (
-                (self.is_over, self._record),
-                evolve(state, ledger=self._ledger()).to_dict(),
-            )
+            state = (draft.policy.state or new).after(draft.lineage, self._record, retry)
+            self._state = stage, evolve(state, ledger=self._ledger()).to_dict()
         return self._state[1]
 
     def _ledger(self) -> Ledger:

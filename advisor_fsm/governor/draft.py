@@ -15,8 +15,7 @@ from ..rules import check, repair
 from ..rules.catalog import Problem
 from ..spend.accounts import Account, Accounts, Claim
 from ..spend.budget import Budget
-from ..wire import blocks, models
-from ..wire.blocks import Block, Request
+from ..wire import Block, Request, blocks, models
 from ..wire.models import Advisor, traits_of
 from .identify import Lineage
 from .records import Insertion, ReplayedEdits

@@ -76,9 +76,8 @@ def _is_better(records: Records, earlier: Match, later: Match) -> bool:
 
     An ancestor never does: a host may pin its opening, and going back to that would lose spend.
     """
-    is_ancestor = not later.record.is_adopted and _descends(
-        records, later.record.id, earlier.record
-    )
+    record = later.record
+    is_ancestor = not record.is_adopted and _descends(records, record.id, earlier.record)
     return earlier.score > later.score and not is_ancestor
 
 
@@ -116,9 +115,7 @@ def _match_at(records: Records, rounds: Rounds, name: str | None, at: int) -> Ma
         if any(same.waiting for same in exact) and (own := records.get(exact[0].record_id)):
             # But it may be the first window that the host cuts, of one that began in another way.
             waiting = (same for same in alike if same.waiting and 0 < at < LOOK_BACK)
-            alike = exact + [
-                each for each in waiting if not _descends(records, each.record_id, own)
-            ]
+            alike = exact + [s for s in waiting if not _descends(records, s.record_id, own)]
     records.store.expect(ids := [same.record_id for same in alike])
     depth = LOOK_BACK if len(ids) > 1 else 1 if shown.server_ids else _ENOUGH
     candidates = filter(None, map(records.get, ids))

@@ -19,8 +19,7 @@ from ..rules.catalog import Tag, tagged
 from ..spend.accounts import LOCK
 from ..spend.budget import check_budget, estimate_history, estimate_request
 from ..spend.ledger import Ledger
-from ..wire import blocks
-from ..wire.blocks import Block, Request
+from ..wire import Block, Message, Request, blocks
 from ..wire.models import Advisor, platform_of, traits_of
 from .draft import Draft, Policy, with_drop_block
 from .identify import Lineage, Retry, trace
@@ -74,9 +73,8 @@ def govern(draft: Draft) -> None:
         # The governor has no say in this request's advisor, if it has one.
         check_budget(draft.policy.limits, None, traits_of(draft.request), draft.request)
         with _current_accounts(draft) as size:
-            draft.accounts.reserve(
-                draft.claim, estimate_request(draft.request, draft.advisor, 0, size)
-            )
+            estimate = estimate_request(draft.request, draft.advisor, 0, size)
+            draft.accounts.reserve(draft.claim, estimate)
 
 
 def _govern_history(draft: Draft) -> None:
@@ -249,7 +247,7 @@ def _allow_a_change(draft: Draft) -> None:
     draft.request = blocks.without(draft.request, "fallback_credit_token")
 
 
-def _insert(draft: Draft, message: blocks.Message, places: list[int]) -> None:
+def _insert(draft: Draft, message: Message, places: list[int]) -> None:
     """Put a message before the replies at these indexes, in this request and in later ones."""
     inserted = [Insertion(draft.lineage.shift + place, 0, message) for place in places]
     draft.note(inserted=(*draft.edits.inserted, *inserted))
@@ -303,9 +301,7 @@ def _leave_out_void_thinking(draft: Draft, restored: Rounds) -> None:
     # A reply that is continued by a token must go back as it came.
     end = len(restored) - bool(blocks.token_of(draft.request))
     earlier = range(min(draft.edits.thinking_from - lineage.shift, end))
-    thinking = (
-        b for index in earlier for b in restored[index].content if b["type"] in blocks.THINKING
-    )
+    thinking = (b for at in earlier for b in restored[at].content if b["type"] in blocks.THINKING)
     if void := request.server_ids_of(thinking):
         after = draft.request | {"messages": edits.leave_out_ids(draft.request["messages"], void)}
         draft.request = cleanup.finish(draft.request, after, bound=False)

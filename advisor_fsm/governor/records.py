@@ -13,7 +13,8 @@ from ..machine.offer import Offer
 from ..rules.catalog import Rule
 from ..spend.accounts import Account
 from ..spend.ledger import Ledger
-from ..wire.blocks import Block, Message, Request, is_blank
+from ..wire import Block, Message, Request
+from ..wire.blocks import is_blank
 from ..wire.storage import Signed, stored
 from .memory import ENTRY_BYTES, RecordStore
 from .rounds import Round, Rounds, TurnText, digest

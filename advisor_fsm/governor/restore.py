@@ -13,8 +13,8 @@ from hashlib import blake2b
 from itertools import islice
 
 from ..history.cleanup import signed
-from ..wire import blocks
-from ..wire.blocks import Block, Message, Request, is_advisor_block, is_advisor_tool, is_blank
+from ..wire import Block, Message, Request, blocks
+from ..wire.blocks import is_advisor_block, is_advisor_tool, is_blank
 from .identify import Lineage
 from .records import Dropped, Record
 from .rounds import Round, Rounds, canonical, digest, words_of

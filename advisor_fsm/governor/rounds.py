@@ -14,7 +14,8 @@ from typing import NamedTuple
 from zlib import crc32
 
 from ..history.edits import Messages
-from ..wire.blocks import Block, Message, blocks_of, reply_start, server_id_of
+from ..wire import Block, Message
+from ..wire.blocks import blocks_of, reply_start, server_id_of
 from ..wire.storage import stored
 
 _sorted_json = json.JSONEncoder(sort_keys=True, default=str).encode

@@ -12,8 +12,8 @@ from ..errors import ReplayNeeded
 from ..history.cursor import Cursor
 from ..rules.catalog import Problem, Tag, tagged
 from ..rules.check import errors_in
-from ..wire import blocks, values
-from ..wire.blocks import Block, Message, Request, user_message
+from ..wire import Block, Message, Request, blocks, values
+from ..wire.blocks import user_message
 from ..wire.responses import Response
 from ..wire.storage import stored
 from .draft import Draft, Policy

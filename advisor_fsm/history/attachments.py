@@ -13,7 +13,8 @@ from math import ceil
 from typing import Any, NamedTuple, TypeVar
 
 from .. import prompts
-from ..wire.blocks import Block, Message, Params, Request, all_blocks, blocks_of, field, text_block
+from ..wire import Block, Message, Params, Request
+from ..wire.blocks import all_blocks, blocks_of, field, text_block
 from ..wire.models import PLATFORM_LIMITS, executors_of
 from .edits import Messages, map_blocks
 

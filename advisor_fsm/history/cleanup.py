@@ -7,8 +7,8 @@ and all content before it. So an edit makes the API refuse the thinking after it
 from itertools import zip_longest
 
 from .. import prompts
-from ..wire import blocks, models
-from ..wire.blocks import At, Block, Message, Params, Request, all_blocks, blocks_of, field, without
+from ..wire import At, Block, Message, Params, Request, blocks, models
+from ..wire.blocks import all_blocks, blocks_of, field, without
 from . import content, edits, search
 from .cursor import Cursor, ending_of
 from .edits import Messages

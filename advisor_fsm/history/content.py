@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from .. import prompts
-from ..wire import blocks, values
-from ..wire.blocks import At, Block, Message, all_blocks, blocks_of, field, text_block, without
+from ..wire import At, Block, Message, blocks, values
+from ..wire.blocks import all_blocks, blocks_of, field, text_block, without
 from . import attachments
 from .edits import Messages, edit_blocks, located, map_blocks
 

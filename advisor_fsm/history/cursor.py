@@ -5,8 +5,7 @@ from typing import Self
 
 from attrs import Factory, define
 
-from ..wire import blocks, values
-from ..wire.blocks import Block, Message, Request
+from ..wire import Block, Message, Request, blocks, values
 from ..wire.storage import stored
 from . import attachments
 from .attachments import Limits

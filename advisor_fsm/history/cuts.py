@@ -10,8 +10,8 @@ from typing import Any
 
 from .. import prompts
 from ..errors import InvalidInput
-from ..wire import blocks
-from ..wire.blocks import Block, Message, blocks_of, field
+from ..wire import Block, Message, blocks
+from ..wire.blocks import blocks_of, field
 from . import attachments, search
 from .edits import Messages, answered_in, removal_of
 

@@ -12,8 +12,8 @@ from operator import is_not
 from typing import Any
 
 from .. import prompts
-from ..wire import blocks
-from ..wire.blocks import THINKING, At, Block, Message, Request, blocks_of, field, text_block
+from ..wire import At, Block, Message, Request, blocks
+from ..wire.blocks import THINKING, blocks_of, field, text_block
 from . import search
 
 Messages = search.Messages

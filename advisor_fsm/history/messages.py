@@ -11,8 +11,8 @@ from typing import Any
 
 from attrs import Factory, define
 
-from ..wire import blocks
-from ..wire.blocks import Block, Message, Request, blocks_of, field, reply_start, text_block
+from ..wire import Block, Message, Request, blocks
+from ..wire.blocks import blocks_of, field, reply_start, text_block
 from ..wire.values import MAX_DEPTH, FrozenDict, copy_fields, encode, freeze
 from . import attachments, cuts
 from .content import breakpoints, fit_messages

@@ -6,8 +6,8 @@ from collections import defaultdict, deque
 from itertools import groupby
 
 from .. import prompts
-from ..wire import blocks
-from ..wire.blocks import CALLS, At, Block, Message, blocks_of, runs, text_block, user_message
+from ..wire import At, Block, Message, blocks
+from ..wire.blocks import CALLS, blocks_of, runs, text_block, user_message
 from .content import mixes_references
 from .edits import Messages, answered_in, edit_blocks, leave_out_open_calls, located
 from .search import rounds_around

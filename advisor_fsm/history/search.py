@@ -7,8 +7,7 @@ in a later message, so the two are paired by id and never by position.
 from collections.abc import Container, Iterable, Sequence
 
 from ..errors import ProtocolError
-from ..wire import blocks
-from ..wire.blocks import At, Block, Message
+from ..wire import At, Block, Message, blocks
 
 Messages = Sequence[Message]
 Call = tuple[Block, At]

@@ -21,6 +21,8 @@ from ..machine.exchange import MAX_PAUSES
 from ..sdk.middleware import STATE, HasGovernor, ModelCall, first_state
 from ..wire import blocks, responses
 
+Request = ModelRequest[Any]
+
 
 def _newer(_old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     """Keep the newer value. With such a reducer, branches that run side by side may both write."""
@@ -62,7 +64,7 @@ class AdvisorAgentMiddleware(HasGovernor, AgentMiddleware[AdvisorAgentState, Any
         return {STATE: next(filter(None, copies), None) or first_state(*seeds)}
 
     def wrap_model_call(
-        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
+        self, request: Request, handler: Callable[[Request], ModelResponse[Any]]
     ) -> ExtendedModelResponse[Any]:
         step = _Step(self._governor, request, "_client")
         while step.is_due:
@@ -71,9 +73,7 @@ class AdvisorAgentMiddleware(HasGovernor, AgentMiddleware[AdvisorAgentState, Any
         return step.result()
 
     async def awrap_model_call(
-        self,
-        request: ModelRequest[Any],
-        handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
+        self, request: Request, handler: Callable[[Request], Awaitable[ModelResponse[Any]]]
     ) -> ExtendedModelResponse[Any]:
         step = _Step(self._governor, request, "_async_client")
         while step.is_due:
@@ -85,14 +85,14 @@ class AdvisorAgentMiddleware(HasGovernor, AgentMiddleware[AdvisorAgentState, Any
 class _Step:
     """One step of the agent, which takes a further request for each pause."""
 
-    def __init__(self, governor: Governor, request: ModelRequest[Any], client_name: str) -> None:
+    def __init__(self, governor: Governor, request: Request, client_name: str) -> None:
         self._governor, self._request, self._client_name = governor, request, client_name
         self._response, self._update = ModelResponse[Any]([]), dict[str, Any]()
         self._state: Any = request.state.get(STATE)
         self._requests, self.is_due = 0, True
 
     @contextmanager
-    def next_request(self) -> Iterator[ModelRequest[Any]]:
+    def next_request(self) -> Iterator[Request]:
         """Give the next request, with a governed model. A pause is no fault in its output."""
         if self._requests > MAX_PAUSES:
             raise StepLimitError(f"The model has paused {self._requests} times in one step.")

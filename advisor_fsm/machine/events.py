@@ -9,7 +9,8 @@ from typing import Literal
 from attrs import frozen
 
 from ..spend.ledger import ZERO, Usage
-from ..wire.blocks import Block, field, is_advice, is_advisor_block, is_advisor_call, is_declined
+from ..wire import Block
+from ..wire.blocks import field, is_advice, is_advisor_block, is_advisor_call, is_declined
 from ..wire.responses import Tokens
 from ..wire.storage import stored
 from .tables import Transition

@@ -15,8 +15,8 @@ from ..rules.catalog import Rule, Tag
 from ..rules.refusal import Refusal, class_names
 from ..spend.budget import Estimate, estimate_calls, estimate_executor, estimate_request
 from ..spend.ledger import Ledger, billed
-from ..wire import blocks, values
-from ..wire.blocks import Block, Request, field
+from ..wire import Block, Request, blocks, values
+from ..wire.blocks import field
 from ..wire.responses import CUT_OFF, DISCARDED, PAUSES, Response, Stream, Tokens
 from .events import Consultation, abandoned, consultations_in, ended
 

@@ -12,7 +12,7 @@ from attrs import define, field, frozen
 
 from ..history.cursor import Cursor
 from ..spend.budget import Budget
-from ..wire.blocks import Block
+from ..wire import Block
 from ..wire.models import Advisor, Model
 from ..wire.storage import stored
 from .tables import ADVISOR, OFF, AdvisorState, Outcome, Stage

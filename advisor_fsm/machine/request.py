@@ -14,8 +14,8 @@ from ..history import attachments, cleanup, edits
 from ..history.attachments import Limits
 from ..history.cursor import Cursor, ending_of
 from ..rules.catalog import Rule
-from ..wire import blocks
-from ..wire.blocks import Block, Message, Request, all_blocks, server_id_of, without
+from ..wire import Block, Message, Request, blocks
+from ..wire.blocks import all_blocks, server_id_of, without
 from ..wire.models import can_advise, traits_of
 from ..wire.values import given
 

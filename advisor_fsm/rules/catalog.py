@@ -7,7 +7,7 @@ from typing import Any, Literal
 from attrs import define, evolve, field, frozen
 
 from ..history import content, edits, pairs
-from ..wire.blocks import Request
+from ..wire import Request
 from . import steps
 from .steps import Step, on_messages
 

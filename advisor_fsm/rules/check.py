@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..wire import blocks, models, values
-from ..wire.blocks import ADVISOR, Block, Message, Params, all_blocks, field, is_advisor_tool
+from ..wire import At, Block, Message, Params, blocks, models, values
+from ..wire.blocks import ADVISOR, all_blocks, field, is_advisor_tool
 from ..wire.models import Model
 from .catalog import Findings, Path, Problem, Tag, tagged
 from .scan import WRONG_SHAPE, Contents, Scan
@@ -170,7 +170,7 @@ def _check_against_tools(scan: Scan, params: Params, platform: str, found: Findi
         found.add("platform", scan.first_advisor_block, platform)
 
 
-def _check_dropped_advisor(scan: Scan, first: blocks.At, params: Params, found: Findings) -> None:
+def _check_dropped_advisor(scan: Scan, first: At, params: Params, found: Findings) -> None:
     """Report what breaks when the history has advisor blocks, but the tool is not declared."""
     found.add("sticky-history", first)
     for call_id, at in scan.open_calls.items():

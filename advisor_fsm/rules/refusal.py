@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from attrs import evolve
 
-from ..wire.blocks import Request, field
+from ..wire import Request
+from ..wire.blocks import field
 from . import steps
 from .catalog import RULES, Problem, Rule, Tag
 

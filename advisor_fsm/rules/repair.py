@@ -10,8 +10,8 @@ from ..errors import InvalidInput, RepairError
 from ..history import cleanup, edits, pairs, search
 from ..history.cuts import Counter, first_kept, rough_tokens
 from ..history.edits import Messages
-from ..wire import blocks
-from ..wire.blocks import Message, Params, Request, without
+from ..wire import Message, Params, Request, blocks
+from ..wire.blocks import without
 from ..wire.values import MAX_DEPTH, freeze, freeze_or, given, thaw
 from .catalog import RULES, Problem, pair_client_calls
 from .check import Survey, check, survey

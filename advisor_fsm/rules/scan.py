@@ -11,8 +11,7 @@ from ..history import attachments, content, pairs
 from ..history.attachments import Limits
 from ..history.cursor import Cursor
 from ..history.edits import Messages, located
-from ..wire import blocks
-from ..wire.blocks import At, Block, Message, Params
+from ..wire import At, Block, Message, Params, blocks
 from ..wire.models import Model
 from .catalog import Findings, Path, printable
 

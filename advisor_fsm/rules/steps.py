@@ -10,8 +10,8 @@ from typing import Any
 
 from ..history import attachments, cleanup, content, edits
 from ..history.cursor import Cursor, ending_of
-from ..wire import blocks
-from ..wire.blocks import Block, Request, all_blocks, blocks_of, field, is_advisor_tool, without
+from ..wire import At, Block, Message, Request, blocks
+from ..wire.blocks import all_blocks, blocks_of, field, is_advisor_tool, without
 from ..wire.models import MIN_TOKENS, bare_model, lookup, platform_of, within_limits
 
 Step = Callable[..., Request]
@@ -38,7 +38,7 @@ def on_messages(edit: edits.MessagesEdit) -> Step:
 def drop_advisor(draft: Request) -> Request:
     """Leave out the advisor tool, wherever it is defined, and its blocks."""
 
-    def without_inline(block: Block, _: blocks.At) -> Block | None:
+    def without_inline(block: Block, _: At) -> Block | None:
         return None if is_advisor_tool(blocks.changed_tool(block)[1]) else block
 
     messages = edits.leave_out_advisor(draft["messages"])
@@ -120,7 +120,7 @@ def strip_prefill(draft: Request) -> Request:
     messages = draft["messages"]
     last = (len(messages) - 1, len(blocks_of(messages[-1])) - 1)
 
-    def change(block: Block, at: blocks.At) -> Block | None:
+    def change(block: Block, at: At) -> Block | None:
         if at != last or block["type"] != "text":
             return block
         return None if blocks.is_blank(block) else {**block, "text": block["text"].rstrip()}
@@ -174,7 +174,7 @@ def repair_thinking(draft: Request, *refused: str) -> Request:
 
 
 def leave_out_empty_thinking(draft: Request) -> Request:
-    def change(block: Block, _: blocks.At) -> Block | None:
+    def change(block: Block, _: At) -> Block | None:
         is_empty = block["type"] == "thinking" and not str(block.get("thinking") or "").strip()
         return None if is_empty else block
 
@@ -223,7 +223,7 @@ def add_compact_edit(draft: Request) -> Request:
     return Cursor().see(*draft["messages"]).with_compact_edit(draft)
 
 
-def without_running_code(messages: edits.Messages) -> list[blocks.Message]:
+def without_running_code(messages: edits.Messages) -> list[Message]:
     """Leave out the open calls if one is code, which cannot go on without its container."""
     calls = Cursor().see(*messages).open_calls.values()
     is_running = any("code_execution" in call["name"] for call, _ in calls)
@@ -244,7 +244,7 @@ def leave_container(draft: Request, *gone: str) -> Request:
 def fit_api_version(draft: Request) -> Request:
     """Remove what the newer API lacks: sampling, users' citations and assistants' documents."""
 
-    def change(block: Block, at: blocks.At) -> Block:
+    def change(block: Block, at: At) -> Block:
         if draft["messages"][at[0]]["role"] == "user":
             return content.without_citations(block)
         if block["type"] != "document":

@@ -11,7 +11,7 @@ from anthropic import APIRequest, BetaAutoResumeMiddleware, BetaRefusalFallbackM
 
 from ..errors import ConfigError
 from ..machine.events import warn_once
-from ..wire.blocks import Request
+from ..wire import Request
 
 SENDS_ITS_OWN = (BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware)
 """The SDK's middlewares that make several requests of one."""

@@ -7,7 +7,8 @@ from typing import Any
 from ..errors import BudgetError, ConfigError
 from ..governor import Governor, RequestOptions
 from ..spend.accounts import HasAccount
-from ..wire.blocks import Request, split_betas
+from ..wire import Request
+from ..wire.blocks import split_betas
 from ..wire.values import decode
 
 BETAS, NAME, USE = "anthropic-beta", "advisor-conversation", "advisor-use"

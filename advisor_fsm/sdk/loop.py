@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, cast
 
 import anthropic
 from attrs import Factory, define
 from pydantic import TypeAdapter
+from typing_extensions import TypeVar
 
 from .. import prompts
 from ..conversation import Controls, Conversation, ToolCall
@@ -20,7 +21,7 @@ from .transport import Awaiting, Blocking, EndedEarly, Sender, check_client
 
 OnEvent = Callable[[Any], object]
 Approve = Callable[[ToolCall], Any]
-Output = TypeVar("Output")
+Output = TypeVar("Output", default=str)
 
 _WHOLE = ("end_turn", "stop_sequence", "tool_use", "compaction", None)
 """The stop reasons of an answer that is complete."""
@@ -226,27 +227,14 @@ class RunOptions(TypedDict, total=False):
     max_pauses: int
 
 
-@overload
-def run(
-    chat: Conversation, client: Any, tools: Tools | None = None, **options: Unpack[RunOptions]
-) -> str: ...
-@overload
 def run(
     chat: Conversation,
     client: Any,
     tools: Tools | None = None,
     *,
-    output_format: type[Output],
+    output_format: type[Output] | None = None,
     **options: Unpack[RunOptions],
-) -> Output: ...
-def run(
-    chat: Conversation,
-    client: Any,
-    tools: Tools | None = None,
-    *,
-    output_format: Any = None,
-    **options: Unpack[RunOptions],
-) -> Any:
+) -> Output:
     """Send requests and run tools until it is the user's move.
 
     Args:
@@ -276,37 +264,18 @@ def run(
     """
     loop = _new_loop(chat, client, tools, output_format, Blocking(), options)
     Blocking.finish(loop.drive())
-    return _answer(loop, output_format)
+    return cast(Output, _answer(loop, output_format))
 
 
-@overload
 async def arun(
     chat: Conversation,
     client: Any,
     tools: Tools | None = None,
     *,
+    output_format: type[Output] | None = None,
     parallel: bool = True,
     **options: Unpack[RunOptions],
-) -> str: ...
-@overload
-async def arun(
-    chat: Conversation,
-    client: Any,
-    tools: Tools | None = None,
-    *,
-    output_format: type[Output],
-    parallel: bool = True,
-    **options: Unpack[RunOptions],
-) -> Output: ...
-async def arun(
-    chat: Conversation,
-    client: Any,
-    tools: Tools | None = None,
-    *,
-    output_format: Any = None,
-    parallel: bool = True,
-    **options: Unpack[RunOptions],
-) -> Any:
+) -> Output:
     """`run`, for an async client. Cancelling it interrupts the turn too.
 
     Args:
@@ -322,7 +291,7 @@ async def arun(
     loop.parallel = parallel
     with waiter.scope:
         await loop.drive()
-    return _answer(loop, output_format)
+    return cast(Output, _answer(loop, output_format))
 
 
 def _new_loop(

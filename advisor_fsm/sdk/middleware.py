@@ -23,7 +23,8 @@ from ..rules.scan import WRONG_SHAPE
 from ..spend.accounts import Account, HasAccount, scopes_around
 from ..spend.budget import Budget
 from ..spend.ledger import Ledger, Usage
-from ..wire.blocks import Block, Request, without
+from ..wire import Block, Request
+from ..wire.blocks import without
 from ..wire.models import Advisor
 from ..wire.values import encode, is_plain_json
 from . import compat, endpoints

@@ -14,7 +14,8 @@ from ..spend import accounts
 from ..spend.accounts import Account, HasAccount, StoreBackend
 from ..spend.budget import Budget
 from ..spend.ledger import Ledger, Usage, budget_with_a_total, ledger_with_totals
-from ..wire.blocks import Block, Request, without
+from ..wire import Block, Request
+from ..wire.blocks import without
 from ..wire.storage import Format
 
 Client = TypeVar("Client")

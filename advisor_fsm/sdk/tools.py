@@ -17,7 +17,8 @@ from ..conversation import Controls, Conversation, ToolCall, settings
 from ..errors import ConfigError, InvalidInput
 from ..history.content import FIELDS
 from ..machine.events import log
-from ..wire.blocks import Block, field, without
+from ..wire import Block
+from ..wire.blocks import field, without
 from ..wire.values import as_data, thaw
 
 Tools = Mapping[str, Any] | Iterable[Any]

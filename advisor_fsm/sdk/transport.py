@@ -24,7 +24,7 @@ from ..conversation import Controls, Conversation, encoding
 from ..errors import ConfigError, ProtocolError
 from ..machine.exchange import is_transient, may_have_run
 from ..spend.budget import tightest
-from ..wire.blocks import Request
+from ..wire import Request
 from . import compat, middleware
 from .scope import Charge
 

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from attrs import converters, evolve, field, frozen
 
 from ..errors import ConfigError
-from ..wire import blocks
-from ..wire.blocks import Block, Params, Request
+from ..wire import Block, Params, Request, blocks
 from ..wire.models import Advisor, Model, dollars, executors_of, lookup
 from ..wire.responses import Tokens
 from ..wire.storage import Signed, stored

@@ -9,7 +9,8 @@ from typing import Any
 
 from attrs import Factory, astuple, define, evolve, frozen
 
-from ..wire.blocks import ADVISOR_RESULT, Block, field, is_advice
+from ..wire import Block
+from ..wire.blocks import ADVISOR_RESULT, field, is_advice
 from ..wire.models import Rates, lookup
 from ..wire.responses import Response, Tokens
 from ..wire.storage import stored

@@ -68,12 +68,14 @@ class Trial:
     """An agent, and the options that hold for every story played to it. `attack` explains them."""
 
     agent: Agent
-    max_calls: int | None
-    reading: Reading | None
-    may_raise: tuple[type[BaseException], ...]
-    port: int | None
+    options: "AttackOptions"
     declared: set[Any] = Factory(set)
     """The names of the tools that the agent has declared so far."""
+
+    @property
+    def may_raise(self) -> tuple[type[BaseException], ...]:
+        allowed = self.options.get("may_raise", ())
+        return (allowed,) if isinstance(allowed, type) else tuple(allowed)
 
     def faults(self, prompts: Sequence[str], script: Sequence[Reply]) -> list[Fault]:
         """Play one story to the agent, and return its faults, gravest first."""
@@ -86,8 +88,8 @@ class Trial:
                 raise _Endless
             return reply
 
-        api, raised = FakeAPI(answer, seed=0, reading=self.reading), None
-        with nullcontext() if self.port is None else api.serve(self.port):
+        api, raised = FakeAPI(answer, seed=0, reading=self.options.get("reading")), None
+        with nullcontext() if (port := self.options.get("port")) is None else api.serve(port):
             try:
                 _wait_for(self.agent(api, list(prompts)))
             except KeyboardInterrupt:
@@ -121,8 +123,8 @@ class Trial:
             for request, response in trips
             if response and "compaction" not in _kinds(response)
         )
-        if self.max_calls is not None and calls > self.max_calls:
-            error = f"{calls} consultations, where {self.max_calls} are allowed."
+        if (limit := self.options.get("max_calls")) is not None and calls > limit:
+            error = f"{calls} consultations, where {limit} are allowed."
             yield Fault("overspent", error, *trips[-1])
 
     def _bad_ending(self, trips: list[_RoundTrip], raised: BaseException | None) -> Iterator[Fault]:
@@ -230,7 +232,7 @@ class CounterExample:
     response: Json | None = field(default=None, repr=False)
     """The answer to that request, if it is part of the fault."""
     test: str = field(default="", repr=False)
-    """The source of a test that fails until the fault is mended."""
+    """The source of a test that fails until the fault is repaired."""
 
     def __str__(self) -> str:
         tools = ", ".join(str(tool.get("name")) for tool in self.request.get("tools", ()))
@@ -294,7 +296,7 @@ def attack(agent: Agent, *, every: bool = False, **options: Unpack[AttackOptions
         ConfigError: An option is unknown or wrong.
     """
     _check_options(options)
-    prompts, trial = tuple(options.get("prompts", _PROMPTS)), _trial(agent, options)
+    prompts, trial = tuple(options.get("prompts", _PROMPTS)), Trial(agent, options)
     known, rules_seen, found = set(options.get("ignore", ())), set[str](), list[CounterExample]()
 
     @cache
@@ -342,14 +344,6 @@ def _check_options(options: Mapping[str, Any]) -> None:
             raise ConfigError(f"attack has no option {name!r}.")
         if name in kinds and not kinds[name][1](value):
             raise ConfigError(f"{name} must be {kinds[name][0]}.")
-
-
-def _trial(agent: Agent, options: AttackOptions) -> Trial:
-    """Build the `Trial` that plays stories to `agent` under these options."""
-    allowed = options.get("may_raise", ())
-    may_raise = (allowed,) if isinstance(allowed, type) else tuple(allowed)
-    max_calls = options.get("max_calls")
-    return Trial(agent, max_calls, options.get("reading"), may_raise, options.get("port"))
 
 
 def _search(

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 from attrs import Factory, define, evolve
 
 from ..errors import ProtocolError
-from . import blocks
-from .blocks import CALLS, Block, field, is_server_result
+from . import Block, blocks
+from .blocks import CALLS, field, is_server_result
 from .storage import Index, stored
 from .values import MAX_DEPTH, as_data, copy_fields, freeze_or, given
 

@@ -18,7 +18,8 @@ from operator import eq
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict, TypeVar, get_type_hints
 
 from ..errors import AdvisorError, SnapshotError
-from .blocks import Block, without
+from . import Block
+from .blocks import without
 from .values import MAX_DEPTH, freeze
 
 if TYPE_CHECKING:

@@ -13,17 +13,10 @@ from typing import Any, Self
 from attrs import Factory, define, evolve, frozen
 
 from ... import Advisor, Budget, Governor, Transition, prompts, trim
+from ..simulator import view
 from ..simulator.api import FakeAPI
 from ..simulator.script import Reading, Reply
-from ..simulator.view import (
-    FakeAPIError,
-    Json,
-    ServerView,
-    asks_the_advisor,
-    count_advice,
-    every_block,
-    is_advisor,
-)
+from ..simulator.view import FakeAPIError, Json, ServerView, every_block
 
 
 def picture(width: int = 8, height: int = 8, label: str = "image/png") -> Json:
@@ -100,6 +93,10 @@ class Judge:
     judged: int = 0
     """How many requests the last move built."""
 
+    def _listen(self, event: Any) -> None:
+        if isinstance(event, Transition):
+            self.edges.add(event)
+
     def require(self, held: object, fault: str) -> None:
         """Raise `BrokenPromise` with `fault` and the moves so far, unless `held` is true."""
         if not held:
@@ -111,7 +108,7 @@ class Judge:
         """The consultations so far, whether or not their advice arrived."""
         return self.advice_shown + self.advice_lost
 
-    def view(self) -> ServerView:
+    def last_view(self) -> ServerView:
         """Return the server's view of the last request that was judged."""
         return ServerView(self.request, self.setup.reading)
 
@@ -152,7 +149,7 @@ class Judge:
 
     def _max_uses(self) -> int:
         """Return the `max_uses` that the last request declares, or a large number if unlimited."""
-        tools = filter(is_advisor, self.request.get("tools", ()))
+        tools = filter(view.is_advisor, self.request.get("tools", ()))
         return sum(each.get("max_uses") or _UNLIMITED for each in tools)
 
     def ask(self, reply: Reply) -> FakeAPIError | None:
@@ -167,7 +164,7 @@ class Judge:
         finally:
             self.api.requests.clear()
             self.api.responses.clear()
-        if asks_the_advisor(self.request):
+        if view.asks_the_advisor(self.request):
             self.advice_lost += 1  # Until the whole of it has arrived.
             self.show([])
             return None
@@ -182,12 +179,12 @@ class Judge:
 
     def show(self, blocks: Iterable[Json]) -> None:
         """Count the advice in blocks that reached the driver, and check the ceiling."""
-        self.advice_shown += count_advice(blocks)
+        self.advice_shown += view.count_advice(blocks)
         self.require(self.advice <= self.ceiling, f"Promise 4: {self.advice} consultations.")
 
     def lose_response(self) -> None:
         """Count the advice in a response that never reached the driver, and check the ceiling."""
-        self.advice_lost += count_advice(self.response["content"])
+        self.advice_lost += view.count_advice(self.response["content"])
         self.show([])
 
 
@@ -233,7 +230,7 @@ class HostReferee(Judge):
         sent = json.dumps(attempt.request["messages"])
         for block in every_block(each for each in self.history if each["role"] == "user"):
             self.require((block.get("text") or block["content"]) in sent, "Promise 3: lost input.")
-        if "advisor" in self.view().tools:
+        if "advisor" in self.last_view().tools:
             self.require(self.must_return in sent, "Promise 3: advice did not go back.")
         if error := self.ask(reply):
             repaired = attempt.fail(error)
@@ -288,15 +285,15 @@ class HostReferee(Judge):
 
         It covers the end of the host's history, and what the governor last sent.
         """
-        usage, view = self.governor.usage, self.view()
+        usage, server = self.governor.usage, self.last_view()
         for block in self.response.get("content", ()):
-            view.read(block)
+            server.read(block)
         return (
-            (self.stop_reason, self.was_refused, min(view.used, 3)),
+            (self.stop_reason, self.was_refused, min(server.used, 3)),
             min(usage.advisor_calls + usage.unconfirmed_calls, 3),
-            frozenset(call["name"] for call in view.open_calls.values()),
-            repr((view.offered().get("advisor"), self.request.get("thinking"))),
-            "advisor" in view.tools,
+            frozenset(call["name"] for call in server.open_calls.values()),
+            repr((server.offered().get("advisor"), self.request.get("thinking"))),
+            "advisor" in server.tools,
             any(block["type"] == "tool_use" for block in every_block(self.history[-1:])),
             any(block["type"] == "thinking" for block in every_block(self.history)),
         )

@@ -13,26 +13,11 @@ from typing import Any, Self
 
 from attrs import Factory, define, evolve
 
-from ... import (
-    AdvisorError,
-    ConfigError,
-    Conversation,
-    InvalidInput,
-    InvalidTransition,
-    State,
-    Transition,
-)
+from ... import AdvisorError, ConfigError, Conversation, InvalidInput, InvalidTransition, State
+from ..simulator import view
 from ..simulator.api import FakeAPI
 from ..simulator.script import Reply
-from ..simulator.view import (
-    FakeAPIError,
-    Json,
-    ServerView,
-    asks_the_advisor,
-    blocks_in,
-    dig,
-    every_block,
-)
+from ..simulator.view import FakeAPIError, Json, ServerView, every_block
 from .judge import Judge, Move, Setup, picture
 
 _METHODS = {"stream": "feed", "answer": "receive", "lose": "fail", "add_images": "queue_user"}
@@ -65,10 +50,6 @@ class Referee(Judge):
     """The markers of the inputs that have not reached the model yet."""
     must_stay: frozenset[str] = frozenset()
     """The markers and the answers that later requests have to hold."""
-
-    def _listen(self, event: Any) -> None:
-        if isinstance(event, Transition):
-            self.edges.add(event)
 
     def fork(self) -> Self:
         """Return a copy on which moves can be played without affecting this referee."""
@@ -119,8 +100,8 @@ class Referee(Judge):
         self._give_input(self.chat.queue_user, "user")
 
     def add_images(self, which: str) -> None:
-        images = _IMAGES[which]
-        self._give_input(lambda text: self.chat.queue_user([*blocks_in(text), *images]), "user")
+        queue, images = self.chat.queue_user, _IMAGES[which]
+        self._give_input(lambda text: queue([*view.blocks_in(text), *images]), "user")
 
     def add_tool_result(self, position: int = 0, is_error: bool = False) -> None:
         """Answer the pending tool call at `position`, or a made-up one if none is pending.
@@ -131,7 +112,7 @@ class Referee(Judge):
         image = [picture()] * (is_error and not self._saved_view().open_calls)
 
         def answer(text: str) -> None:
-            content = [*blocks_in(text), *image] if image else text
+            content = [*view.blocks_in(text), *image] if image else text
             self.chat.add_tool_result(ids[position % len(ids)], content, is_error)
 
         self._give_input(answer, "result")
@@ -160,7 +141,7 @@ class Referee(Judge):
         sent = json.dumps(request["messages"]).replace("&lt;", "<")
         missing = {mark for mark in self.must_stay if mark not in sent}
         is_resume = request["messages"][-1]["role"] == "assistant"
-        if missing and (is_resume or asks_the_advisor(request) or self.view().open_calls):
+        if missing and (is_resume or view.asks_the_advisor(request) or self.last_view().open_calls):
             missing -= {mark for mark in self.undelivered if mark.startswith("<user")}
         self.require(not missing, f"Promise 3: {sorted(missing)} did not reach the model.")
 
@@ -170,7 +151,7 @@ class Referee(Judge):
             return True
         if error := self.ask(reply):
             repaired = self.chat.fail(error)
-            goes_on = error is self.refusal or asks_the_advisor(self.request)
+            goes_on = error is self.refusal or view.asks_the_advisor(self.request)
             self.require(repaired == goes_on, f"fail gave {repaired} for: {error}")
             return False
         self.events = tuple(FakeAPI.events(Reply(), self.response))
@@ -205,7 +186,7 @@ class Referee(Judge):
         content, transcript = self.response["content"], self.chat.transcript
         at = max(i for i, entry in enumerate(transcript) if entry.get("id") == self.response["id"])
         self.require(transcript[at]["content"] == content, "Promise 3: the transcript differs.")
-        if asks_the_advisor(self.request):
+        if view.asks_the_advisor(self.request):
             self.advice_lost, self.advice_shown = self.advice_lost - 1, self.advice_shown + 1
             texts = [block["text"] for block in content if block.get("text")]
             self.require(not any(t in self.chat.text for t in texts), "`text` holds the advice.")
@@ -288,7 +269,7 @@ class Referee(Judge):
         It holds all that decides what the conversation does next. docs/proof.md lists it.
         """
         saved, chat = self.saved, self.chat
-        view, messages = self._saved_view(), _history(saved)
+        server, messages = self._saved_view(), _history(saved)
         kinds = {block["type"] for block in every_block(messages)}
         shapes = [
             (each["role"], i in saved["notes"], *sorted({b["type"] for b in every_block([each])}))
@@ -301,19 +282,19 @@ class Referee(Judge):
         is_client_side = chat.advisor and chat.advisor.client_side
         return (
             (chat.state, chat.advisor_state, "rewind" in chat.allowed, *waiting),
-            (max((chat.budget.max_calls or 0) - spent, -1), min(view.used, 3)),
+            (max((chat.budget.max_calls or 0) - spent, -1), min(server.used, 3)),
             saved["flight"] and (saved["flight"]["forced"], self.events is not None),
             is_client_side and (min(saved["used"], 2), _calls_in(messages[-1:])),
             (bool(saved["held"]), len(saved["results"]), bool(saved["compaction"])),
             (min((len(images) + 9) // 10, 3), _IMAGES["large"][0] in images),
             any("citations" in block for block in every_block(messages)),
             saved["cut"] and bool(saved["cut"]["summary"]),
-            frozenset(call["name"] for call in view.open_calls.values()),
-            (len(chat.pending_tool_calls), frozenset(view.switched.items())),
+            frozenset(call["name"] for call in server.open_calls.values()),
+            (len(chat.pending_tool_calls), frozenset(server.switched.items())),
             frozenset(kinds & {"advisor_tool_result", "thinking", "tool_removal"}),
             frozenset(shape for shape in shapes if shape[0] == "system" and "text" in shape),
             (*shapes[-1:], *(shapes[: inputs[-1]][-1:] if looks_back and inputs else ())),
-            repr((saved["settings"], dig(saved, "head", "settings"), dig(saved, "head", "tools"))),
+            repr((saved["settings"], *(view.dig(saved, "head", k) for k in ("settings", "tools")))),
         )
 
 

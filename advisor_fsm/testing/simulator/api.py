@@ -104,7 +104,7 @@ class FakeAPI:
             raise ConnectionError("The simulated stream broke off.")
         yield FakeAPIError(529, "Overloaded").body
 
-    def count_tokens(self, **request: Any) -> Json:
+    def count_tokens(self, /, **request: Any) -> Json:
         """Return an invented count for `request`. Raises `FakeAPIError` if it is refused."""
         request = _request_body(request)
         self.judge(request)

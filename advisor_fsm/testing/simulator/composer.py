@@ -243,9 +243,8 @@ class Composer(ServerView):
 
 def _example(schema: Json) -> Json:
     """Make up an object that has each property which `schema` requires."""
-    kinds = {
-        name: view.dig(schema, "properties", name, "type") for name in schema.get("required", ())
-    }
+    required = schema.get("required", ())
+    kinds = {name: view.dig(schema, "properties", name, "type") for name in required}
     return {name: _EXAMPLES.get(str(kind), "example") for name, kind in kinds.items()}
 
 

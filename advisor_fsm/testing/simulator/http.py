@@ -92,10 +92,6 @@ def _encoded(event: Json) -> bytes:
     return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode()
 
 
-if TYPE_CHECKING:
-    from .api import FakeAPI
-
-
 class _Server(ThreadingHTTPServer):
     request_queue_size = 128
     api: "FakeAPI"
