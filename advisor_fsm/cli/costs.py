@@ -12,11 +12,10 @@ from attrs import asdict, astuple, evolve
 from ..conversation import snapshot
 from ..errors import ProtocolError
 from ..integrations.files import TRANSCRIPT, Document, Unreadable, read
-from ..spend.ledger import Ledger
-from ..wire import Block
-from ..wire.blocks import ADVISOR_RESULT, field, is_advice
+from ..spend import Ledger
+from ..wire import Block, Response, Stream, Tokens, blocks
 from ..wire.models import MODELS, advisors_for, dollars, lookup
-from ..wire.responses import Response, Stream, Tokens, is_ignored, read_response
+from ..wire.responses import is_ignored, read_response
 from .output import CLEAN, PROBLEMS, InputErrors, complain, say, say_json, say_table
 
 _TOKEN_KEYS = ("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
@@ -65,7 +64,7 @@ class Spending:
             self.is_understood = True
         elif kind == "response":
             self._add_response(value)
-        elif kind == "batch result" and field(value, "result", "type") == "succeeded":
+        elif kind == "batch result" and blocks.field(value, "result", "type") == "succeeded":
             self._add_response(value["result"].get("message"))
         elif kind in ("batch result", "error"):
             self.is_understood = True
@@ -75,7 +74,7 @@ class Spending:
             self._add_line(value)
         elif kind == "message" and value["role"] == "assistant":
             raise Unreadable("the assistant's message has no usage")
-        elif kind != "message" and not (self._is_transcript and field(value, "type")):
+        elif kind != "message" and not (self._is_transcript and blocks.field(value, "type")):
             raise Unreadable(f"expected responses, a transcript or a snapshot; found: {kind}")
 
     def _add_response(self, value: Any) -> object:
@@ -84,13 +83,13 @@ class Spending:
         The last copy has the right usage. Each copy may hold other blocks, so the advisor's results
         are kept from all of them.
         """
-        usage = field(value, "usage")
+        usage = blocks.field(value, "usage")
         if not isinstance(usage, dict) or not usage.keys() & {"input_tokens", "iterations"}:
             raise Unreadable("the response has no usage in tokens")
         response = read_response({"content": [], **value}, "unknown", streamed=True)
         key = response.id or object()
         earlier = self._responses[key].content if key in self._responses else ()
-        results = (b for b in (*earlier, *response.content) if b["type"] == ADVISOR_RESULT)
+        results = (b for b in (*earlier, *response.content) if b["type"] == blocks.ADVISOR_RESULT)
         content = list({block["tool_use_id"]: block for block in results}.values())
         self._responses[key], self.is_understood = evolve(response, content=content), True
         return key
@@ -107,9 +106,9 @@ class Spending:
     def _end_stream(self, source: str) -> None:
         """Store the current stream's response, report it if it broke off, and start a new one."""
         stream, self._stream = self._stream, Stream()
-        if field(stream.message, "usage"):
+        if blocks.field(stream.message, "usage"):
             self._add_response(stream.response())
-        if stream.has_begun and not field(stream.message, "stop_reason"):
+        if stream.has_begun and not blocks.field(stream.message, "stop_reason"):
             self._report(f"{source}: a stream breaks off, so most of its cost is missing")
 
     def _add_line(self, line: Block) -> None:
@@ -119,7 +118,7 @@ class Spending:
         """
         self._is_transcript, message = True, line.get("message")
         # Claude Code writes its own notices as responses of this model.
-        if line["type"] == "assistant" and field(message, "model") != "<synthetic>":
+        if line["type"] == "assistant" and blocks.field(message, "model") != "<synthetic>":
             key = self._add_response(message)
             if "session_id" in line or "parent_tool_use_id" in line:
                 self._awaiting_result.append(key)
@@ -159,10 +158,10 @@ def _model_totals(result: Block) -> list[tuple[str, Tokens, Decimal]]:
     """Read each model's name, tokens and cost from a `result` line of Claude Code."""
     if not isinstance(totals := result.get("modelUsage"), dict):
         raise Unreadable("the result has no modelUsage")
-    counts = [[field(row, name) or 0 for name in _TOKEN_KEYS] for row in totals.values()]
+    counts = [[blocks.field(row, name) or 0 for name in _TOKEN_KEYS] for row in totals.values()]
     if any(type(count) is not int for row in counts for count in row):
         raise Unreadable("the result's modelUsage holds a count that is not one")
-    costs = [dollars(field(row, "costUSD")) for row in totals.values()]
+    costs = [dollars(blocks.field(row, "costUSD")) for row in totals.values()]
     return list(zip(totals, (Tokens(*row) for row in counts), costs, strict=True))
 
 
@@ -180,7 +179,7 @@ def _ledger_of_run(result: Block, responses: list[Response]) -> Ledger:
     last = read_response({"content": [], "usage": result.get("usage")}, "unknown", streamed=True)
     executors = set(_models_in(responses, "message"))
     advisors = set(_models_in([*responses, last], "advisor_message")) - executors
-    shown = sum(is_advice(block) for each in responses for block in each.content)
+    shown = sum(blocks.is_advice(block) for each in responses for block in each.content)
     billed = len(_models_in([last], "advisor_message"))
     ledger = Ledger(advisor_calls=max(shown, billed), advisor_only_cost=None)
     rows = _model_totals(result)

@@ -8,15 +8,11 @@ from collections.abc import Callable, Iterator
 from decimal import Decimal
 
 from ..conversation import Conversation
-from ..machine.events import Consultation, Event, Listener
-from ..machine.tables import State
-from ..spend.budget import Budget
-from ..spend.ledger import price
+from ..machine import Consultation, Listener, State
+from ..machine.events import Event
+from ..spend import Budget, ledger
 from ..testing import FakeAPI, Reply
-from ..wire import Block, Request
-from ..wire.blocks import blocks_of
-from ..wire.models import Advisor
-from ..wire.responses import Tokens
+from ..wire import Advisor, Block, Request, Tokens, blocks
 
 PROMPTS = ("Build a worker pool with graceful shutdown.", "Add a test for it.")
 INTERJECTION = "Use asyncio, please."
@@ -103,7 +99,7 @@ def _request_changes(before: Request, after: Request) -> Iterator[str]:
             yield f"{name} = {', '.join(values)}"
     for message in after["messages"][len(before["messages"]) :]:
         shown = "text" if message["role"] == "user" else "type"
-        kinds = (str(block.get(shown, block["type"])) for block in blocks_of(message))
+        kinds = (str(block.get(shown, block["type"])) for block in blocks.blocks_of(message))
         yield f"+ {message['role']}: {', '.join(kinds)}"
 
 
@@ -111,4 +107,4 @@ def _naive_cost(response: Block) -> Decimal:
     """Price a response by its top-level usage alone, which leaves out the advisor's tokens."""
     usage = response["usage"]
     tokens = Tokens(usage["input_tokens"], usage["output_tokens"])
-    return price(response["model"], tokens) or Decimal(0)
+    return ledger.price(response["model"], tokens) or Decimal(0)

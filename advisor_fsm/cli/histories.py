@@ -14,7 +14,7 @@ from typing import Any
 from .. import diagrams
 from ..errors import AdvisorError, InvalidInput, RepairError
 from ..integrations.files import Document, Unreadable, documents, read
-from ..rules.catalog import Problem
+from ..rules import Problem
 from ..rules.check import check
 from ..rules.repair import Change, Repair, trim, try_repair
 from ..wire.blocks import field

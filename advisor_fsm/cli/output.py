@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from ..rules.catalog import printable
+from ..rules import printable
 
 CLEAN, PROBLEMS, UNREADABLE = 0, 1, 2
 

@@ -12,11 +12,10 @@ from typing import Any
 from ..errors import ConfigError
 from ..integrations.files import Unreadable, read
 from ..integrations.store import Store
-from ..spend.budget import Budget
+from ..spend import Budget
 from ..testing import FakeAPI, FakeAPIError, Reply
 from ..testing.simulator.view import Json, asks_the_advisor
-from ..wire.blocks import starts_turn, without
-from ..wire.models import PLATFORMS, Advisor
+from ..wire import Advisor, blocks, models
 from .output import CLEAN, complain
 
 _STORE, _SETTINGS = "ADVISOR_FSM_STORE", "ADVISOR_FSM_PROXY_SETTINGS"
@@ -32,7 +31,7 @@ def add_proxy_arguments(parser: ArgumentParser) -> None:
     add("--max-cost", metavar="USD", help="the advisor's dollars in a conversation")
     add("--max-total-cost", metavar="USD", help="all dollars in a conversation")
     add("--store", metavar="URL", help=f"SQLite or PostgreSQL; default: ${_STORE}, else memory")
-    add("--platform", choices=PLATFORMS, help="what the upstream is")
+    add("--platform", choices=models.PLATFORMS, help="what the upstream is")
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8787, help="default: %(default)s")
     add("--workers", type=int, default=1, metavar="N", help="more than one needs a store")
@@ -47,7 +46,7 @@ def proxy(args: Namespace) -> int:
     if not 0 <= args.port < 2**16:
         raise ConfigError("--port must be from 0 to 65535.")
     # Each worker is a new process, which makes the app from its environment.
-    os.environ[_SETTINGS] = json.dumps(without(vars(args), "run"))
+    os.environ[_SETTINGS] = json.dumps(blocks.without(vars(args), "run"))
     try:
         import uvicorn
 
@@ -118,7 +117,7 @@ def simulate(args: Namespace) -> int:
 def _consults_once(request: Json) -> Reply:
     """Choose the default reply: consult the advisor after a user's prompt, else only answer."""
     messages = [each for each in request["messages"] if each["role"] != "system"]
-    is_prompt = any(map(starts_turn, messages[-1:])) and not asks_the_advisor(request)
+    is_prompt = any(map(blocks.starts_turn, messages[-1:])) and not asks_the_advisor(request)
     return Reply("consult", "say") if is_prompt else Reply("say")
 
 

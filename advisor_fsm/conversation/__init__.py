@@ -13,16 +13,23 @@ from attrs import evolve, frozen
 from .. import errors, prompts
 from ..errors import ConfigError, InvalidInput, InvalidTransition
 from ..history import cuts
-from ..machine import tables
-from ..machine.events import Consultation, Listener, announce, log
-from ..machine.tables import AdvisorState, Due, Outcome, State, Transition
+from ..machine import (
+    AdvisorState,
+    Consultation,
+    Due,
+    Listener,
+    Outcome,
+    State,
+    Transition,
+    log,
+    tables,
+)
+from ..machine.events import announce
 from ..signals import uninterrupted
-from ..spend.accounts import LOCK, Claim
-from ..spend.budget import Budget, needs_fixed_uses
-from ..spend.ledger import Ledger, Usage
-from ..wire import Message, Request, responses
+from ..spend import LOCK, Budget, Claim, Ledger, Usage
+from ..spend.budget import needs_fixed_uses
+from ..wire import Advisor, Message, Request, responses
 from ..wire.blocks import MAX_MESSAGES, all_blocks, without
-from ..wire.models import Advisor
 from ..wire.values import decode, encode, given, thaw
 from . import encoding, inputs, receive, rewind, send, snapshot
 from .data import ConversationData, Cut

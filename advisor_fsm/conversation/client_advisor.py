@@ -5,12 +5,10 @@ from collections.abc import Container, Mapping, Sequence
 from attrs import define
 
 from .. import prompts
-from ..history import attachments, content
-from ..history.messages import History, index_of_result, quoted, quoted_head
-from ..machine.events import Consultation
-from ..wire import Block, Message, Request, blocks
-from ..wire.models import Advisor, lookup
-from ..wire.values import FrozenDict, copy_fields, freeze, given
+from ..history import History, attachments, content
+from ..history.messages import index_of_result, quoted, quoted_head
+from ..machine import Consultation
+from ..wire import Advisor, Block, FrozenDict, Message, Request, blocks, models, values
 from .settings import ROUTING, Prefix
 
 _MAX_TOKENS = 16_000
@@ -25,7 +23,7 @@ class ClientAdvisor:
     """Whether the last request offered it. If not, no call is its own."""
     used: int = 0
     """The consultations since the last user input, which `max_uses` limits."""
-    copy = copy_fields
+    copy = values.copy_fields
 
     def follow(self, prefix: Prefix) -> None:
         self.is_declared = prefix.settings.is_client_side
@@ -64,11 +62,11 @@ class ClientAdvisor:
 
 def request_for(advisor: Advisor, params: Request) -> tuple[Request, Block]:
     """Return a consultation's request without its messages, and the advisor's definition in it."""
-    max_tokens = advisor.max_tokens or min(_MAX_TOKENS, lookup(advisor.model).max_output)
+    max_tokens = advisor.max_tokens or min(_MAX_TOKENS, models.lookup(advisor.model).max_output)
     request = {name: params.get(name) for name in (*ROUTING, "stream")}
     request |= {"model": advisor.model, "max_tokens": max_tokens, "system": prompts.ADVISOR}
     request["betas"] = blocks.without_beta(params, blocks.ADVISOR_BETA).get("betas") or None
-    return given(request), {"max_tokens": max_tokens, **advisor._definition()}
+    return values.given(request), {"max_tokens": max_tokens, **advisor._definition()}
 
 
 def quote(
@@ -89,7 +87,7 @@ def cached(entries: list[Block], advisor: Advisor, earlier: Sequence[Consultatio
         # The API looks only 20 blocks back for a hit, so the last prompt's end is marked as well.
         last = next((each.id for each in reversed(earlier) if each.cost != 0), None)
         for end in filter(None, (index_of_result(entries, last) if last else 0, len(entries))):
-            entries[end - 1] = freeze({**entries[end - 1], "cache_control": advisor.caching})
+            entries[end - 1] = values.freeze({**entries[end - 1], "cache_control": advisor.caching})
     return FrozenDict(blocks.user_message(entries))
 
 

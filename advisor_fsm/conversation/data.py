@@ -8,23 +8,26 @@ from typing import Any, Literal, Self
 from attrs import Factory, define, evolve, field, frozen
 
 from .. import prompts
-from ..history import cleanup, cuts, edits
-from ..history.cursor import Cursor
-from ..history.messages import History, Note
-from ..machine import offer, request, tables
-from ..machine.events import Consultation
-from ..machine.exchange import Exchange, request_size
-from ..machine.offer import Offer, Terms, Turn
-from ..machine.request import Edit
-from ..machine.tables import Due, Outcome, Position, Stage
-from ..spend.accounts import LOCK, Account, Accounts, Claim
-from ..spend.budget import Budget
-from ..spend.ledger import Ledger
-from ..wire import Block, Message, Request, blocks
-from ..wire.blocks import user_message
-from ..wire.responses import Response
-from ..wire.storage import stored
-from ..wire.values import FrozenDict, FrozenList, copy_fields, encode, freeze, given
+from ..history import Cursor, History, Note, cleanup, cuts, edits
+from ..machine import (
+    Consultation,
+    Due,
+    Edit,
+    Exchange,
+    Offer,
+    Outcome,
+    Position,
+    Terms,
+    Turn,
+    offer,
+    request,
+    tables,
+)
+from ..machine.exchange import request_size
+from ..machine.tables import Stage
+from ..spend import LOCK, Account, Accounts, Budget, Claim, Ledger
+from ..wire import Block, FrozenDict, FrozenList, Message, Request, Response, blocks, stored
+from ..wire.values import copy_fields, encode, freeze, given
 from .client_advisor import ClientAdvisor
 from .settings import Prefix, Settings
 
@@ -442,7 +445,7 @@ class ConversationData:
         """Make the history end with the user: by the held input, or else a request to continue."""
         self.release()
         if self.sent.history.cursor.role == "assistant":
-            self.append(Note(user_message(prompts.CONTINUE)))
+            self.append(Note(blocks.user_message(prompts.CONTINUE)))
 
     @property
     def editing(self) -> tuple[Request, Cursor, bool]:

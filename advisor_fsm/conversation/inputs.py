@@ -7,17 +7,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..errors import InvalidInput
-from ..history import attachments, content, cuts, edits, pairs
-from ..history.cursor import Cursor
-from ..history.messages import History, frozen_message
-from ..machine.events import consultations_in, ended
-from ..machine.tables import Position, State
-from ..rules.catalog import RULES, Problem, Tag, tagged
+from ..history import Cursor, History, attachments, content, cuts, edits, pairs
+from ..history.messages import frozen_message
+from ..machine import Position, State, events
+from ..rules import RULES, Problem, Tag, tagged
 from ..rules.check import check, errors_in
-from ..spend.budget import Budget, estimate_history
-from ..spend.ledger import Ledger
-from ..wire import Block, Message, blocks
-from ..wire.values import MAX_DEPTH, FrozenDict, freeze
+from ..spend import Budget, Ledger
+from ..spend.budget import estimate_history
+from ..wire import Block, FrozenDict, Message, blocks
+from ..wire.values import MAX_DEPTH, freeze
 from .data import ConversationData, Journal
 from .settings import Prefix, Settings, frozen_tools, read_params, read_tools
 
@@ -115,8 +113,8 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> ConversationDat
     take_in(data, edits.as_the_server_kept_it(messages), problems)
     if any(problem.rule.startswith("bound-thinking") for problem in problems):
         data.edit(edits.leave_out_thinking, "Left out the thinking bound to the old tools.")
-    earlier = consultations_in(blocks.all_blocks(messages), data.advisor_model)
-    data.journal.report([], ended(earlier))
+    earlier = events.consultations_in(blocks.all_blocks(messages), data.advisor_model)
+    data.journal.report([], events.ended(earlier))
     if calls := data.sent.history.cursor.advice:
         size = cuts.rough_size(messages) if budget.limits_cost else 0
         tool = settings.advisor.to_tool() if settings.advisor else None

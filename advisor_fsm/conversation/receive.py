@@ -7,19 +7,15 @@ from attrs import evolve
 
 from .. import prompts
 from ..errors import ProtocolError
-from ..history import cleanup, cursor, edits
+from ..history import History, cleanup, cursor, edits, messages
 from ..history.content import repair_blocks, repaired_block, without_stray_fields
-from ..history.messages import History, frozen_message
-from ..machine import exchange, tables
+from ..machine import Edit, Outcome, exchange, tables
 from ..machine.events import abandoned, failed
 from ..machine.exchange import Settlement
-from ..machine.request import Edit, repair
-from ..machine.tables import Outcome
-from ..rules.catalog import Rule
-from ..wire import Block, Message, Request, blocks
+from ..machine.request import repair
+from ..rules import Rule
+from ..wire import Block, FrozenDict, FrozenList, Message, Request, Response, blocks, responses
 from ..wire.blocks import field, is_advisor_block
-from ..wire.responses import DISCARDED, Response, read_response
-from ..wire.values import FrozenDict, FrozenList
 from . import client_advisor
 from .data import ConversationData
 from .settings import Prefix, Settings, read_params, read_tools
@@ -53,7 +49,7 @@ def feed(data: ConversationData, event: Block) -> None:
 
 def take_response(data: ConversationData, raw: Any, *, streamed: bool = False) -> None:
     flight = data.flight
-    response = read_response(raw, flight.model, streamed=streamed)
+    response = responses.read_response(raw, flight.model, streamed=streamed)
     content, stop = response.content, response.stop_reason
     if data.journal.has(response):
         raise ProtocolError(f"The response {response.id!r} has been received before.")
@@ -80,7 +76,7 @@ def take_response(data: ConversationData, raw: Any, *, streamed: bool = False) -
     data.sent.note_stop(stop, response.container)
     if not data.settings.params.keys().isdisjoint(_ONE_REQUEST_ONLY):
         data.amend(lambda settings: settings.with_params(_ONE_REQUEST_ONLY))
-    if stop in DISCARDED:
+    if stop in responses.DISCARDED:
         data.journal.log(f"Left out the response, which stopped with {stop}.")
     elif stop == "compaction" and _is_signed_summary(content) and not flight.cursor.open_calls:
         before, summary = data.sent.history.messages, {"role": "assistant", "content": content}
@@ -279,6 +275,6 @@ def _keep(data: ConversationData, kept: _Kept) -> None:
         data.journal.log("Left out the parts of the response that the API does not take back.")
     if run[: len(earlier)] == earlier:
         for each in run[len(earlier) :]:
-            history.append(frozen_message(each))
+            history.append(messages.frozen_message(each))
     else:
         data.sent.replace_history(History.of([*history.messages[: -len(earlier)], *run]))

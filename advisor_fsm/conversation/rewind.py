@@ -6,13 +6,10 @@ from typing import Any
 
 from .. import prompts
 from ..errors import InvalidInput
-from ..history import cuts
-from ..history.messages import History, Note
-from ..machine import tables
-from ..machine.tables import Due, Outcome
-from ..wire import Message
+from ..history import History, Note, cuts
+from ..machine import Due, Outcome, tables
+from ..wire import Message, values
 from ..wire.blocks import blocks_of, starts_turn, user_message
-from ..wire.values import freeze, thaw
 from .data import ConversationData, Cut
 
 
@@ -30,7 +27,7 @@ def take_back(data: ConversationData, turns: int | None) -> Any:
     if is_needed and data.position.advisor_state is tables.OFF:
         data.position.move_advisor(Outcome.WANTED)
     data.move_advisor()
-    return thaw(taken)
+    return values.thaw(taken)
 
 
 def _take_back_last(data: ConversationData) -> Any:
@@ -76,7 +73,7 @@ def _take_back_held(data: ConversationData, count: int) -> Any:
 
 def _take_back_results(data: ConversationData) -> None:
     if results := data.pending.take_results():
-        data.journal.add(freeze(user_message(list(results.values()))))
+        data.journal.add(values.freeze(user_message(list(results.values()))))
 
 
 def _take_back_message(data: ConversationData, index: int, held: int) -> Any:

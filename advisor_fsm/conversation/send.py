@@ -6,24 +6,15 @@ from attrs import evolve
 
 from .. import prompts
 from ..errors import ConfigError
-from ..history import cleanup, edits
-from ..history.cursor import Cursor
-from ..history.edits import Messages
-from ..history.messages import History, Note
+from ..history import Cursor, History, Messages, Note, cleanup, edits
+from ..machine import Action, Consultation, Due, Edit, Offer, Outcome, events, tables
 from ..machine import request as machine
-from ..machine import tables
-from ..machine.events import Consultation, failed
-from ..machine.offer import Action, Offer
-from ..machine.request import Edit
-from ..machine.tables import Due, Outcome
 from ..rules import steps
 from ..rules.check import doubts_force, why_no_force
-from ..spend.accounts import LOCK, Claim
+from ..spend import LOCK, Claim
 from ..spend.budget import check_budget
-from ..wire import At, Block, Message, Request, blocks
+from ..wire import Advisor, At, Block, Message, Request, blocks, values
 from ..wire.blocks import text_block, user_message
-from ..wire.models import Advisor
-from ..wire.values import freeze, given
 from . import client_advisor, rewind
 from .data import ConversationData, InFlight, LogKind, Plan
 from .settings import Prefix
@@ -126,7 +117,7 @@ def _ask_for_advice(data: ConversationData, advisor: Advisor, overrides: Request
 
 def _refuse_consultations(data: ConversationData, code: str, words: str) -> None:
     for call_id in data.consultations_due():
-        ending = failed(call_id, code, data.advisor_model)
+        ending = events.failed(call_id, code, data.advisor_model)
         started = Consultation(call_id, "started", model=ending.model)
         data.journal.report([started, ending], [ending])
         data.add_results(blocks.error_result(call_id, words))
@@ -305,7 +296,7 @@ def _declare(data: ConversationData, offer: Offer) -> Offer:
     changes = blocks.all_blocks(each for each in edit.appended if each["role"] == "system")
     if (content := [*changes, *due]) and data.position.stage != "over":
         data.end_reply()
-        data.append(freeze({"role": "system", "content": content}))
+        data.append(values.freeze({"role": "system", "content": content}))
     sent.keep_plan(Plan(offer, sent.history.cursor.revision, _params(new, sent.history.cursor)))
     return offer
 
@@ -318,7 +309,7 @@ def _switch(data: ConversationData, offer: Offer) -> Edit:
         # It stays whatever the budget, because the library answers the calls that cannot run.
         tools.append(settings.advisor.to_tool())
     elif settings.advisor and offer.action is Action.OFFER:
-        tools.append(given(settings.advisor.to_tool() | {"max_uses": offer.max_uses}))
+        tools.append(values.given(settings.advisor.to_tool() | {"max_uses": offer.max_uses}))
     wanted: dict[str, Block | None] = {machine.key_of(tool): tool for tool in tools}
     known = (*map(machine.key_of, declared), *history.cursor.offered)
     wanted |= {key: None for key in known if key not in wanted}

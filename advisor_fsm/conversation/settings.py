@@ -10,13 +10,12 @@ import attrs
 from attrs import fields_dict
 
 from ..errors import ConfigError
-from ..history.attachments import Limits
+from ..history import Limits
 from ..rules.check import check_settings
-from ..spend.budget import Budget, check_budget, check_types
-from ..wire import Block, Request, blocks
+from ..spend import Budget
+from ..spend.budget import check_budget, check_types
+from ..wire import Advisor, Block, Model, Request, blocks, models, stored
 from ..wire.blocks import ADVISOR, TRANSPORT, field
-from ..wire.models import Advisor, Model, platform_of, traits_of
-from ..wire.storage import stored
 from ..wire.values import freeze, freeze_or, given
 from .encoding import CreateParams
 
@@ -43,7 +42,7 @@ class Settings:
 
     @executor.default
     def _traits(self) -> Model:
-        return traits_of(self.params)
+        return models.traits_of(self.params)
 
     @property
     def is_client_side(self) -> bool:
@@ -52,7 +51,7 @@ class Settings:
     @property
     def where(self) -> str:
         """The platform, whether it was named or not."""
-        return platform_of(self.params, self.platform)
+        return models.platform_of(self.params, self.platform)
 
     @property
     def limits(self) -> Limits:

@@ -9,21 +9,16 @@ from typing import Any, Literal, TypedDict
 
 from attrs import evolve
 
+from ..history import Cursor, Note
 from ..history.content import without_surrogates
-from ..history.cursor import Cursor
-from ..history.messages import Note
-from ..machine import tables
-from ..machine.events import Consultation
-from ..machine.tables import AdvisorState, Position, State
+from ..machine import AdvisorState, Consultation, Position, State, tables
 from ..rules import check, steps
-from ..spend.budget import Budget
-from ..spend.ledger import Ledger, budget_with_a_total, ledger_with_totals
-from ..wire import Block, Message
+from ..spend import Budget, Ledger
+from ..spend.ledger import budget_with_a_total, ledger_with_totals
+from ..wire import Advisor, Block, Format, FrozenDict, Message, Stream
 from ..wire.blocks import TRANSPORT, block_fault, is_directive, without
-from ..wire.models import Advisor
-from ..wire.responses import Stream
-from ..wire.storage import Format, from_keys, keys_of
-from ..wire.values import FrozenDict, freeze, given
+from ..wire.storage import from_keys, keys_of
+from ..wire.values import freeze, given
 from .client_advisor import ClientAdvisor, request_for
 from .data import ConversationData, Cut, InFlight, Journal, Pending, Sent
 from .inputs import history_faults, take_in

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ..conversation import Conversation
 from ..errors import ConfigError
-from ..rules.catalog import printable
+from ..rules import printable
 from . import graphs, sequences, sources, story
 from .picture import Picture
 

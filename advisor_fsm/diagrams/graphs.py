@@ -5,8 +5,7 @@ from collections import defaultdict
 from attrs import frozen
 
 from ..errors import AdvisorError
-from ..machine import tables
-from ..machine.tables import USERS_MOVE, AdvisorState, Outcome, State, Transition
+from ..machine import AdvisorState, Outcome, State, Transition, tables
 from .picture import BLUE, GREEN, INK, LINE, PAPER, PLAIN, PURPLE, RED, YELLOW, mermaid_escape
 
 BOX = "in_flight"
@@ -162,7 +161,7 @@ def graph_dot(drawing: Drawing, title: str | None) -> str:
         """Return the row of an arrow's end. A turn goes down the page, then back to the top."""
         if end == BOX or end in drawing.boxed:
             return 2
-        return 0 if end in USERS_MOVE else 1 if end == State.READY else 3
+        return 0 if end in tables.USERS_MOVE else 1 if end == State.READY else 3
 
     def arrow(each: Arrow) -> str:
         """Write one edge.

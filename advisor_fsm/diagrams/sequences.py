@@ -4,7 +4,7 @@ from html import escape
 from textwrap import wrap
 from typing import NamedTuple
 
-from ..rules.catalog import printable
+from ..rules import printable
 from .picture import BLUE, GREEN, INK, LINE, PAPER, PLAIN, PURPLE, RED, YELLOW, mermaid_escape
 from .story import Lane, TimelineStep
 

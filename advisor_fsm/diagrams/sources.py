@@ -14,8 +14,7 @@ from ..conversation.inputs import history_faults
 from ..errors import InvalidInput, ProtocolError
 from ..integrations import files
 from ..integrations.files import TRANSCRIPT, foreign_format, kind_of
-from ..machine import exchange, tables
-from ..machine.events import Consultation, consultations_in, ended
+from ..machine import Consultation, events, exchange, tables
 from ..rules.catalog import Findings
 from ..rules.check import well_formed
 from ..wire import Message
@@ -109,11 +108,11 @@ def _of_request(request: Mapping[str, Any], rules: Iterable[str] | None = None) 
     advisor = field(advisor_in(tools if isinstance(tools, list) else ()), "model")
     executor = request.get("model")
     for entry in data.entries:
-        found = consultations_in(blocks_of(entry), advisor)
+        found = events.consultations_in(blocks_of(entry), advisor)
         if entry.get("usage"):
             with suppress(ProtocolError):
                 found = exchange.priced(found, read_response(entry, "unknown", streamed=True))
-        data.consultations |= {each.id: each for each in ended(found)}
+        data.consultations |= {each.id: each for each in events.ended(found)}
         executor = entry.get("model") or executor
     consulted = (each.model for each in data.consultations.values() if each.model)
     models = {"executor": executor, "advisor": advisor or next(consulted, None)}

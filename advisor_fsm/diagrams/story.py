@@ -11,7 +11,6 @@ from attrs import Factory, define, frozen
 from .. import prompts
 from ..machine import tables
 from ..wire import Block, Message, blocks
-from ..wire.blocks import ADVISOR, blocks_of, field
 from ..wire.responses import CUT_OFF, DISCARDED, PAUSES
 from .sources import TimelineData, is_input
 
@@ -78,7 +77,7 @@ class _Teller:
         if entry["role"] == "assistant":
             self._response(index, entry)
         elif entry["role"] == "user":
-            self._results([b for b in blocks_of(entry) if b["type"] == "tool_result"])
+            self._results([b for b in blocks.blocks_of(entry) if b["type"] == "tool_result"])
             if blocks.starts_turn(entry):
                 self._input(entry, self.data.typed_in.get(index))
         elif entry["role"] == "system":
@@ -118,7 +117,7 @@ class _Teller:
 
         Input is held if it came in the middle of a turn, which `state` tells where it is known.
         """
-        texts = [block["text"] for block in blocks_of(entry) if block["type"] == "text"]
+        texts = [block["text"] for block in blocks.blocks_of(entry) if block["type"] == "text"]
         if not is_input(entry):
             is_summary = texts[0].startswith(prompts.SUMMARY_LABEL)
             asked = "to continue" if texts == [prompts.CONTINUE] else "to consult"
@@ -144,7 +143,7 @@ class _Teller:
     def _abandon(self) -> None:
         """Add a note for each open call that it has no result, and forget those calls."""
         for name in self.open_calls.values():
-            self._note("no result", "pause", "advisor" if name == ADVISOR else "tools")
+            self._note("no result", "pause", "advisor" if name == blocks.ADVISOR else "tools")
         self.open_calls.clear()
 
     def _response(self, index: int, entry: Message) -> None:
@@ -154,11 +153,11 @@ class _Teller:
         if not (self.is_answering or self.is_paused or self.open_calls):
             self._release_input()
         self.is_answering, calls, texts = False, list[str](), list[str]()
-        for at, block in enumerate(blocks_of(entry)):
+        for at, block in enumerate(blocks.blocks_of(entry)):
             kind, name = block["type"], str(block.get("name"))
             if kind == "text":
                 texts.append(block["text"])
-            elif kind == "tool_use" and name != ADVISOR:
+            elif kind == "tool_use" and name != blocks.ADVISOR:
                 calls.append(name)
             elif kind == "tool_use" or kind in blocks.SERVER_CALLS:
                 self.open_calls[block["id"]] = name
@@ -169,7 +168,7 @@ class _Teller:
                 self._note(_BLOCK_NOTES[kind], "edit")
             self.mark_faults(index, at)
         self._call(calls)
-        has_calls = any(block["type"] == "tool_use" for block in blocks_of(entry))
+        has_calls = any(block["type"] == "tool_use" for block in blocks.blocks_of(entry))
         stop = str(entry.get("stop_reason"))
         broke_off = self.data.has_stop_reasons and entry.get("stop_reason", "") is None
         seems_paused = stop == "None" and bool(self.open_calls) and not has_calls
@@ -186,7 +185,7 @@ class _Teller:
 
     def _call(self, names: list[str]) -> None:
         """Add one arrow for a consultation, or for a round of calls to these tools."""
-        if names == [ADVISOR]:
+        if names == [blocks.ADVISOR]:
             self.is_off = False
             self.steps.append(TimelineStep("asks", ("executor", "advisor"), "consults", "advice"))
         elif names:
@@ -198,7 +197,7 @@ class _Teller:
         own, advice = list[Block](), list[Block]()
         for result in results:
             name = self.open_calls.pop(result["tool_use_id"], None)
-            is_advice = name == ADVISOR or result["type"] == blocks.ADVISOR_RESULT
+            is_advice = name == blocks.ADVISOR or result["type"] == blocks.ADVISOR_RESULT
             (advice if is_advice else own).append(result)
         if own:
             errors = sum(bool(each.get("is_error")) for each in own)
@@ -223,13 +222,13 @@ class _Teller:
     def _system(self, entry: Message) -> None:
         """Add a note for each tool change and instruction in a system message."""
         self._release_input()
-        for block in blocks_of(entry):
+        for block in blocks.blocks_of(entry):
             name, is_removal = blocks.changed_tool(block)[0], block["type"] == "tool_removal"
-            if name == ADVISOR:
+            if name == blocks.ADVISOR:
                 self.switch(is_off=is_removal)
             elif name:
                 self._note(f"{name} is {'removed' if is_removal else 'added'}", "edit", "tools")
-            elif not str(field(block, "text")).startswith(prompts.SWITCH_LABEL):
+            elif not str(blocks.field(block, "text")).startswith(prompts.SWITCH_LABEL):
                 self._note(self._with_text("an instruction", [block.get("text", "")]), "edit")
 
     def _log(self, words: str, kind: object) -> None:

@@ -12,14 +12,10 @@ from typing import Any, Self, TypedDict, Unpack
 from attrs import define
 
 from ..errors import ConfigError, InvalidInput
-from ..machine.events import Listener, UsageListener, log
-from ..spend import accounts
-from ..spend.accounts import Claim, HasAccount, StoreBackend
-from ..spend.budget import Budget, check_types
-from ..spend.ledger import Ledger, Usage
-from ..wire import Params
-from ..wire.blocks import continues_thread
-from ..wire.models import Advisor, platform_of
+from ..machine import Listener, UsageListener, log
+from ..spend import Budget, Claim, HasAccount, Ledger, StoreBackend, Usage, accounts
+from ..spend.budget import check_types
+from ..wire import Advisor, Params, blocks, models
 from . import prepare, threads
 from .attempt import Attempt
 from .draft import Policy
@@ -89,7 +85,7 @@ class Governor:
         if advisor and advisor.client_side:
             raise ConfigError(prepare.NO_CLIENT_SIDE)
         accounts.check_store(store)
-        platform_of({}, platform)
+        models.platform_of({}, platform)
         if any(type(limit) is not int or limit < 1 for limit in (memory, memory_bytes)):
             raise ConfigError("memory and memory_bytes must be whole numbers of 1 or more.")
         warn_once = cache(partial(log.warning, "%s"))
@@ -190,7 +186,7 @@ class Governor:
         if policy.state and policy.name:
             with store.opened():
                 policy.state.add_to(records, policy.name)
-        identify = threads.identify if continues_thread(request) else prepare.identify
+        identify = threads.identify if blocks.continues_thread(request) else prepare.identify
         draft = identify(request, policy, records, after._retry if after else None)
         draft.claim = claim
         claim.draw_on(draft.lineage.inherited.account)

@@ -9,15 +9,14 @@ from uuid import uuid4
 from attrs import evolve
 
 from ..errors import ProtocolError, ReplayNeeded
-from ..machine import request
-from ..machine.events import announce, log, tell
-from ..machine.exchange import MAX_STEPS, Exchange, Verdict, diagnose, settle
+from ..machine import Exchange, log, request
+from ..machine.events import announce, tell
+from ..machine.exchange import MAX_STEPS, Verdict, diagnose, settle
 from ..signals import uninterrupted
-from ..spend.accounts import LOCK
-from ..spend.ledger import NOTHING, Ledger, Usage
-from ..wire import blocks, responses
+from ..spend import LOCK, Ledger, Usage
+from ..spend.ledger import NOTHING
+from ..wire import Response, blocks, responses
 from ..wire.blocks import advisor_in, field, without
-from ..wire.responses import Response
 from . import prepare, restore, threads
 from .draft import Draft, with_drop_block
 from .identify import Retry

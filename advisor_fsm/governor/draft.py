@@ -6,17 +6,12 @@ from typing import Any, NamedTuple
 from attrs import Factory, define
 
 from ..errors import ConfigError, RepairError
-from ..history import cleanup
-from ..history.cursor import Cursor
-from ..machine.events import Listener, UsageListener, log
-from ..machine.exchange import request_size
-from ..machine.request import Edit, edit_between
-from ..rules import check, repair
-from ..rules.catalog import Problem
-from ..spend.accounts import Account, Accounts, Claim
-from ..spend.budget import Budget
-from ..wire import Block, Request, blocks, models
-from ..wire.models import Advisor, traits_of
+from ..history import Cursor, cleanup
+from ..machine import Edit, Listener, UsageListener, exchange, log
+from ..machine.request import edit_between
+from ..rules import Problem, check, repair
+from ..spend import Account, Accounts, Budget, Claim
+from ..wire import Advisor, Block, Request, blocks, models
 from .identify import Lineage
 from .records import Insertion, ReplayedEdits
 from .state import ConversationState
@@ -111,10 +106,10 @@ class Draft:
         lineage, record = self.lineage, self.lineage.record
         is_known = record and not record.is_adopted and lineage.first_new >= len(lineage.rounds) - 1
         known = lineage.inherited.context_tokens if is_known else 0
-        size = request_size(self.request, lineage.rounds.messages, known)
+        size = exchange.request_size(self.request, lineage.rounds.messages, known)
         if known and self.policy.limits.limits_cost:
             # The host may have made an earlier message larger, which only reading all can show.
-            return max(size, request_size(self.request, lineage.rounds.messages, 0))
+            return max(size, exchange.request_size(self.request, lineage.rounds.messages, 0))
         return size
 
     @property
@@ -172,7 +167,7 @@ class Draft:
 
 def with_drop_block(request: Request) -> Request:
     """Ask the server to leave out the thinking that an edit has voided, if it can be asked to."""
-    executor, kind = traits_of(request), blocks.field(request, "thinking", "type")
+    executor, kind = models.traits_of(request), blocks.field(request, "thinking", "type")
     # On the models that bind thinking, no `thinking` means adaptive.
     if not kind and all(each.known and each.binds for each in models.executors_of(request)):
         kind = "adaptive"

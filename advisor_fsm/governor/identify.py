@@ -18,8 +18,7 @@ from typing import Any, NamedTuple, Self
 from attrs import define, evolve
 
 from ..history.cleanup import signed
-from ..spend.accounts import Account
-from ..spend.ledger import Ledger
+from ..spend import Account, Ledger
 from ..wire.blocks import all_blocks, is_advice, is_advisor_block
 from .memory import ENTRY_BYTES, Key
 from .records import Inherited, Record, Records, likeness, past_after

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from attrs import Factory, define
 
-from ..spend.accounts import LOCK, Account
+from ..spend import LOCK, Account
 from .rounds import digest
 
 Key = bytes | int | str

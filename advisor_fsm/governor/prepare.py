@@ -8,19 +8,14 @@ from attrs import evolve
 
 from .. import prompts
 from ..errors import BudgetError, ConfigError, ReplayNeeded
-from ..history import cleanup, cuts, edits
-from ..history.attachments import Limits
-from ..history.cursor import Cursor
-from ..machine import offer, request, tables
-from ..machine.events import log
+from ..history import Cursor, Limits, cleanup, cuts, edits
+from ..machine import Action, Offer, Terms, Turn, log, offer, request, tables
 from ..machine.exchange import calls_allowed
-from ..machine.offer import Action, Offer, Terms, Turn
-from ..rules.catalog import Tag, tagged
-from ..spend.accounts import LOCK
+from ..rules import Tag, tagged
+from ..spend import LOCK, Ledger
 from ..spend.budget import check_budget, estimate_history, estimate_request
-from ..spend.ledger import Ledger
-from ..wire import Block, Message, Request, blocks
-from ..wire.models import Advisor, platform_of, traits_of
+from ..wire import Advisor, Block, Message, Request, blocks
+from ..wire.models import platform_of, traits_of
 from .draft import Draft, Policy, with_drop_block
 from .identify import Lineage, Retry, trace
 from .records import Insertion, Records, with_insertions

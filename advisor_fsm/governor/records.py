@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 
 from attrs import Factory, define, evolve, frozen
 
-from ..history import edits
-from ..history.edits import Messages
-from ..machine.offer import Offer
-from ..rules.catalog import Rule
-from ..spend.accounts import Account
-from ..spend.ledger import Ledger
-from ..wire import Block, Message, Request
+from ..history import Messages, edits
+from ..machine import Offer
+from ..rules import Rule
+from ..spend import Account, Ledger
+from ..wire import Block, Message, Request, stored
 from ..wire.blocks import is_blank
-from ..wire.storage import Signed, stored
+from ..wire.storage import Signed
 from .memory import ENTRY_BYTES, RecordStore
 from .rounds import Round, Rounds, TurnText, digest
 

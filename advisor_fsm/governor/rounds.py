@@ -13,10 +13,9 @@ from operator import itemgetter
 from typing import NamedTuple
 from zlib import crc32
 
-from ..history.edits import Messages
-from ..wire import Block, Message
+from ..history import Messages
+from ..wire import Block, Message, stored
 from ..wire.blocks import blocks_of, reply_start, server_id_of
-from ..wire.storage import stored
 
 _sorted_json = json.JSONEncoder(sort_keys=True, default=str).encode
 

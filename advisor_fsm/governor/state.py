@@ -11,10 +11,9 @@ from typing import Any, Self, cast
 from attrs import evolve, frozen
 
 from ..rules.check import check
-from ..spend.accounts import Account
-from ..spend.ledger import Ledger
+from ..spend import Account, Ledger
+from ..wire import Format, stored
 from ..wire.blocks import block_fault
-from ..wire.storage import Format, stored
 from ..wire.values import thaw
 from .identify import Lineage, name_key
 from .records import Inherited, Record, Records

@@ -9,13 +9,9 @@ from typing import Any
 from attrs import evolve, frozen
 
 from ..errors import ReplayNeeded
-from ..history.cursor import Cursor
-from ..rules.catalog import Problem, Tag, tagged
-from ..rules.check import errors_in
-from ..wire import Block, Message, Request, blocks, values
-from ..wire.blocks import user_message
-from ..wire.responses import Response
-from ..wire.storage import stored
+from ..history import Cursor
+from ..rules import Problem, Tag, check, tagged
+from ..wire import Block, Message, Request, Response, blocks, stored, values
 from .draft import Draft, Policy
 from .identify import Lineage, Match, Retry
 from .memory import ENTRY_BYTES
@@ -65,7 +61,7 @@ def identify(asked: Request, policy: Policy, records: Records, retry: Retry | No
         thread: Thread | None = records.store.get(_key_continued_by(asked))
     if thread is None and policy.limits.is_limited:
         raise ReplayNeeded("the budget cannot be held on a thread whose history is unknown")
-    problems = errors_in(asked, policy.platform)
+    problems = check.errors_in(asked, policy.platform)
     if thread and not problems:
         problems = _problems_after(thread, asked)
     if problems := [problem for problem in problems if problem.rule != "missing-beta"]:
@@ -93,6 +89,6 @@ def _problems_after(thread: Thread, request: Request) -> list[Problem]:
     """Judge the last reply and the new messages, behind a stand-in for the rest of the thread."""
     reply = thread.reply["content"]
     earlier = [call for call, _ in thread.cursor.open_calls.values() if call not in reply]
-    held = [user_message("…"), {"role": "assistant", "content": [*earlier, *reply]}]
+    held = [blocks.user_message("…"), {"role": "assistant", "content": [*earlier, *reply]}]
     whole = {"model": request.get("model"), "messages": [*held, *request["messages"]]}
-    return [problem for problem in errors_in(whole) if problem.rule not in tagged(Tag.WHOLE)]
+    return [problem for problem in check.errors_in(whole) if problem.rule not in tagged(Tag.WHOLE)]

@@ -13,9 +13,8 @@ from math import ceil
 from typing import Any, NamedTuple, TypeVar
 
 from .. import prompts
-from ..wire import Block, Message, Params, Request
+from ..wire import Block, Message, Params, Request, models
 from ..wire.blocks import all_blocks, blocks_of, field, text_block
-from ..wire.models import PLATFORM_LIMITS, executors_of
 from .edits import Messages, map_blocks
 
 T = TypeVar("T")
@@ -160,8 +159,8 @@ class Limits(NamedTuple):
     @classmethod
     def of(cls, request: Params, platform: str) -> "Limits":
         """Return the limits for this request's models on this platform."""
-        has_small_window = any(model.window <= 200_000 for model in executors_of(request))
-        return cls(*PLATFORM_LIMITS[platform], 100 if has_small_window else 600)
+        has_small_window = any(model.window <= 200_000 for model in models.executors_of(request))
+        return cls(*models.PLATFORM_LIMITS[platform], 100 if has_small_window else 600)
 
     def why_never(self, image: Block) -> str | None:
         """Say why no request could carry this image, whatever its label, or return None."""

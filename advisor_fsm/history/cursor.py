@@ -5,8 +5,7 @@ from typing import Self
 
 from attrs import Factory, define
 
-from ..wire import Block, Message, Request, blocks, values
-from ..wire.storage import stored
+from ..wire import Block, Message, Request, blocks, stored, values
 from . import attachments
 from .attachments import Limits
 from .search import OpenCalls

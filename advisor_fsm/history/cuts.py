@@ -11,7 +11,6 @@ from typing import Any
 from .. import prompts
 from ..errors import InvalidInput
 from ..wire import Block, Message, blocks
-from ..wire.blocks import blocks_of, field
 from . import attachments, search
 from .edits import Messages, answered_in, removal_of
 
@@ -30,7 +29,7 @@ def rough_tokens(message: Message) -> int:
 def rough_size(parts: Sequence[Any]) -> int:
     """Estimate the tokens of several messages or other parts of a request, as `rough_tokens`."""
     size, tokens = len(_as_json(parts)) - len("[]"), 0
-    for content in (field(part, "content") for part in parts):
+    for content in (blocks.field(part, "content") for part in parts):
         for block in attachments.attachments_in(content) if isinstance(content, list) else ():
             if (data := attachments.data_of(block)) or block["type"] == "image":
                 size, tokens = size - len(data or ""), tokens + attachments.tokens_of(block)
@@ -44,7 +43,7 @@ def context_size(messages: Messages) -> int:
 
 
 def _compactions_in(message: Message) -> list[Block]:
-    return [b for b in blocks_of(message) if b["type"] == "compaction" and b.get("content")]
+    return [b for b in blocks.blocks_of(message) if b["type"] == "compaction" and b.get("content")]
 
 
 def cut_points(messages: Messages, first: int = 0) -> list[int]:
@@ -55,7 +54,7 @@ def cut_points(messages: Messages, first: int = 0) -> list[int]:
     points, busy_until = [], max(answered[:first], default=-1)
     for i in range(first, len(messages)):
         role = messages[i]["role"]
-        answers = "tool_result" in [block["type"] for block in blocks_of(messages[i])]
+        answers = "tool_result" in [block["type"] for block in blocks.blocks_of(messages[i])]
         if role not in (previous, "system") and not answers and i > busy_until:
             points.append(i)
         previous, busy_until = previous if role == "system" else role, max(busy_until, answered[i])
@@ -102,7 +101,7 @@ def cut(messages: Messages, start: int) -> list[Message]:
 
 def is_summary(message: Message) -> bool:
     """Whether this is the user message that stands in for the history before a cut."""
-    first = blocks_of(message)[:1] if message["role"] == "user" else ()
+    first = blocks.blocks_of(message)[:1] if message["role"] == "user" else ()
     return any(str(block.get("text")).startswith(prompts.SUMMARY_LABEL) for block in first)
 
 
@@ -136,8 +135,8 @@ class _Carrier:
             if found and self._starts[at] + 1 not in found:
                 break
             message = messages[i := self._starts[at]]
-            rest = [block for block in blocks_of(message) if block["type"] != "tool_result"]
-            is_whole = len(rest) == len(blocks_of(message))
+            rest = [block for block in blocks.blocks_of(message) if block["type"] != "tool_result"]
+            is_whole = len(rest) == len(blocks.blocks_of(message))
             found[i] = message if is_whole else {**message, "content": rest}
         return dict(reversed(found.items()))
 

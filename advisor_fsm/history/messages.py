@@ -11,9 +11,8 @@ from typing import Any
 
 from attrs import Factory, define
 
-from ..wire import Block, Message, Request, blocks
-from ..wire.blocks import blocks_of, field, reply_start, text_block
-from ..wire.values import MAX_DEPTH, FrozenDict, copy_fields, encode, freeze
+from ..wire import Block, FrozenDict, Message, Request, blocks
+from ..wire.values import MAX_DEPTH, copy_fields, encode, freeze
 from . import attachments, cuts
 from .content import breakpoints, fit_messages
 from .cursor import Cursor
@@ -36,14 +35,14 @@ def quoted(message: Message) -> list[Block]:
     Thinking is omitted, because a later edit may leave it out and so change the quote.
     """
     speaker, entries = "executor" if message["role"] == "assistant" else message["role"], []
-    for block in blocks_of(message):
+    for block in blocks.blocks_of(message):
         if block["type"] in blocks.THINKING:
             continue
         # With no "<" left in it, no text can close the entry or open another.
         said = _said(block).replace("&", "&amp;").replace("<", "&lt;")
-        entries.append(text_block(f"{_opening(speaker, block)}>\n{said}\n</entry>\n"))
+        entries.append(blocks.text_block(f"{_opening(speaker, block)}>\n{said}\n</entry>\n"))
         for each in attachments.attachments_in([block]):
-            if field(each, "source", "type") in _NOT_TEXT:
+            if blocks.field(each, "source", "type") in _NOT_TEXT:
                 entries.append({"type": each["type"], "source": each["source"]})
     return list(map(freeze, entries))
 
@@ -67,7 +66,7 @@ def _said(block: Block) -> str:
     if block["type"] == "text":
         return str(block["text"])
     if block["type"] == "tool_result":
-        return "\n".join(map(_said, blocks_of(block)))
+        return "\n".join(map(_said, blocks.blocks_of(block)))
     if "input" in block:
         return json.dumps(block["input"], ensure_ascii=False)
     return json.dumps(_readable(block), ensure_ascii=False)
@@ -147,7 +146,7 @@ class History:
 
     def last_run(self) -> Sequence[Message]:
         """Return the assistant messages at the end, which the next response will merge with."""
-        return self.messages[reply_start(self.messages, len(self.messages)) :]
+        return self.messages[blocks.reply_start(self.messages, len(self.messages)) :]
 
     def since_last_response(self) -> Sequence[Message]:
         """Return the last assistant message and those after it, or all if there is none."""
@@ -164,7 +163,7 @@ class History:
                 self.messages[index] = frozen_message(message)
                 if index < len(self._encoded):
                     self._encoded[index] = encode(message)
-        self._marked = [i for i in self._marked if breakpoints(blocks_of(self.messages[i]))]
+        self._marked = [i for i in self._marked if breakpoints(blocks.blocks_of(self.messages[i]))]
 
     def encoded(self) -> list[bytes]:
         """Return each message as JSON. None is encoded twice."""

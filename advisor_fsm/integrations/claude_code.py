@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError
-from ..wire.models import MODELS, Advisor, accepts, lookup
+from ..wire import Advisor, models
 
 File = str | os.PathLike[str]
 _FAMILIES = ("opus", "sonnet", "fable")
@@ -60,10 +60,10 @@ def advisor_from_claude_code(
         return None
     if name == "haiku" or "claude" not in (model := _model_id(name)):
         raise ConfigError(f"The advisor {name!r} is not a model id or one of {_FAMILIES}.")
-    main, advisor = lookup(_model_id(executor)), lookup(model)
-    if flag and not accepts(lookup("claude-haiku-4-5"), advisor):
+    main, advisor = models.lookup(_model_id(executor)), models.lookup(model)
+    if flag and not models.accepts(models.lookup("claude-haiku-4-5"), advisor):
         raise ConfigError(f"{model} cannot advise any model.")
-    if accepts(main, advisor) and ("fable" in advisor.id or "fable" not in main.id):
+    if models.accepts(main, advisor) and ("fable" in advisor.id or "fable" not in main.id):
         return Advisor(model, **fields)
     if flag:
         warnings.warn(f"{model} cannot advise {executor}, so it stays inactive.", stacklevel=2)
@@ -80,7 +80,7 @@ def _model_id(name: str) -> str:
     name = name.removesuffix("[1m]")
     if name not in (*_FAMILIES, "haiku"):
         return name
-    family = [model for model in MODELS if model.startswith(f"claude-{name}-")]
+    family = [model for model in models.MODELS if model.startswith(f"claude-{name}-")]
     return max(family, key=lambda model: [int(n) for n in model.split("-") if n.isdigit()])
 
 

@@ -17,13 +17,12 @@ from starlette.types import Receive, Scope, Send
 from ..errors import AdvisorError, BudgetError, ConfigError, InvalidInput, ReplayNeeded, StoreError
 from ..governor import Governor, Options
 from ..governor.attempt import Attempt
-from ..machine.events import log
+from ..machine import log
 from ..machine.exchange import may_have_run
-from ..rules.refusal import Refusal
+from ..rules import Refusal
 from ..sdk import endpoints
-from ..spend.budget import Budget
-from ..wire import blocks, values
-from ..wire.models import PLATFORM_LIMITS, Advisor
+from ..spend import Budget
+from ..wire import Advisor, blocks, models, values
 
 Pairs = list[tuple[bytes, bytes]]
 Pool = httpx2.AsyncBaseTransport
@@ -148,7 +147,7 @@ class _Passage:
     async def _whole_body(self) -> bytes:
         """Read the request's body, and raise `_TooLarge` as soon as it is over the API's limit."""
         content, declared = bytearray(), self._headers.get("content-length", "")
-        limit, _ = PLATFORM_LIMITS[self._governor._policy.platform or "anthropic"]
+        limit, _ = models.PLATFORM_LIMITS[self._governor._policy.platform or "anthropic"]
         if declared.isdecimal() and int(declared) > limit:
             raise _TooLarge
         async for chunk in self._chunks():

@@ -8,11 +8,10 @@ from typing import Literal
 
 from attrs import frozen
 
-from ..spend.ledger import ZERO, Usage
-from ..wire import Block
+from ..spend import Usage
+from ..spend.ledger import ZERO
+from ..wire import Block, Tokens, stored
 from ..wire.blocks import field, is_advice, is_advisor_block, is_advisor_call, is_declined
-from ..wire.responses import Tokens
-from ..wire.storage import stored
 from .tables import Transition
 
 log = logging.getLogger("advisor_fsm")
@@ -86,14 +85,10 @@ def _consultation(block: Block, model: str | None) -> Consultation:
         return failed(call_id, str(field(content, "error_code")), model)
     if is_declined(block):
         return Consultation(call_id, "declined", model=model)
-    text = field(content, "text")
-    return Consultation(
-        call_id,
-        "cut" if field(content, "stop_reason") == "max_tokens" else "advised",
-        advice=text if isinstance(text, str) else None,
-        encrypted=field(content, "type") == "advisor_redacted_result",
-        model=model,
-    )
+    advice = text if isinstance(text := field(content, "text"), str) else None
+    is_cut = field(content, "stop_reason") == "max_tokens"
+    is_encrypted = field(content, "type") == "advisor_redacted_result"
+    return Consultation(call_id, "cut" if is_cut else "advised", advice, is_encrypted, model=model)
 
 
 def consultations_in(blocks: Iterable[Block], model: str | None) -> list[Consultation]:

@@ -7,17 +7,15 @@ import attrs
 from attrs import Factory, define, evolve
 
 from ..errors import ProtocolError
-from ..history.cursor import Cursor
+from ..history import Cursor, Messages
 from ..history.cuts import rough_size
-from ..history.edits import Messages
 from ..history.search import OpenCalls
-from ..rules.catalog import Rule, Tag
-from ..rules.refusal import Refusal, class_names
-from ..spend.budget import Estimate, estimate_calls, estimate_executor, estimate_request
-from ..spend.ledger import Ledger, billed
-from ..wire import Block, Request, blocks, values
+from ..rules import Refusal, Rule, Tag
+from ..rules.refusal import class_names
+from ..spend import Estimate, Ledger, budget, ledger
+from ..wire import Block, Request, Response, Stream, Tokens, blocks, values
 from ..wire.blocks import field
-from ..wire.responses import CUT_OFF, DISCARDED, PAUSES, Response, Stream, Tokens
+from ..wire.responses import CUT_OFF, DISCARDED, PAUSES
 from .events import Consultation, abandoned, consultations_in, ended
 
 MAX_STEPS, MAX_PAUSES = 50, 10
@@ -29,12 +27,8 @@ _TRANSIENT: dict[Any, int | None] = {
     "timeout_error": 504,
     "overloaded_error": 529,
 }
-_STATUS_OF = _TRANSIENT | {
-    "permission_error": 403,
-    "not_found_error": 404,
-    "request_too_large": 413,
-}
-"""By the type of an error. A bare body has no status, and in a stream it comes with 200."""
+_LASTING = {"permission_error": 403, "not_found_error": 404, "request_too_large": 413}
+"""The status for each type of error. A bare body has no status, and in a stream it comes with 200."""
 _CODES: dict[int | None, str] = {
     **dict.fromkeys((400, 401, 422), "invalid_request"),
     **dict.fromkeys((403, 404), "model_not_found"),
@@ -75,10 +69,10 @@ class Exchange:
     def reservation(self, size: int) -> Estimate:
         """Estimate all that the request may bring, given its `size` in tokens."""
         if self.consults:
-            return estimate_calls(self.request, self.advisor, 1, size)
+            return budget.estimate_calls(self.request, self.advisor, 1, size)
         is_offered = self.advisor and not self.cursor.advisor_removed
         calls = calls_allowed(field(self.advisor, "max_uses"), self.cursor) if is_offered else 0
-        return estimate_request(self.request, self.advisor, calls, size)
+        return budget.estimate_request(self.request, self.advisor, calls, size)
 
     def so_far(self, error: object = None) -> Response | None:
         """Return what arrived of a response that failed with this `error`, if anything did."""
@@ -195,12 +189,9 @@ def _unreported(
     `advice` is how many of its consultations have no price, and `context` the size that they read.
     """
     entries, content = (response.entries, response.content) if response else ([], ())
-    running = (
-        len(exchange.calls.after(content[len(exchange.stream.content) :]).advisor_ids)
-        if lost
-        else 0
-    )
-    calls = estimate_calls(exchange.request, exchange.advisor, advice + running, context)
+    unseen = content[len(exchange.stream.content) :]
+    running = len(exchange.calls.after(unseen).advisor_ids) if lost else 0
+    calls = budget.estimate_calls(exchange.request, exchange.advisor, advice + running, context)
     spent = calls._replace(calls=running).as_spent()
     # A stream reports its first reading at its start, and all else with its stop reason.
     is_reported = entries and (not lost or field(exchange.stream.message, "stop_reason"))
@@ -209,7 +200,7 @@ def _unreported(
     written = sum(_written(block) for block in [*content, *exchange.stream.pieces()])
     unreported = max(0, written - sum(tokens.output for *_, tokens in entries))
     readings = [Tokens(output=unreported), *[Tokens(context)] * (advice + (not entries))]
-    return spent.plus(estimate_executor(exchange.request, readings).as_spent())
+    return spent.plus(budget.estimate_executor(exchange.request, readings).as_spent())
 
 
 def _written(block: Block) -> int:
@@ -230,7 +221,7 @@ def priced(consultations: list[Consultation], response: Response) -> list[Consul
     advised = [at for at, c in enumerate(consultations) if c.status not in ("started", "failed")]
     if len(entries) >= len(advised):
         for at, (_, model, tokens) in zip(advised[::-1], entries[::-1], strict=False):
-            cost = billed(model, tokens, response.usage, advising=True)
+            cost = ledger.billed(model, tokens, response.usage, advising=True)
             consultations[at] = evolve(consultations[at], model=model, tokens=tokens, cost=cost)
     return consultations
 
@@ -270,7 +261,7 @@ def advisor_error_code(error: Any) -> str:
     if any("Timeout" in name for name in class_names(error)):
         return "execution_time_exceeded"
     kind = field(getattr(error, "body", error), "error", "type")
-    return _CODES.get(_STATUS_OF.get(kind, refusal.status), "unavailable")
+    return _CODES.get((_TRANSIENT | _LASTING).get(kind, refusal.status), "unavailable")
 
 
 def is_transient(error: Any) -> bool:

@@ -10,11 +10,9 @@ from enum import StrEnum
 
 from attrs import define, field, frozen
 
-from ..history.cursor import Cursor
-from ..spend.budget import Budget
-from ..wire import Block
-from ..wire.models import Advisor, Model
-from ..wire.storage import stored
+from ..history import Cursor
+from ..spend import Budget
+from ..wire import Advisor, Block, Model, stored
 from .tables import ADVISOR, OFF, AdvisorState, Outcome, Stage
 
 

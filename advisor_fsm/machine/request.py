@@ -10,13 +10,11 @@ thinking that an edit voids has to be left out. None reads the whole history unl
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ..history import attachments, cleanup, edits
-from ..history.attachments import Limits
-from ..history.cursor import Cursor, ending_of
-from ..rules.catalog import Rule
-from ..wire import Block, Message, Request, blocks
+from ..history import Cursor, Limits, attachments, cleanup, edits
+from ..history.cursor import ending_of
+from ..rules import Rule
+from ..wire import Block, Message, Request, blocks, models
 from ..wire.blocks import all_blocks, server_id_of, without
-from ..wire.models import can_advise, traits_of
 from ..wire.values import given
 
 Wanted = Mapping[str, Block | None]
@@ -79,7 +77,7 @@ def has_refused_prefill(request: Request, cursor: Cursor, *, is_pause: bool) -> 
     """
     if not cursor.ends_in_prefill:
         return False
-    executor, last = traits_of(request), blocks.blocks_of(request["messages"][-1])[-1:]
+    executor, last = models.traits_of(request), blocks.blocks_of(request["messages"][-1])[-1:]
     takes_prefill = executor.prefill or not (executor.known or is_pause)
     return not takes_prefill or any(block.get("text", "")[-1:].isspace() for block in last)
 
@@ -141,10 +139,8 @@ def _by_appending(request: Request, cursor: Cursor, wanted: Wanted) -> Edit | No
                 additions.append(blocks.tool_change("tool_addition", key))
         elif declared:
             # A removed advisor is still declared, so the API still checks the pair.
-            is_advisor = blocks.is_advisor_tool(declared)
-            if "name" not in declared or (
-                is_advisor and not can_advise(declared["model"], request)
-            ):
+            advisor = declared["model"] if blocks.is_advisor_tool(declared) else None
+            if "name" not in declared or (advisor and not models.can_advise(advisor, request)):
                 return None
             if cursor.offered.get(key) is not False:
                 removals += edits.removal_of(key)

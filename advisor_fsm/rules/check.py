@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..wire import At, Block, Message, Params, blocks, models, values
+from ..wire import At, Block, Message, Model, Params, blocks, models, values
 from ..wire.blocks import ADVISOR, all_blocks, field, is_advisor_tool
-from ..wire.models import Model
 from .catalog import Findings, Path, Problem, Tag, tagged
 from .scan import WRONG_SHAPE, Contents, Scan
 

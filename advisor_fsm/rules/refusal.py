@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from attrs import evolve
 
-from ..wire import Request
-from ..wire.blocks import field
+from ..wire import Request, blocks
 from . import steps
 from .catalog import RULES, Problem, Rule, Tag
 
@@ -33,7 +32,7 @@ class Refusal(NamedTuple):
             return error
         if isinstance(error, Mapping):
             # The API's own body comes with an error status. A gateway's says nothing of that.
-            kind = field(error, "error", "type")
+            kind = blocks.field(error, "error", "type")
             status: Any = 504 if kind == "timeout_error" else 400 if kind else None
             return cls(status, _words_in(error) or str(error))
         response = getattr(error, "response", None)

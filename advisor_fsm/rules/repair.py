@@ -7,11 +7,9 @@ from attrs import evolve, field, frozen
 
 from .. import prompts
 from ..errors import InvalidInput, RepairError
-from ..history import cleanup, edits, pairs, search
+from ..history import Messages, cleanup, edits, pairs, search
 from ..history.cuts import Counter, first_kept, rough_tokens
-from ..history.edits import Messages
 from ..wire import Message, Params, Request, blocks
-from ..wire.blocks import without
 from ..wire.values import MAX_DEPTH, freeze, freeze_or, given, thaw
 from .catalog import RULES, Problem, pair_client_calls
 from .check import Survey, check, survey
@@ -154,7 +152,7 @@ def _draft_of(request: Mapping[str, Any], *, is_plain: bool) -> Request:
     draft = given(request)
     if isinstance(extra := draft.get("extra_body"), dict):
         moved = {name: extra[name] for name in _EDITED if name in extra}
-        draft |= given(moved) | {"extra_body": without(extra, *moved)}
+        draft |= given(moved) | {"extra_body": blocks.without(extra, *moved)}
     parts = {name: draft[name] for name in ("messages", "tools", "system") if name in draft}
     shared = {"messages": parts.pop("messages")} if is_plain else {}
     draft |= thaw(freeze_or(RepairError, "The request", parts, MAX_DEPTH + 2)) | shared

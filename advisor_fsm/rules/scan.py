@@ -7,12 +7,9 @@ to the methods below it. It trusts shapes: a wrong one raises, and `check` then 
 from collections.abc import Sequence
 from typing import Any
 
-from ..history import attachments, content, pairs
-from ..history.attachments import Limits
-from ..history.cursor import Cursor
-from ..history.edits import Messages, located
-from ..wire import At, Block, Message, Params, blocks
-from ..wire.models import Model
+from ..history import Cursor, Limits, Messages, attachments, content, pairs
+from ..history.edits import located
+from ..wire import At, Block, Message, Model, Params, blocks
 from .catalog import Findings, Path, printable
 
 Place = tuple[int, ...]

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from ..history import attachments, cleanup, content, edits
-from ..history.cursor import Cursor, ending_of
+from ..history import Cursor, attachments, cleanup, content, edits
+from ..history.cursor import ending_of
 from ..wire import At, Block, Message, Request, blocks
 from ..wire.blocks import all_blocks, blocks_of, field, is_advisor_tool, without
 from ..wire.models import MIN_TOKENS, bare_model, lookup, platform_of, within_limits

@@ -6,10 +6,8 @@ from typing import Any
 
 from ..errors import BudgetError, ConfigError
 from ..governor import Governor, RequestOptions
-from ..spend.accounts import HasAccount
-from ..wire import Request
-from ..wire.blocks import split_betas
-from ..wire.values import decode
+from ..spend import HasAccount
+from ..wire import Request, blocks, values
 
 BETAS, NAME, USE = "anthropic-beta", "advisor-conversation", "advisor-use"
 OURS = (NAME, USE)
@@ -41,9 +39,9 @@ def read_body(
     """
     if isinstance(body, bytes):
         with suppress(ValueError, RecursionError):
-            body = decode(body)
+            body = values.decode(body)
     if isinstance(body, dict):
-        return {**body, "betas": split_betas(headers.get(BETAS, ""))}
+        return {**body, "betas": blocks.split_betas(headers.get(BETAS, ""))}
     if _limits(governor, scopes).is_limited:
         raise BudgetError("The budget cannot be held on a body that cannot be read.")
     return None

@@ -12,8 +12,7 @@ from typing_extensions import TypeVar
 from .. import prompts
 from ..conversation import Controls, Conversation, ToolCall
 from ..errors import AdvisorError, ConfigError, IncompleteTurn, StepLimitError, Suspended
-from ..machine.exchange import MAX_PAUSES, MAX_STEPS
-from ..machine.tables import State
+from ..machine import State, exchange
 from ..signals import uninterrupted
 from ..wire.responses import DISCARDED
 from .tools import Toolbox, Tools
@@ -48,8 +47,8 @@ class Loop:
     stream: bool = False
     on_event: OnEvent | None = None
     approve: Approve | None = None
-    max_steps: int = MAX_STEPS
-    max_pauses: int = MAX_PAUSES
+    max_steps: int = exchange.MAX_STEPS
+    max_pauses: int = exchange.MAX_PAUSES
     parallel: bool = False
 
     controls: Controls = Factory(lambda self: Controls(self.chat), takes_self=True)

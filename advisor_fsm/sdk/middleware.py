@@ -17,15 +17,11 @@ from ..governor import Attempts, Governor, Options
 from ..governor.attempt import Attempt
 from ..governor.state import ConversationState, new_id
 from ..history.search import free_form
-from ..machine.events import log
-from ..rules.refusal import ABOUT_THE_REQUEST, Refusal
-from ..rules.scan import WRONG_SHAPE
-from ..spend.accounts import Account, HasAccount, scopes_around
-from ..spend.budget import Budget
-from ..spend.ledger import Ledger, Usage
-from ..wire import Block, Request
-from ..wire.blocks import without
-from ..wire.models import Advisor
+from ..machine import log
+from ..rules import Refusal, refusal, scan
+from ..spend import Account, Budget, HasAccount, Ledger, Usage
+from ..spend.accounts import scopes_around
+from ..wire import Advisor, Block, Request, blocks
 from ..wire.values import encode, is_plain_json
 from . import compat, endpoints
 from .scope import Client, refuse_a_second_charge
@@ -77,7 +73,7 @@ class AdvisorMiddleware(HasGovernor, anthropic.Middleware):
             for attempt in self._attempts(request, body, call_next):
                 with attempt:
                     response = call_next(self._governed(request, attempt, call_next))
-                    if response.status_code in ABOUT_THE_REQUEST:
+                    if response.status_code in refusal.ABOUT_THE_REQUEST:
                         response.http_response.read()
                     _report(attempt, response)
         return response
@@ -92,7 +88,7 @@ class AdvisorMiddleware(HasGovernor, anthropic.Middleware):
             async for attempt in self._attempts(request, body, call_next):
                 async with attempt:
                     response = await call_next(self._governed(request, attempt, call_next))
-                    if response.status_code in ABOUT_THE_REQUEST:
+                    if response.status_code in refusal.ABOUT_THE_REQUEST:
                         await response.http_response.aread()
                     _report(attempt, response)
         return response
@@ -118,7 +114,7 @@ class AdvisorMiddleware(HasGovernor, anthropic.Middleware):
     def _governed(self, request: APIRequest, attempt: Attempt, call_next: Any) -> APIRequest:
         """Return the request to send. Encoding it here saves as much as governing costs."""
         governed = attempt.request
-        body = without(governed, "betas")
+        body = blocks.without(governed, "betas")
         is_opaque = compat.takes_bytes(compat.client_behind(call_next), self)
         rebuilt = compat.with_body(request, encode(body) if is_opaque and _is_plain(body) else body)
         headers = {k: v for k, v in request.headers.items() if k.lower() != endpoints.BETAS}
@@ -187,8 +183,8 @@ def _is_plain(body: Request) -> bool:
     Any other body is left for the SDK to convert or refuse. `check` has seen to the texts.
     """
     try:
-        return is_plain_json([without(body, "messages"), free_form(body["messages"])])
-    except WRONG_SHAPE:
+        return is_plain_json([blocks.without(body, "messages"), free_form(body["messages"])])
+    except scan.WRONG_SHAPE:
         return False
 
 

@@ -10,13 +10,9 @@ from uuid import uuid4
 from ..conversation import Controls, Conversation
 from ..errors import BudgetError, ConfigError, SnapshotError
 from ..signals import uninterrupted
-from ..spend import accounts
-from ..spend.accounts import Account, HasAccount, StoreBackend
-from ..spend.budget import Budget
-from ..spend.ledger import Ledger, Usage, budget_with_a_total, ledger_with_totals
-from ..wire import Block, Request
-from ..wire.blocks import without
-from ..wire.storage import Format
+from ..spend import Account, Budget, HasAccount, Ledger, StoreBackend, Usage, accounts
+from ..spend.ledger import budget_with_a_total, ledger_with_totals
+from ..wire import Block, Format, Request, blocks
 
 Client = TypeVar("Client")
 
@@ -32,7 +28,7 @@ class _Saved(TypedDict):
 
 
 def _to_format_2(data: Block) -> Block:
-    return {"name": None, "budget": None, **without(data, "advice_ids")}
+    return {"name": None, "budget": None, **blocks.without(data, "advice_ids")}
 
 
 def _to_format_3(data: Block) -> Block:

@@ -16,10 +16,9 @@ from anthropic.types.beta import BetaToolUseBlock
 from ..conversation import Controls, Conversation, ToolCall, settings
 from ..errors import ConfigError, InvalidInput
 from ..history.content import FIELDS
-from ..machine.events import log
-from ..wire import Block
+from ..machine import log
+from ..wire import Block, values
 from ..wire.blocks import field, without
-from ..wire.values import as_data, thaw
 
 Tools = Mapping[str, Any] | Iterable[Any]
 """A function or a runnable tool for each name, or a list of the SDK's runnable tools."""
@@ -66,7 +65,7 @@ class Toolbox:
 
     def bound(self, call: ToolCall) -> Callable[[], Any]:
         """Return the call's function with its input, validated as the SDK's tool runner would."""
-        functions, arguments = self._functions(), thaw(call.input)
+        functions, arguments = self._functions(), values.thaw(call.input)
         offered = {_name_of(tool): tool for tool in self._controls.settings.tools}
         function = functions.get(call.toolset_name or "", functions.get(call.name))
         if function is None or (call.toolset_name or call.name) not in offered:
@@ -127,7 +126,7 @@ def _as_content(result: Any) -> str | list[Any]:
 
 def _is_block(value: Any) -> bool:
     """Whether a value is a content block that a result may hold, and not just data."""
-    block = as_data(value)
+    block = values.as_data(value)
     kind = block.get("type") if isinstance(block, dict) else None
     if not (isinstance(kind, str) and (needed := _RESULT_BLOCKS.get(kind))):
         return False

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 from attrs import converters, evolve, field, frozen
 
 from ..errors import ConfigError
-from ..wire import Block, Params, Request, blocks
-from ..wire.models import Advisor, Model, dollars, executors_of, lookup
-from ..wire.responses import Tokens
-from ..wire.storage import Signed, stored
+from ..wire import Advisor, Block, Model, Params, Request, Tokens, blocks, stored
+from ..wire.models import dollars, executors_of, lookup
+from ..wire.storage import Signed
 from .ledger import ZERO, Ledger, billed, price
 
 _USES_UNDER_MAX_COST = 3

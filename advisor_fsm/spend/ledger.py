@@ -9,11 +9,8 @@ from typing import Any
 
 from attrs import Factory, astuple, define, evolve, frozen
 
-from ..wire import Block
-from ..wire.blocks import ADVISOR_RESULT, field, is_advice
+from ..wire import Block, Response, Tokens, blocks, stored
 from ..wire.models import Rates, lookup
-from ..wire.responses import Response, Tokens
-from ..wire.storage import stored
 
 ZERO, WEB_SEARCH = Decimal(0), Decimal("0.01")
 _BATCH_FACTOR, _US_FACTOR = Decimal("0.5"), Decimal("1.1")
@@ -179,15 +176,15 @@ class Ledger:
             cost = billed(model, tokens, usage)
             alone = billed(advisor, work, usage) if advisor else cost
             self.charge(model, tokens, cost, alone)
-        searches = field(usage, "server_tool_use", "web_search_requests")
+        searches = blocks.field(usage, "server_tool_use", "web_search_requests")
         if searches and type(searches) is int:
             payer = next((m for k, m, _ in entries[::-1] if k != "advisor_message"), "unknown")
             fee = searches * WEB_SEARCH
             self.charge(payer, Tokens(), fee, fee)
-        results = [block for block in content if block["type"] == ADVISOR_RESULT]
+        results = [block for block in content if block["type"] == blocks.ADVISOR_RESULT]
         if results or priced:
             # A discarded output may lack the results of consultations that its usage shows.
-            advice = sum(map(is_advice, results)) + max(0, priced - len(results))
+            advice = sum(map(blocks.is_advice, results)) + max(0, priced - len(results))
             self.advisor_calls += advice
             self.unpriced_calls += max(0, advice - priced)
 

@@ -1,11 +1,7 @@
-"""What the API's JSON means. It stays plain data, under the names defined here."""
+"""What the API's JSON means."""
 
-from collections.abc import Mapping
-from typing import Any
-
-Block = dict[str, Any]
-Message = dict[str, Any]
-Request = dict[str, Any]
-Params = Mapping[str, Any]
-At = tuple[int, int]
-"""The index of a message, and of a block in it."""
+from .blocks import At, Block, Message, Params, Request
+from .models import Advisor, Model
+from .responses import Response, Stream, Tokens
+from .storage import Format, stored
+from .values import FrozenDict, FrozenList

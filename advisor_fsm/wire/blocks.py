@@ -5,7 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from . import Block, Message, Params, Request
+Block = dict[str, Any]
+Message = dict[str, Any]
+Request = dict[str, Any]
+Params = Mapping[str, Any]
+At = tuple[int, int]
+"""The index of a message, and of a block in it."""
 
 ADVISOR = "advisor"
 ADVISOR_TYPE = "advisor_20260301"

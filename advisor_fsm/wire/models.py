@@ -11,8 +11,7 @@ from attrs import evolve, frozen
 
 from .. import prompts
 from ..errors import ConfigError
-from . import Block
-from .blocks import ADVISOR, ADVISOR_TYPE, as_list, field
+from .blocks import ADVISOR, ADVISOR_TYPE, Block, as_list, field
 from .values import FrozenDict, freeze_or, given
 
 _MB = 2**20

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple, Self
 from attrs import Factory, define, evolve
 
 from ..errors import ProtocolError
-from . import Block, blocks
-from .blocks import CALLS, field, is_server_result
+from . import blocks, values
+from .blocks import CALLS, Block, field, is_server_result
 from .storage import Index, stored
-from .values import MAX_DEPTH, as_data, copy_fields, freeze_or, given
 
-frozen_from_server = partial(freeze_or, ProtocolError, "The response")
+frozen_from_server = partial(values.freeze_or, ProtocolError, "The response")
 DISCARDED = ("refusal", "schema_enforcement_failed")
 CUT_OFF = ("max_tokens", "model_context_window_exceeded")
 _COUNTS = [f"{k}_tokens" for k in ("input", "output", "cache_read_input", "cache_creation_input")]
@@ -69,7 +68,7 @@ def read_response(response: Any, model: str, *, streamed: bool = False) -> Respo
 
     `model` is the one that was asked. Only a `streamed` response may lack a stop reason.
     """
-    data = as_data(response)
+    data = values.as_data(response)
     if not isinstance(data, dict):
         raise ProtocolError(f"Expected a response message, found {type(response).__name__}.")
     if data.get("type") == "error":
@@ -83,7 +82,7 @@ def read_response(response: Any, model: str, *, streamed: bool = False) -> Respo
         raise ProtocolError("The response's stop_reason is not a string.")
     content = frozen_from_server(data["content"])
     _check_blocks(content)
-    usage, container = as_data(data.get("usage")), field(data, "container", "id")
+    usage, container = values.as_data(data.get("usage")), field(data, "container", "id")
     container = container if isinstance(container, str) else None
     response_id = data["id"] if isinstance(data.get("id"), str) else None
     entries = entries_of(usage, data.get("model") or model, content)
@@ -99,7 +98,7 @@ def read_response(response: Any, model: str, *, streamed: bool = False) -> Respo
 
 def _billed_anyway(data: Block, entries: list[Entry]) -> list[str]:
     """List the models that refused for a reason that is billed even without output."""
-    hops = (block for block in map(as_data, data["content"]) if block["type"] == "fallback")
+    hops = (block for block in map(values.as_data, data["content"]) if block["type"] == "fallback")
     refusals = [(field(hop, "from", "model"), field(hop, "trigger", "category")) for hop in hops]
     refusals += [(model, field(data, "stop_details", "category")) for _, model, _ in entries[-1:]]
     return [model for model, category in refusals if category in _BILLED_CATEGORIES]
@@ -278,14 +277,14 @@ class Stream:
         if parts.delta_type != "input_json_delta":
             return {**block, parts.delta_field: f"{block.get(parts.delta_field) or ''}{text}"}
         try:
-            value = frozen_from_server(json.loads(text), MAX_DEPTH - 2)
+            value = frozen_from_server(json.loads(text), values.MAX_DEPTH - 2)
         except (ValueError, RecursionError, ProtocolError):
             return None
         return {**block, "input": value} if isinstance(value, dict) else None
 
     def _message_delta(self, event: Block) -> None:
-        delta = given(_part(event, "delta"))
-        usage = given(_part(event, "usage")) if event.get("usage") is not None else {}
+        delta = values.given(_part(event, "delta"))
+        usage = values.given(_part(event, "usage")) if event.get("usage") is not None else {}
         earlier = field(self.message, "usage")
         usage = {**earlier, **usage} if isinstance(earlier, dict) else usage
         self.message = {**(self.message or {}), **delta, "usage": usage}
@@ -328,15 +327,15 @@ class Stream:
             return read_response({"content": content}, model, streamed=True)
 
     def copy(self) -> Self:
-        still_open = {index: copy_fields(block) for index, block in self.open.items()}
-        return evolve(copy_fields(self), open=still_open)
+        still_open = {index: values.copy_fields(block) for index, block in self.open.items()}
+        return evolve(values.copy_fields(self), open=still_open)
 
 
 def _part(event: Block, name: str) -> Any:
     """Return a read-only copy of the object in one field of an event, or raise `ProtocolError`."""
-    if not isinstance(part := as_data(event.get(name)), dict):
+    if not isinstance(part := values.as_data(event.get(name)), dict):
         raise ProtocolError(f"The event {event['type']} has no {name}.")
-    return frozen_from_server(part, MAX_DEPTH - 1)
+    return frozen_from_server(part, values.MAX_DEPTH - 1)
 
 
 def _type_of(event: Any) -> Any:
@@ -358,5 +357,5 @@ def read_event(event: Any) -> Block:
     if isinstance(event, dict):
         return event
     # Not `to_dict()`: the SDK hangs a snapshot of the whole message on some events.
-    parts = {name: as_data(vars(event)[name]) for name in _PARTS if name in vars(event)}
+    parts = {name: values.as_data(vars(event)[name]) for name in _PARTS if name in vars(event)}
     return {"type": kind, **parts}

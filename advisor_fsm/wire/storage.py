@@ -18,8 +18,7 @@ from operator import eq
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict, TypeVar, get_type_hints
 
 from ..errors import AdvisorError, SnapshotError
-from . import Block
-from .blocks import without
+from .blocks import Block, without
 from .values import MAX_DEPTH, freeze
 
 if TYPE_CHECKING:

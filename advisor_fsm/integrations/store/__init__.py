@@ -12,7 +12,8 @@ from typing import Any
 from ...errors import ConfigError
 from ...governor.identify import name_key
 from ...governor.memory import RecordStore, callers_key
-from ...spend.accounts import Account, Claim, scope_key
+from ...spend import Account, Claim
+from ...spend.accounts import scope_key
 
 
 def conversation_key(key: bytes) -> str:

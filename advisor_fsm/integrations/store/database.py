@@ -21,8 +21,8 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from ...errors import ConfigError, StoreError
-from ...machine.events import log
-from ...spend.accounts import LOCK
+from ...machine import log
+from ...spend import LOCK
 
 _metadata = sa.MetaData()
 versions = Table("advisor_fsm_version", _metadata, Column("version", Integer, nullable=False))

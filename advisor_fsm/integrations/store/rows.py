@@ -21,9 +21,7 @@ from ...errors import SnapshotError
 from ...governor.memory import Groups, Key
 from ...governor.records import Inherited, Record, SameHistory
 from ...governor.threads import Thread
-from ...spend.accounts import Account, Claim, StoreBackend
-from ...spend.budget import Estimate
-from ...spend.ledger import Ledger
+from ...spend import Account, Claim, Estimate, Ledger, StoreBackend
 from ...wire import storage
 from . import conversation_key
 from .database import Database, accounts, claims, entries, members
