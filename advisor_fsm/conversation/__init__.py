@@ -13,18 +13,8 @@ from attrs import evolve, frozen
 from .. import errors, prompts
 from ..errors import ConfigError, InvalidInput, InvalidTransition
 from ..history import cuts
-from ..machine import (
-    AdvisorState,
-    Consultation,
-    Due,
-    Listener,
-    Outcome,
-    State,
-    Transition,
-    log,
-    tables,
-)
-from ..machine.events import announce
+from ..machine import AdvisorState, Due, Outcome, State, Transition, tables
+from ..machine.events import Consultation, Listener, announce, log
 from ..signals import uninterrupted
 from ..spend import LOCK, Budget, Claim, Ledger, Usage
 from ..spend.budget import needs_fixed_uses

@@ -9,22 +9,7 @@ from attrs import Factory, define, evolve, field, frozen
 
 from .. import prompts
 from ..history import Cursor, History, Note, cleanup, cuts, edits
-from ..machine import (
-    Consultation,
-    Due,
-    Edit,
-    Exchange,
-    Offer,
-    Outcome,
-    Position,
-    Terms,
-    Turn,
-    offer,
-    request,
-    tables,
-)
-from ..machine.exchange import request_size
-from ..machine.tables import Stage
+from ..machine import Consultation, Due, Edit, Outcome, Position, exchange, offer, request, tables
 from ..spend import LOCK, Account, Accounts, Budget, Claim, Ledger
 from ..wire import Block, FrozenDict, FrozenList, Message, Request, Response, blocks, stored
 from ..wire.values import copy_fields, encode, freeze, given
@@ -91,7 +76,7 @@ class Pending:
 
 
 @define(eq=False)
-class InFlight(Exchange):
+class InFlight(exchange.Exchange):
     resumes_pause: bool = False
     forced: bool = False
     """Whether `tool_choice` forces a consultation, which a resend has to do as well."""
@@ -103,7 +88,7 @@ class InFlight(Exchange):
 class Plan:
     """The last request's parameters, which stand for as long as what they came from does."""
 
-    offer: Offer
+    offer: offer.Offer
     revision: int
     params: Block = field(repr=False)
 
@@ -156,7 +141,7 @@ class Sent:
     def scale_context(self, before: list[Message]) -> None:
         """Estimate the context after a cut, from the last count and the share that is left."""
         if self.prefix and self.context_tokens:
-            fixed = request_size(self.prefix.request(), [], 0) + 1
+            fixed = exchange.request_size(self.prefix.request(), [], 0) + 1
             old, new = (fixed + cuts.context_size(m) for m in (before, self.history.messages))
             self.context_tokens = self.context_tokens * new // old or 1
 
@@ -288,23 +273,25 @@ class ConversationData:
     # The advisor and the budget.
 
     @property
-    def terms(self) -> Terms:
+    def terms(self) -> offer.Terms:
         settings, limits = self.settings, self.accounts.limits
         advisor = settings.advisor if settings.enabled else None
-        return Terms(advisor, limits, settings.executor, self.sent.changes_refused)
+        return offer.Terms(advisor, limits, settings.executor, self.sent.changes_refused)
 
-    def decide(self, stage: Stage, *, reserved: bool = True) -> Offer:
+    def decide(self, stage: tables.Stage, *, reserved: bool = True) -> offer.Offer:
         """Decide on the advisor at this `stage`. A request must leave what others `reserved`."""
         sent, left = self.sent, self.accounts.left(reserved=reserved)
         declared = sent.prefix.advisor if sent.prefix else None
-        turn = Turn(stage, sent.history.cursor, declared, sent.bound, knows_tools=True)
+        turn = offer.Turn(stage, sent.history.cursor, declared, sent.bound, knows_tools=True)
         return offer.decide(self.position.advisor_state, self.terms, turn, left)
 
     def is_spent(self, *more: Ledger, settings: Settings | None = None) -> bool:
         """Whether a new turn could not afford the advisor, after `more` and under `settings`."""
         settings = settings or self.settings
         accounts = self.accounts.without_scopes(settings.budget)
-        terms = Terms(settings.advisor, accounts.limits, settings.executor, changes_refused=False)
+        terms = offer.Terms(
+            settings.advisor, accounts.limits, settings.executor, changes_refused=False
+        )
         return settings.advisor is not None and not offer.is_affordable(terms, accounts.left(*more))
 
     @property
@@ -354,8 +341,8 @@ class ConversationData:
         params = self.prefix.request() if self.flight.consults else self.flight.request
         results = cuts.rough_size([*self.pending.results.values()])
         if known:
-            return request_size(params, history.since_last_response(), known + results)
-        return request_size(params, [], history.rough_size() + results)
+            return exchange.request_size(params, history.since_last_response(), known + results)
+        return exchange.request_size(params, [], history.rough_size() + results)
 
     def reserve(self, claim: Claim) -> None:
         """Let those who share a budget know what the request in flight may bring."""

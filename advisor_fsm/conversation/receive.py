@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from attrs import evolve
 
-from .. import prompts
-from ..errors import ProtocolError
+from .. import errors, prompts
 from ..history import History, cleanup, cursor, edits, messages
 from ..history.content import repair_blocks, repaired_block, without_stray_fields
 from ..machine import Edit, Outcome, exchange, tables
@@ -52,7 +51,7 @@ def take_response(data: ConversationData, raw: Any, *, streamed: bool = False) -
     response = responses.read_response(raw, flight.model, streamed=streamed)
     content, stop = response.content, response.stop_reason
     if data.journal.has(response):
-        raise ProtocolError(f"The response {response.id!r} has been received before.")
+        raise errors.ProtocolError(f"The response {response.id!r} has been received before.")
     open_calls = flight.cursor.calls_after_response(content)
     settlement = exchange.settle(flight, response, data.request_size)
     if flight.consults:
@@ -197,7 +196,7 @@ def interrupt(data: ConversationData) -> None:
 def _keep_what_was_shown(data: ConversationData, content: Sequence[Block]) -> None:
     try:
         data.sent.history.cursor.calls_after_response(content)
-    except ProtocolError:
+    except errors.ProtocolError:
         content = FrozenList(block for block in content if block["type"] == "text")
     _keep(data, _as_sent_back(data, content, runs_tools=False))
 

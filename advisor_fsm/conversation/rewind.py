@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from .. import prompts
-from ..errors import InvalidInput
+from .. import errors, prompts
 from ..history import History, Note, cuts
 from ..machine import Due, Outcome, tables
 from ..wire import Message, values
@@ -53,13 +52,13 @@ def _take_back_last(data: ConversationData) -> Any:
 def _take_back_turns(data: ConversationData, turns: int) -> Any:
     """Take back whole turns. Each user input begins one, and those that are held are the newest."""
     if type(turns) is not int or turns < 1:
-        raise InvalidInput("turns must be a whole number of 1 or more.")
+        raise errors.InvalidInput("turns must be a whole number of 1 or more.")
     if turns <= (held := len(data.pending.held)):
         return _take_back_held(data, turns)
     messages = data.sent.history.messages
     starts = list(islice((i for i in _inputs(messages) if starts_turn(messages[i])), turns - held))
     if len(starts) + held < turns:
-        raise InvalidInput(f"The history has only {len(starts) + held} turn(s).")
+        raise errors.InvalidInput(f"The history has only {len(starts) + held} turn(s).")
     return _take_back_message(data, starts[-1], held)
 
 

@@ -19,9 +19,8 @@ from ..wire import Advisor, Block, Format, FrozenDict, Message, Stream
 from ..wire.blocks import TRANSPORT, block_fault, is_directive, without
 from ..wire.storage import from_keys, keys_of
 from ..wire.values import freeze, given
-from .client_advisor import ClientAdvisor, request_for
+from . import client_advisor, inputs
 from .data import ConversationData, Cut, InFlight, Journal, Pending, Sent
-from .inputs import history_faults, take_in
 from .settings import ROUTING, Prefix, Settings, read_params, read_tools
 
 
@@ -239,7 +238,7 @@ def load(saved: Mapping[str, Any]) -> ConversationData:
             pending=from_keys(Pending, stored),
             sent=from_keys(Sent, stored, context_tokens=stored["ledger"].context_tokens),
             journal=Journal(consultations=stored["consultations"]),
-            client_advisor=ClientAdvisor(used=stored["used"]),
+            client_advisor=client_advisor.ClientAdvisor(used=stored["used"]),
         )
         if stored["head"]:
             data.declare(_load_prefix(stored["head"]))
@@ -279,7 +278,7 @@ def _load_flight(stored: Block, data: ConversationData) -> InFlight:
     flight = InFlight(prefix.request(), prefix.advisor, cursor, data.advisor_model)
     if stored["consults"]:
         advisor = Advisor.from_tool(stored["advisor"], client_side=True)
-        request, tool = request_for(advisor, data.settings.params)
+        request, tool = client_advisor.request_for(advisor, data.settings.params)
         flight = InFlight(request, tool, Cursor(), advisor.model, consults=stored["consults"])
     if stream := stored["stream"]:
         content = stream.content
@@ -303,9 +302,9 @@ def _load_history(data: ConversationData, stored: Block) -> None:
             messages[index] = FrozenDict(role=entry["role"], content=entry["content"])
     for index in stored["notes"]:
         messages[index] = Note(messages[index])
-    problems = history_faults({}, messages, data.settings.platform)
+    problems = inputs.history_faults({}, messages, data.settings.platform)
     # An earlier release let through some content that is now repaired.
-    take_in(data, messages, [*problems, *history_faults({}, data.pending.held)])
+    inputs.take_in(data, messages, [*problems, *inputs.history_faults({}, data.pending.held)])
     if not all(each.get("content") or is_directive(each) for each in messages):
         raise ValueError("a message is empty")
 

@@ -15,8 +15,7 @@ from ..errors import InvalidInput, ProtocolError
 from ..integrations import files
 from ..integrations.files import TRANSCRIPT, foreign_format, kind_of
 from ..machine import Consultation, events, exchange, tables
-from ..rules.catalog import Findings
-from ..rules.check import well_formed
+from ..rules import catalog, check
 from ..wire import Message
 from ..wire.blocks import advisor_in, blocks_of, field, starts_turn, without
 from ..wire.responses import read_response
@@ -103,7 +102,7 @@ def is_input(message: Message) -> bool:
 
 def _of_request(request: Mapping[str, Any], rules: Iterable[str] | None = None) -> TimelineData:
     """Read a request, and find its faults. If `rules` are given, only faults against them count."""
-    data = TimelineData(well_formed(request["messages"], Findings(strict=True)))
+    data = TimelineData(check.well_formed(request["messages"], catalog.Findings(strict=True)))
     tools = request.get("tools")
     advisor = field(advisor_in(tools if isinstance(tools, list) else ()), "model")
     executor = request.get("model")
@@ -171,7 +170,7 @@ def _join_responses(parts: list[Any]) -> list[Any]:
     user's input between them stay apart.
     """
     messages, responses = list[Any](), dict[str, Message]()
-    for part, message in zip(parts, well_formed(parts, Findings(True)), strict=True):
+    for part, message in zip(parts, check.well_formed(parts, catalog.Findings(True)), strict=True):
         if starts_turn(message):
             responses.clear()
         if kind_of(message) != "response" or not isinstance(key := message.get("id"), str):

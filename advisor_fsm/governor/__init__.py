@@ -159,6 +159,10 @@ class Governor:
         started[0]._is_async = True
         return started[0]
 
+    def _limits(self, scopes: Iterable[HasAccount] = ()) -> Budget:
+        """Return the limits that hold for a request inside these scopes."""
+        return self._policy_for({"scopes": scopes}).limits
+
     def _policy_for(self, options: Mapping[str, Any]) -> Policy:
         """Check the options of one request, and add them to the governor's own."""
         if unknown := options.keys() - RequestOptions.__optional_keys__:

@@ -17,10 +17,8 @@ from ..spend import LOCK, Ledger, Usage
 from ..spend.ledger import NOTHING
 from ..wire import Response, blocks, responses
 from ..wire.blocks import advisor_in, field, without
-from . import prepare, restore, threads
+from . import identify, prepare, records, restore, threads
 from .draft import Draft, with_drop_block
-from .identify import Retry
-from .records import Inherited, Record
 from .rounds import Round, TurnText, server_ids_in
 from .state import ConversationState, new_id
 
@@ -42,8 +40,8 @@ class Attempt:
         self.request = sent if sent["betas"] else without(sent, "betas")
         self.is_over, self._draft, self._total, self._is_async = False, draft, total, False
         self._spent: Ledger | None = None
-        self._record: Record | None = None
-        self._retry: Retry | None = None
+        self._record: records.Record | None = None
+        self._retry: identify.Retry | None = None
         """Once it is over, what another attempt at the same request goes on from."""
         self._may_not_show = False
         """Whether the host's next request may hold no trace of it."""
@@ -268,7 +266,7 @@ class NewRecord:
         self.will_not_show = is_wordless or stop in responses.DISCARDED
         """Whether the host's next request may hold no trace of it."""
 
-    def remember(self, inherited: Inherited, retry: int | None) -> Record:
+    def remember(self, inherited: records.Inherited, retry: int | None) -> records.Record:
         lineage, edits, last = self._lineage, inherited.edits, len(self._lineage.rounds) - 1
         record = lineage.next_record(last, self._round, inherited, retry=retry, **self._parts)
         is_shared = edits is lineage.inherited.edits

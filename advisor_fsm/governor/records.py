@@ -11,9 +11,8 @@ from ..history import Messages, edits
 from ..machine import Offer
 from ..rules import Rule
 from ..spend import Account, Ledger
-from ..wire import Block, Message, Request, stored
+from ..wire import Block, Message, Request, storage, stored
 from ..wire.blocks import is_blank
-from ..wire.storage import Signed
 from .memory import ENTRY_BYTES, RecordStore
 from .rounds import Round, Rounds, TurnText, digest
 
@@ -22,7 +21,7 @@ from .rounds import Round, Rounds, TurnText, digest
 class Insertion(NamedTuple):
     """A message of the library's, which stands after `offset` blocks of the reply at `depth`."""
 
-    depth: Signed[int]
+    depth: storage.Signed[int]
     offset: int
     message: Message
 

@@ -6,9 +6,7 @@ from typing import Self
 from attrs import Factory, define
 
 from ..wire import Block, Message, Request, blocks, stored, values
-from . import attachments
-from .attachments import Limits
-from .search import OpenCalls
+from . import attachments, search
 
 
 @stored(
@@ -24,7 +22,7 @@ class Cursor:
     """
 
     role: str = ""
-    open_calls: OpenCalls = Factory(OpenCalls)
+    open_calls: search.OpenCalls = Factory(search.OpenCalls)
     owed: dict[str, Block] = Factory(dict)
     """The client calls that have no result yet, by their ids."""
     used: int = 0
@@ -126,7 +124,7 @@ class Cursor:
                 self.largest_image_bytes = max(self.largest_image_bytes, size)
                 self.largest_side = max(self.largest_side, attachments.image_of(block).side)
 
-    def may_exceed(self, limits: Limits) -> bool:
+    def may_exceed(self, limits: attachments.Limits) -> bool:
         """Whether its attachments together may be more than a request can carry."""
         has_large_image = self.largest_side > attachments.MAX_SIDE_AMONG_MANY
         is_crowded = has_large_image and self.images > attachments.MANY_IMAGES
@@ -158,7 +156,7 @@ class Cursor:
         elif name:
             self.referenced.add(name)
 
-    def calls_after_response(self, content: Iterable[Block]) -> OpenCalls:
+    def calls_after_response(self, content: Iterable[Block]) -> search.OpenCalls:
         """Return the calls that a response would leave open. Raise if it cannot come next."""
         taken = self.run_ids if self.role == "assistant" else ()
         return self.open_calls.after_response(content, taken)

@@ -123,11 +123,11 @@ class _Passage:
         request, governor = self._request, self._governor
         # However a path is spelt, a server may read it as one that spends.
         path = posixpath.normpath(request.scope["path"])
-        if not endpoints.carries_a_history(request.method, path, governor):
+        if not endpoints.carries_a_history(request.method, path, governor._limits):
             return await self._pass_on(self._chunks())
         content = await self._whole_body()
         try:
-            body = endpoints.read_body(content, self._headers, governor)
+            body = endpoints.read_body(content, self._headers, governor._limits)
         except BudgetError:
             raise InvalidInput("The body must be a JSON object, and not compressed.") from None
         if body is None:

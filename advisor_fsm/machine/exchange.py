@@ -7,9 +7,8 @@ import attrs
 from attrs import Factory, define, evolve
 
 from ..errors import ProtocolError
-from ..history import Cursor, Messages
+from ..history import Cursor, Messages, search
 from ..history.cuts import rough_size
-from ..history.search import OpenCalls
 from ..rules import Refusal, Rule, Tag
 from ..rules.refusal import class_names
 from ..spend import Estimate, Ledger, budget, ledger
@@ -28,7 +27,7 @@ _TRANSIENT: dict[Any, int | None] = {
     "overloaded_error": 529,
 }
 _LASTING = {"permission_error": 403, "not_found_error": 404, "request_too_large": 413}
-"""The status for each type of error. A bare body has no status, and in a stream it comes with 200."""
+"""The status of each type of error, since a bare body has none, and a stream's is 200."""
 _CODES: dict[int | None, str] = {
     **dict.fromkeys((400, 401, 422), "invalid_request"),
     **dict.fromkeys((403, 404), "model_not_found"),
@@ -56,7 +55,7 @@ class Exchange:
     """At the end of the request's history."""
     advisor_model: str | None
     """The conversation's advisor, even where this request goes without it."""
-    calls: OpenCalls = Factory(lambda self: self.cursor.open_calls.copy(), takes_self=True)
+    calls: search.OpenCalls = Factory(lambda self: self.cursor.open_calls.copy(), takes_self=True)
     stream: Stream = Factory(Stream)
     consults: str | None = None
     """If this is a client-side advisor's request, the id of the call that it answers."""
@@ -79,7 +78,7 @@ class Exchange:
         shown = error._response if isinstance(error, ProtocolError) else None
         return shown or self.stream.so_far(self.model, whole=False)
 
-    def calls_after(self, event: Block) -> OpenCalls:
+    def calls_after(self, event: Block) -> search.OpenCalls:
         """Return the calls that a stream event would leave open. Raises if it is out of order."""
         calls = self.calls.after(self.stream.started_by(event))
         if withdrawn := self.stream.withdrawn_by(event):
@@ -141,7 +140,7 @@ def settle(
         # From here on, it is counted and priced as if the server had run it.
         call = {"type": "server_tool_use", "id": exchange.consults, "name": blocks.ADVISOR}
         response = _as_the_servers_advice(response, exchange.consults)
-        exchange = evolve(exchange, calls=OpenCalls().after([call]), stream=Stream())
+        exchange = evolve(exchange, calls=search.OpenCalls().after([call]), stream=Stream())
     spent, content, model = Ledger(), response.content if response else (), exchange.advisor_model
     if response:
         spent.record(response, model)

@@ -7,8 +7,7 @@ from attrs import evolve, field, frozen
 
 from .. import prompts
 from ..errors import InvalidInput, RepairError
-from ..history import Messages, cleanup, edits, pairs, search
-from ..history.cuts import Counter, first_kept, rough_tokens
+from ..history import Messages, cleanup, cuts, edits, pairs, search
 from ..wire import Message, Params, Request, blocks
 from ..wire.values import MAX_DEPTH, freeze, freeze_or, given, thaw
 from .catalog import RULES, Problem, pair_client_calls
@@ -201,7 +200,7 @@ def trim(
     *,
     max_messages: int | None = None,
     max_tokens: int | None = None,
-    count: Counter = rough_tokens,
+    count: cuts.Counter = cuts.rough_tokens,
 ) -> Any:
     """Leave out the oldest messages that do not fit, never parting a call from its result.
 
@@ -237,7 +236,7 @@ def trim(
 
 def _trimmed(params: Params, messages: Messages, *limits: Any) -> list[Message]:
     """Cut the messages to the limits, and tidy up what the cut leaves."""
-    start, kept = first_kept(messages, *limits)
+    start, kept = cuts.first_kept(messages, *limits)
     if not start:
         return kept
     return cleanup.finish_messages(messages, kept, bound=cleanup.is_bound(params))

@@ -1,12 +1,12 @@
 """The governor's view of an HTTP request, for the middleware and the proxy. It needs no SDK."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from ..errors import BudgetError, ConfigError
-from ..governor import Governor, RequestOptions
-from ..spend import HasAccount
+from ..governor import RequestOptions
+from ..spend import Budget
 from ..wire import Request, blocks, values
 
 BETAS, NAME, USE = "anthropic-beta", "advisor-conversation", "advisor-use"
@@ -19,20 +19,16 @@ Headers = Mapping[str, str]
 """A request's headers, by their names in lower case."""
 
 
-def carries_a_history(
-    method: str, path: str, governor: Governor, scopes: Iterable[HasAccount] = ()
-) -> bool:
+def carries_a_history(method: str, path: str, limits: Callable[[], Budget]) -> bool:
     """Whether this is a request to govern. Raises for one that would spend unseen."""
     if method.lower() != "post":
         return False
-    if path.endswith(_BATCHES) and _limits(governor, scopes).max_total_cost is not None:
+    if path.endswith(_BATCHES) and limits().max_total_cost is not None:
         raise BudgetError("max_total_cost cannot be held on a batch, whose cost comes later.")
     return path.endswith((_MESSAGES, _COUNT_TOKENS))
 
 
-def read_body(
-    body: Any, headers: Headers, governor: Governor, scopes: Iterable[HasAccount] = ()
-) -> Request | None:
+def read_body(body: Any, headers: Headers, limits: Callable[[], Budget]) -> Request | None:
     """Return the request with its betas, from data or bytes.
 
     An unreadable body gives None, and is left for the API to refuse. Under a budget it raises.
@@ -42,14 +38,9 @@ def read_body(
             body = values.decode(body)
     if isinstance(body, dict):
         return {**body, "betas": blocks.split_betas(headers.get(BETAS, ""))}
-    if _limits(governor, scopes).is_limited:
+    if limits().is_limited:
         raise BudgetError("The budget cannot be held on a body that cannot be read.")
     return None
-
-
-def _limits(governor: Governor, scopes: Iterable[HasAccount]) -> Any:
-    """Return the limits that hold for a request inside these scopes."""
-    return governor._policy_for({"scopes": scopes}).limits
 
 
 def options_of(path: str, headers: Headers) -> RequestOptions:

@@ -18,6 +18,7 @@ from ..wire.responses import DISCARDED
 from .tools import Toolbox, Tools
 from .transport import Awaiting, Blocking, EndedEarly, Sender, check_client
 
+Waiter = Blocking | Awaiting
 OnEvent = Callable[[Any], object]
 Approve = Callable[[ToolCall], Any]
 Output = TypeVar("Output", default=str)
@@ -43,7 +44,7 @@ class Loop:
     chat: Conversation
     sender: Sender
     tools: Toolbox
-    waiter: Blocking | Awaiting
+    waiter: Waiter
     stream: bool = False
     on_event: OnEvent | None = None
     approve: Approve | None = None
@@ -294,19 +295,14 @@ async def arun(
 
 
 def _new_loop(
-    chat: Conversation,
-    client: Any,
-    tools: Tools | None,
-    output_format: Any,
-    waiter: Blocking | Awaiting,
-    options: RunOptions,
+    chat: Conversation, client: Any, tools: Any, kind: Any, waiter: Waiter, options: RunOptions
 ) -> Loop:
-    """Check the arguments of `run` or `arun`, and make its loop."""
+    """Check the arguments of `run` or `arun`, and make its loop. `kind` is the answer's type."""
     if unknown := options.keys() - RunOptions.__optional_keys__:
         raise ConfigError(f"There is no option {min(unknown)!r}.")
     params, overrides = Controls(chat).settings.params, {}
-    if output_format is not None:
-        schema = anthropic.transform_schema(TypeAdapter(output_format).json_schema())
+    if kind is not None:
+        schema = anthropic.transform_schema(TypeAdapter(kind).json_schema())
         config = params.get("output_config", {})
         overrides["output_config"] = {**config, "format": {"type": "json_schema", "schema": schema}}
     check_client(chat, client, is_async=isinstance(waiter, Awaiting))

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from copy import copy
 from datetime import timedelta
 from decimal import Decimal
+from functools import partial
 from typing import Any, Unpack, cast
 
 import anthropic
@@ -95,11 +96,11 @@ class AdvisorMiddleware(HasGovernor, anthropic.Middleware):
 
     def _body(self, request: APIRequest) -> Request | None:
         """Return the body, with its betas, if the request carries a history. Otherwise None."""
-        around = self._governor, self._scopes
-        if not endpoints.carries_a_history(request.method, _path(request), *around):
+        limits = partial(self._governor._limits, self._scopes)
+        if not endpoints.carries_a_history(request.method, _path(request), limits):
             return None
         body = request.options.content if request.json is None else request.json
-        return endpoints.read_body(body, _headers(request), *around)
+        return endpoints.read_body(body, _headers(request), limits)
 
     def _attempts(self, request: APIRequest, body: Request, call_next: Any) -> Attempts:
         """Hand the request to the governor, which gives each attempt to make at it."""

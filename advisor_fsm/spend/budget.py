@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 from attrs import converters, evolve, field, frozen
 
 from ..errors import ConfigError
-from ..wire import Advisor, Block, Model, Params, Request, Tokens, blocks, stored
+from ..wire import Advisor, Block, Model, Params, Request, Tokens, blocks, storage, stored
 from ..wire.models import dollars, executors_of, lookup
-from ..wire.storage import Signed
 from .ledger import ZERO, Ledger, billed, price
 
 _USES_UNDER_MAX_COST = 3
@@ -160,11 +159,11 @@ class Estimate(NamedTuple):
     """
 
     calls: int = 0
-    advisor_cost: Signed[Decimal] = ZERO
+    advisor_cost: storage.Signed[Decimal] = ZERO
     """The most that those calls can cost."""
-    total_cost: Signed[Decimal] = ZERO
+    total_cost: storage.Signed[Decimal] = ZERO
     """The most that they and the executor can."""
-    likely_cost: Signed[Decimal] = ZERO
+    likely_cost: storage.Signed[Decimal] = ZERO
 
     def plus(self, other: "Estimate", times: int = 1) -> "Estimate":
         """Return the sum with `other`, or with `times=-1` the difference."""

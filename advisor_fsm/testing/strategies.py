@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from .. import Advisor, Budget, advisors_for
 from .proofs.judge import Setup, picture, tool
 from .proofs.referee import Referee, start
-from .simulator.api import FakeAPI
-from .simulator.composer import events_of
+from .simulator import api, composer
 from .simulator.script import COMMON_PARTS, ODD_STOPS, RARE_PARTS, Reading, Reply
 from .simulator.view import Json, blocks_in
 
@@ -76,12 +75,12 @@ def responses(draw: st.DrawFn, request: Json | None = None) -> Json:
         chat = start(Setup("claude-sonnet-5", Advisor("claude-opus-4-8"), Budget()))
         chat.add_user("Hello.")
         request = dict(chat.next_request())
-    return FakeAPI([draw(replies())]).create(**request)
+    return api.FakeAPI([draw(replies())]).create(**request)
 
 
 def event_streams(request: Json | None = None) -> st.SearchStrategy[list[Json]]:
     """Draw the stream events of a response to `request`."""
-    return responses(request).map(lambda response: list(events_of(response)))
+    return responses(request).map(lambda response: list(composer.events_of(response)))
 
 
 @st.composite

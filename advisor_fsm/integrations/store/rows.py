@@ -285,9 +285,7 @@ class StoredRecords:
         keys = self._read(_BY_GROUP, name=name.hex())
         return {key: value for key in reversed(keys) if (value := self.get(key))}
 
-    def put(
-        self, key: Key, value: Any, account: Account | None, size: int, groups: Groups = ()
-    ) -> None:
+    def put(self, key: Key, value: Any, account: Account | None, size: int, groups: Groups) -> None:
         self._transaction.lock([account] if account else [])  # It may have no row yet.
         self._change(key, value, account.key if account else None, groups)
 

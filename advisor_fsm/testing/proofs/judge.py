@@ -13,9 +13,8 @@ from typing import Any, Self
 from attrs import Factory, define, evolve, frozen
 
 from ... import Advisor, Budget, Governor, Transition, prompts, trim
-from ..simulator import view
+from ..simulator import script, view
 from ..simulator.api import FakeAPI
-from ..simulator.script import Reading, Reply
 from ..simulator.view import FakeAPIError, Json, ServerView, every_block
 
 
@@ -59,7 +58,7 @@ class Setup:
     model: str
     advisor: Advisor | None
     budget: Budget
-    reading: Reading = Factory(Reading)
+    reading: script.Reading = Factory(script.Reading)
     params: Json = Factory(lambda: {"tools": [tool("read")]})
     host: str | None = None
     """What a host of the governor does to its history. None is for `Conversation`."""
@@ -152,7 +151,7 @@ class Judge:
         tools = filter(view.is_advisor, self.request.get("tools", ()))
         return sum(each.get("max_uses") or _UNLIMITED for each in tools)
 
-    def ask(self, reply: Reply) -> FakeAPIError | None:
+    def ask(self, reply: script.Reply) -> FakeAPIError | None:
         """Send the request that was judged. Return its error, or set `response` and return None."""
         if self.refusal:
             self.was_refused = True
@@ -219,7 +218,7 @@ class HostReferee(Judge):
         self.history += ({"role": "user", "content": f"<user {len(self.moves)}>"},)
         self.stop_reason = "input"
 
-    def answer(self, reply: Reply, events: int | None = None, after: Any = None) -> None:
+    def answer(self, reply: script.Reply, events: int | None = None, after: Any = None) -> None:
         """Send the host's next request through the governor, and answer it with `reply`.
 
         With `events`, the response is a stream that breaks after so many events. `after` is the
@@ -240,7 +239,7 @@ class HostReferee(Judge):
             # Only a response makes a conversation known, and with it what was cured.
             self.was_refused = self.was_refused and repaired and self.stop_reason != "input"
         elif events is not None:
-            for event in list(FakeAPI.events(Reply(), self.response))[:-1][:events]:
+            for event in list(FakeAPI.events(script.Reply(), self.response))[:-1][:events]:
                 attempt.feed(event)
                 self.show([event["content_block"]] if "content_block" in event else [])
             if not events:
