@@ -82,7 +82,7 @@ def _as_json(found: list[Problem] | list[Change]) -> list[dict[str, str]]:
     return [{name: getattr(each, name) for name in names if hasattr(each, name)} for each in found]
 
 
-_Editor = Callable[[Any], Repair]
+_Edit = Callable[[Any], Repair]
 
 
 def repair_file(args: Namespace) -> int:
@@ -109,7 +109,7 @@ def trim_file(args: Namespace) -> int:
     return _rewrite(args, edit, "A snapshot is trimmed by chat.trim(), not by this command.")
 
 
-def _rewrite(args: Namespace, edit: _Editor, no_snapshots: str | None) -> int:
+def _rewrite(args: Namespace, edit: _Edit, no_snapshots: str | None) -> int:
     """Apply `edit` to each request in the input file, write the result, and return the exit code.
 
     `no_snapshots` is the message with which to refuse a snapshot, or None to accept one. The error
@@ -158,9 +158,7 @@ def refuse_overwrite(output: str | None, path: str | None) -> None:
             raise Unreadable("The output would overwrite the input. Choose another path.")
 
 
-def _edited(
-    document: Document, edit: _Editor, no_snapshots: str | None
-) -> tuple[Any, list[Repair]]:
+def _edited(document: Document, edit: _Edit, no_snapshots: str | None) -> tuple[Any, list[Repair]]:
     """Apply `edit` to each request in a document. Return the new value and each edit's result.
 
     The value keeps its shape: a batch stays a batch, with its betas at the top level. A snapshot is

@@ -3,11 +3,11 @@
 Each is copied. What the API would refuse in it is repaired or refused.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..errors import InvalidInput
-from ..history import Cursor, History, attachments, content, cuts, edits, pairs
+from ..history import Cursor, History, Messages, attachments, content, cuts, edits, pairs
 from ..history.messages import frozen_message
 from ..machine import Position, State, events
 from ..rules import RULES, Problem, Tag, tagged
@@ -123,9 +123,7 @@ def adopt(request: Any, budget: Budget, platform: str | None) -> ConversationDat
     return data.begin()
 
 
-def history_faults(
-    params: Block, messages: Sequence[Message], platform: str | None = None
-) -> list[Problem]:
+def history_faults(params: Block, messages: Messages, platform: str | None = None) -> list[Problem]:
     """List the errors of a history whose last results may still be on their way."""
     if not messages:
         return []

@@ -179,12 +179,10 @@ class Governor:
         }
         return self._policy._replace(**{**options, **own})
 
-    def _start(
-        self, request: Params, after: Attempt | None, policy: Policy, claim: Claim
-    ) -> Attempt:
-        if not isinstance(request, Mapping) or not isinstance(request.get("betas") or [], list):
+    def _start(self, asked: Params, after: Attempt | None, policy: Policy, claim: Claim) -> Attempt:
+        if not isinstance(asked, Mapping) or not isinstance(asked.get("betas") or [], list):
             raise InvalidInput("Expected a request as a mapping, with any betas as a list.")
-        request = {**request, "betas": request.get("betas") or []}
+        request = {**asked, "betas": asked.get("betas") or []}
         store = self._store._records(claim) if self._store else self._memory
         records = Records(CallersStore(store, policy.caller) if policy.caller else store)
         if policy.state and policy.name:

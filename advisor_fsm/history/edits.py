@@ -282,10 +282,8 @@ def removal_of(name: str) -> list[Block]:
     return [line, blocks.tool_change("tool_removal", name)]
 
 
-def leave_out_tool_changes(
-    messages: Messages, names: Container[Any] | None = None
-) -> list[Message]:
-    """Leave out the changes of all tools, or of those with these `names`, with their text."""
+def leave_out_tool_changes(messages: Messages, only: Container[Any] | None = None) -> list[Message]:
+    """Leave out the changes of all tools, or of those named in `only`, with their text."""
 
     def change(block: Block, at: At) -> Block | None:
         is_system = messages[at[0]]["role"] == "system"
@@ -295,7 +293,7 @@ def leave_out_tool_changes(
             name = line[1]
         else:
             return block
-        return None if names is None or name in names else block
+        return None if only is None or name in only else block
 
     return map_blocks(messages, change)
 

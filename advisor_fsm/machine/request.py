@@ -53,12 +53,10 @@ def server_ids_of(content: Iterable[Block]) -> frozenset[str]:
     return frozenset(filter(None, map(server_id_of, content)))
 
 
-def finished(
-    request: Request, cursor: Cursor, bound: bool, after: Request, reason: str = ""
-) -> Edit:
+def finished(request: Request, cursor: Cursor, bound: bool, after: Request, why: str = "") -> Edit:
     """Clear up after an edit that turned the `request` into `after`, and say what it did."""
     after = cleanup.finish(request, after, bound=bound, cursor=cursor)
-    return edit_between(request, after, cursor, reason)
+    return edit_between(request, after, cursor, why)
 
 
 def end_turn(request: Request, cursor: Cursor, bound: bool) -> Edit:

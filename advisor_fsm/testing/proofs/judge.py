@@ -141,10 +141,9 @@ class Judge:
         """
         if block in self.returned or (block["type"] == "tool_use" and "caller" not in block):
             return True
-        return block["type"] == "text" and (
-            block["text"].startswith(prompts.ADVICE_LABEL)
-            or any(each.get("text", "").startswith(block["text"]) for each in self.returned)
-        )
+        text = block.get("text", "")
+        is_start = any(each.get("text", "").startswith(text) for each in self.returned)
+        return block["type"] == "text" and (is_start or text.startswith(prompts.ADVICE_LABEL))
 
     def _max_uses(self) -> int:
         """Return the `max_uses` that the last request declares, or a large number if unlimited."""

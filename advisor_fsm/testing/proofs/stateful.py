@@ -1,6 +1,5 @@
 """A Hypothesis state machine over all moves, legal or not. `Referee` holds the invariants."""
 
-from collections.abc import Callable
 from copy import copy
 from typing import Any
 
@@ -162,9 +161,7 @@ class ConversationMachine(RuleBasedStateMachine):
 class _WrappedConversation:
     """Makes each move on a wrapper, and reads all else from the conversation inside it."""
 
-    def __init__(
-        self, wrapper: Any, chat: Conversation, wrap: Callable[[Conversation], Any]
-    ) -> None:
+    def __init__(self, wrapper: Any, chat: Conversation, wrap: Any) -> None:
         vars(self).update(wrapper=wrapper, chat=chat, wrap=wrap)
 
     def __getattr__(self, name: str) -> Any:
