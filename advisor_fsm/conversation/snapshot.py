@@ -11,16 +11,16 @@ from attrs import evolve
 
 from ..history import Cursor, Note
 from ..history.content import without_surrogates
-from ..machine import AdvisorState, Consultation, Position, State, tables
+from ..machine import AdvisorState, Position, State, tables
 from ..rules import check, steps
 from ..spend import Budget, Ledger
 from ..spend.ledger import budget_with_a_total, ledger_with_totals
 from ..wire import Advisor, Block, Format, FrozenDict, Message, Stream
 from ..wire.blocks import TRANSPORT, block_fault, is_directive, without
-from ..wire.storage import from_keys, keys_of
+from ..wire.storage import from_keys, keys_of, types_of
 from ..wire.values import freeze, given
 from . import client_advisor, inputs
-from .data import ConversationData, Cut, InFlight, Journal, Pending, Sent
+from .data import ConversationData, InFlight, Journal, Pending, Sent
 from .settings import ROUTING, Prefix, Settings, read_params, read_tools
 
 
@@ -50,8 +50,11 @@ class SavedFlight(TypedDict):
     """With `consults`, the call and the definition of a client-side advisor that is asked."""
 
 
-class Snapshot(TypedDict):
-    """docs/reference.md says what each key holds."""
+_Parts = TypedDict("_Parts", types_of(Pending, Sent, Journal))  # type: ignore[misc]
+
+
+class Snapshot(_Parts):
+    """The keys of the parts that store themselves, and these. See docs/reference.md."""
 
     state: State
     advisor_state: AdvisorState
@@ -59,21 +62,9 @@ class Snapshot(TypedDict):
     head: SavedPrefix | None
     turn: Literal["over", "open", "paused"]
     flight: SavedFlight | None
-    requests: int
     used: int
-    held: list[Block]
-    results: dict[str, Block]
-    stop_reason: str | None
-    container: str | None
-    force: bool
-    compaction: Block | None
-    cut: Cut | None
-    bound: bool
-    distrust: bool
     ledger: Ledger
     turn_ledger: Ledger
-    consultations: list[Consultation]
-    transcript: list[Block]
     messages: list[Any]
     notes: list[int]
     path: list[str]

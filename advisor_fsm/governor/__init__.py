@@ -18,8 +18,8 @@ from ..spend.budget import check_types
 from ..wire import Advisor, Params, blocks, models
 from . import prepare, threads
 from .attempt import Attempt
-from .draft import Policy
 from .memory import CallersStore, MemoryStore
+from .prepare import Policy
 from .records import Records
 from .state import ConversationState
 

@@ -18,7 +18,7 @@ from ..spend.ledger import NOTHING
 from ..wire import Response, blocks, responses
 from ..wire.blocks import advisor_in, field, without
 from . import identify, prepare, records, restore, threads
-from .draft import Draft, with_drop_block
+from .prepare import Draft, with_drop_block
 from .rounds import Round, TurnText, server_ids_in
 from .state import ConversationState, new_id
 

@@ -12,9 +12,9 @@ from ..errors import ReplayNeeded
 from ..history import Cursor
 from ..rules import Problem, Tag, check, tagged
 from ..wire import Block, Message, Request, Response, blocks, stored, values
-from .draft import Draft, Policy
 from .identify import Lineage, Match, Retry
 from .memory import ENTRY_BYTES
+from .prepare import Draft, Policy
 from .records import Record, Records, bytes_of
 from .rounds import Rounds, digest
 

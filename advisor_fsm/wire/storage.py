@@ -54,6 +54,12 @@ def keys_of(value: object) -> Block:
     return {key: getattr(value, name) for name, key in _KEYS[type(value)].items()}
 
 
+def types_of(*classes: type) -> dict[str, Any]:
+    """Return the type of each stored field of these classes, by its key."""
+    types = {cls: get_type_hints(cls, include_extras=True) for cls in classes}
+    return {key: types[cls][name] for cls in classes for name, key in _KEYS[cls].items()}
+
+
 def from_keys(cls: type[T], values: Block, **more: Any) -> T:
     """Make a stored class from those of the `values` that are under its keys."""
     return cls(**{name: values[key] for name, key in _KEYS[cls].items() if key in values}, **more)
@@ -131,9 +137,8 @@ def _converter(is_sparse: bool) -> "Converter":
         return gen.make_dict_unstructure_fn(cls, converter, **fields)
 
     def reader(cls: Any) -> Any:
-        types = get_type_hints(cls, include_extras=True)
-        schema = {key: types[name] for name, key in _KEYS[cls].items()}
-        read = converter.get_structure_hook(TypedDict("Keys", schema, total=not is_sparse))  # type: ignore[operator]
+        keys = TypedDict("Keys", types_of(cls), total=not is_sparse)  # type: ignore[misc]
+        read = converter.get_structure_hook(keys)
         return lambda data, _: from_keys(cls, read(data, None))
 
     as_lists: Any = dict.fromkeys((tuple, set, frozenset), list)

@@ -9,7 +9,7 @@ from advisor_fsm.cli import main
 from advisor_fsm.conversation import Conversation, rewind, send
 from advisor_fsm.conversation.data import ConversationData
 from advisor_fsm.governor import prepare as governor_building
-from advisor_fsm.governor.draft import Draft
+from advisor_fsm.governor.prepare import Draft
 from advisor_fsm.history import edits
 from advisor_fsm.history.messages import History
 from advisor_fsm.machine import offer, tables
