@@ -81,10 +81,8 @@ def check_version(*sources: Request) -> None:
     params = {name: value for each in sources for name, value in given(each).items()}
     if (version_of(params) or blocks.API_VERSION) >= blocks.API_VERSION:
         for name in _body(params).keys() & blocks.SAMPLING:
-            raise ConfigError(
-                f"API version {blocks.API_VERSION} has no {name}. Leave it out, or pass "
-                "extra_headers={'anthropic-version': '2023-06-01'}."
-            )
+            fix = "Leave it out, or pass extra_headers={'anthropic-version': '2023-06-01'}."
+            raise ConfigError(f"API version {blocks.API_VERSION} has no {name}. {fix}")
 
 
 def as_bytes(params: Request, messages: Sequence[bytes]) -> EncodedRequest:

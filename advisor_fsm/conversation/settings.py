@@ -103,10 +103,8 @@ def _refuse_opt_ins(params: Block, tools: Iterable[Block]) -> None:
     features = [_CHANGE_THE_RULES[name] for name in asked if name in _CHANGE_THE_RULES]
     features += ["async tools" for tool in tools if blocks.is_wait_tool(tool)]
     if features:
-        raise ConfigError(
-            f"A Conversation does not support {features[0]}, which change the history's rules. "
-            "Leave that beta out, or use AdvisorMiddleware."
-        )
+        fault = f"A Conversation does not support {features[0]}, which change the history's rules."
+        raise ConfigError(f"{fault} Leave that beta out, or use AdvisorMiddleware.")
 
 
 def _betas(betas: Any) -> list[str]:
@@ -215,7 +213,5 @@ def refuse_near_misses(names: Iterable[str]) -> None:
     """Refuse a misspelt parameter. One that is like no other may be the API's newest."""
     for name in set(names) - _KNOWN:
         for meant in get_close_matches(name.lower(), _MEANT, n=1, cutoff=0.76):
-            raise ConfigError(
-                f"There is no parameter {name!r} here. Did you mean {_MEANT[meant]}? "
-                "A parameter that the API has gained since can go in extra_body."
-            )
+            fault = f"There is no parameter {name!r} here. Did you mean {_MEANT[meant]}?"
+            raise ConfigError(f"{fault} One that the API has gained since can go in extra_body.")

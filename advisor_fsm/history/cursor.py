@@ -87,30 +87,24 @@ class Cursor:
 
     def _see_server_block(self, block: Block) -> None:
         """Read a block of a reply that is not text, thinking or a client call."""
-        kind = block["type"]
+        kind, self.resumes = block["type"], self.resumes or blocks.resumes(block)
+        self.open_calls.see(block)
         if kind in blocks.SERVER_CALLS:
-            self.open_calls.see(block)
             self.run_ids.add(block["id"])
-            self.resumes = True
-        elif blocks.is_server_result(block):
-            self.open_calls.see(block)
-            if blocks.is_advice(block):
-                self.used += not blocks.is_declined(block)
-                self.advice += 1
-            self.resumes = True
-            if kind == "tool_search_tool_result":
-                self._see_references(blocks.references(block))
-        elif kind == "compaction":
-            self.resumes = True
-            if block.get("content"):
-                self.used, self.offered = 0, dict.fromkeys(self.offered)
-                self.has_compaction = True
-                beta = blocks.ON_DEMAND_BETA if block.get("signature") else blocks.THRESHOLD_BETA
-                self.compaction_betas.add(beta)
-                self.instructions.clear()
-                self.revision += 1
-                for change in blocks.tool_changes_in(block):
-                    self._see_tool_change(change)
+        elif blocks.is_advice(block):
+            self.used += not blocks.is_declined(block)
+            self.advice += 1
+        elif kind == "tool_search_tool_result":
+            self._see_references(blocks.references(block))
+        elif kind == "compaction" and block.get("content"):
+            self.used, self.offered = 0, dict.fromkeys(self.offered)
+            self.has_compaction = True
+            beta = blocks.ON_DEMAND_BETA if block.get("signature") else blocks.THRESHOLD_BETA
+            self.compaction_betas.add(beta)
+            self.instructions.clear()
+            self.revision += 1
+            for change in blocks.tool_changes_in(block):
+                self._see_tool_change(change)
         if not self.has_advisor_blocks and blocks.is_advisor_block(block):
             self.has_advisor_blocks = True
             self.revision += 1

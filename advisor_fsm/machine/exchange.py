@@ -108,9 +108,7 @@ def calls_allowed(max_uses: int | None, cursor: Cursor) -> int:
 
 def request_size(request: Request, messages: Messages, known: int) -> int:
     """Estimate a request's tokens, on the high side. `known` is the last context size, or 0."""
-    end = len(messages) if known else 0
-    while end and messages[end - 1]["role"] != "assistant":
-        end -= 1
+    end = blocks.after_last(messages, "assistant", len(messages)) if known else 0
     # The head may have changed since, so it is counted again.
     head = {name: request.get(name) for name in ("system", "tools")}
     return known + rough_size([head, *messages[blocks.reply_start(messages, end) :]])

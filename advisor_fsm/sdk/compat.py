@@ -82,10 +82,8 @@ def check_order(client: Any, ours: anthropic.Middleware) -> None:
     for later in chain[chain.index(ours) :] if ours in chain else ():
         if isinstance(later, SENDS_ITS_OWN):
             name = type(later).__name__
-            raise ConfigError(
-                f"AdvisorMiddleware cannot count the requests of a {name} that comes after it. "
-                f"List them as middleware=[{name}(...), AdvisorMiddleware(...)]."
-            )
+            fault = f"AdvisorMiddleware cannot count the requests of a {name} that comes after it."
+            raise ConfigError(f"{fault} Use middleware=[{name}(...), AdvisorMiddleware(...)].")
 
 
 def error_of(client: Any, response: httpx2.Response) -> Exception:

@@ -251,7 +251,5 @@ def refuse_a_second_charge(request: Request, bound: Iterable[HasAccount]) -> Non
     if charge and is_in_flight and request.get("messages") == charge._chat.messages:
         charged_already = {each.key for each in charge._scopes}
         if any(each.key in charged_already for each in accounts.scopes_around(bound)):
-            raise ConfigError(
-                "This request would be charged twice. Leave out `charged`, or send it with a "
-                "client that is not bound and has no AdvisorMiddleware."
-            )
+            fix = "Leave out `charged`, or use an unbound client with no AdvisorMiddleware."
+            raise ConfigError(f"This request would be charged twice. {fix}")
