@@ -26,7 +26,7 @@ from .governor import Governor
 from .governor.attempt import Attempt
 from .integrations.claude_code import advisor_from_claude_code
 from .integrations.store import Store
-from .machine.events import Consultation, Event, Listener
+from .machine.exchange import Consultation, Event, Listener
 from .machine.tables import AdvisorState, State, Transition
 from .rules.catalog import Problem
 from .rules.check import check

@@ -8,6 +8,7 @@ import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 
+from ..diagrams import SUBJECTS, SUFFIXES
 from ..errors import AdvisorError
 from ..machine import tables
 from ..wire.models import PLATFORMS
@@ -61,6 +62,8 @@ def _parser() -> ArgumentParser:
             sub.add_argument("file", metavar="FILE", help="JSON or JSON Lines; - is stdin")
         if name in ("repair", "trim", "diagram", "timeline"):
             sub.add_argument("-o", "--output", help="a file to write, instead of standard output")
+        if name in ("diagram", "timeline"):
+            sub.add_argument("--title")
         return sub
 
     command("demo", _demo, "run a conversation on a simulated API")
@@ -74,14 +77,17 @@ def _parser() -> ArgumentParser:
     command("usage", costs.usage, "add up the true cost of responses, streams and transcripts")
     models = command("models", costs.models, "list the models, or an executor's accepted advisors")
     models.add_argument("executor", nargs="?", metavar="EXECUTOR")
-    proxy = command("proxy", servers.proxy, "serve the API with the advisor added")
-    servers.add_proxy_arguments(proxy)
-    simulate = command("simulate", servers.simulate, "serve a simulated API")
-    servers.add_simulate_arguments(simulate)
+    servers.add_proxy_arguments(command("proxy", servers.proxy, "serve the API with the advisor"))
+    servers.add_simulate_arguments(command("simulate", servers.simulate, "serve a simulated API"))
     command("verify", _verify, "explore every abstract state, and judge every request")
-    histories.add_diagram_arguments(command("diagram", histories.diagram, "draw a state machine"))
+    by_suffix = "default: by the output's suffix, else mermaid"
+    diagram = command("diagram", histories.diagram, "draw a state machine")
+    diagram.add_argument("machine", nargs="?", choices=SUBJECTS, default="conversation")
+    diagram.add_argument("--format", choices=SUFFIXES, help=by_suffix)
+    diagram.add_argument("--snapshot", metavar="FILE", help="number this conversation's path")
     timeline = command("timeline", histories.timeline, "draw one conversation")
-    histories.add_timeline_arguments(timeline)
+    timeline.add_argument("--format", choices=("mermaid", "svg"), help=by_suffix)
+    timeline.add_argument("--text", action="store_true", help="show the start of each message")
     return parser
 
 

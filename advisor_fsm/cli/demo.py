@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from decimal import Decimal
 
 from ..conversation import Conversation
-from ..machine import Consultation, Listener, State, events
+from ..machine import Consultation, Listener, State, exchange
 from ..spend import Budget, ledger
 from ..testing import FakeAPI, Reply
 from ..wire import Advisor, Block, Request, Tokens, blocks
@@ -62,7 +62,7 @@ def story(chat: Conversation) -> Iterator[Request]:
 def run_demo(say: Callable[[str], object] = print) -> Conversation:
     """Run the demo, pass each line of its narration to `say`, and return the conversation."""
 
-    def narrate(event: events.Event) -> None:
+    def narrate(event: exchange.Event) -> None:
         if isinstance(event, Consultation):
             say(f"  {'advisor':<16} consultation {event.status}")
         elif event.move == "queue_user":

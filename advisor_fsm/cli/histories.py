@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -182,22 +182,6 @@ def _edited(document: Document, edit: _Edit, no_snapshots: str | None) -> tuple[
     entries = zip(value["requests"], done, strict=True)
     batch = value | {"requests": [entry | {"params": each.request} for entry, each in entries]}
     return batch | ({"betas": list(dict.fromkeys(betas))} if "betas" in value else {}), done
-
-
-_BY_SUFFIX = "default: by the output's suffix, else mermaid"
-
-
-def add_diagram_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("machine", nargs="?", choices=diagrams.SUBJECTS, default="conversation")
-    parser.add_argument("--format", choices=diagrams.SUFFIXES, help=_BY_SUFFIX)
-    parser.add_argument("--snapshot", metavar="FILE", help="number this conversation's path")
-    parser.add_argument("--title")
-
-
-def add_timeline_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--format", choices=("mermaid", "svg"), help=_BY_SUFFIX)
-    parser.add_argument("--text", action="store_true", help="show the start of each message")
-    parser.add_argument("--title")
 
 
 def diagram(args: Namespace) -> int:

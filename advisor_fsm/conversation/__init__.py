@@ -14,14 +14,14 @@ from .. import errors, prompts
 from ..errors import ConfigError, InvalidInput, InvalidTransition
 from ..history import cuts
 from ..machine import AdvisorState, Due, Outcome, State, Transition, tables
-from ..machine.events import Consultation, Listener, announce, log
+from ..machine.exchange import Consultation, Listener, announce, log
 from ..signals import uninterrupted
 from ..spend import LOCK, Budget, Claim, Ledger, Usage
 from ..spend.budget import needs_fixed_uses
 from ..wire import Advisor, Message, Request, responses
 from ..wire.blocks import MAX_MESSAGES, all_blocks, without
 from ..wire.values import decode, encode, given, thaw
-from . import encoding, inputs, receive, rewind, send, snapshot
+from . import encoding, inputs, receive, send, snapshot
 from .data import ConversationData, Cut
 from .settings import ROUTING, Settings, read_params, read_tools, refuse_near_misses, runnables_in
 
@@ -355,7 +355,7 @@ class Conversation:
         """
         if "rewind" not in self.allowed:
             raise InvalidTransition("There is no input to take back.")
-        return rewind.take_back(self._data, turns)
+        return inputs.take_back(self._data, turns)
 
     @_move("compact")
     def compact(self, instructions: str | None = None) -> None:
@@ -528,7 +528,7 @@ class Conversation:
         messages, waiting = self._data.sent.history.messages, self._data.pending.cut or Cut(0)
         start, _ = cuts.first_kept(messages, max_messages, max_tokens, count)
         cut = Cut(start, waiting.summary) if start > waiting.start else None
-        rewind.cut_when_possible(self._data, cut)
+        inputs.cut_when_possible(self._data, cut)
 
     @_move("replace_history")
     def replace_history(self, summary: str) -> None:
@@ -542,7 +542,7 @@ class Conversation:
         """
         messages, is_over = self._data.sent.history.messages, self._data.position.stage == "over"
         start = len(messages) if is_over else max(cuts.cut_points(messages), default=0)
-        rewind.cut_when_possible(self._data, Cut(start, inputs.nonblank(summary, "A summary")))
+        inputs.cut_when_possible(self._data, Cut(start, inputs.nonblank(summary, "A summary")))
 
     @_move("forget")
     def forget(self) -> list[Message]:
@@ -601,7 +601,7 @@ class Conversation:
     @property
     def allowed(self) -> tuple[str, ...]:
         """The names of the moves that are legal now."""
-        sent, has_input = self._data.sent, rewind.has_input(self._data)
+        sent, has_input = self._data.sent, inputs.has_input(self._data)
         has_reply = sent.prefix is not None and sent.history.cursor.role == "assistant"
         return tables.allowed(self.state, has_input=has_input, has_reply=has_reply)
 

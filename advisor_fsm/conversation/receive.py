@@ -9,8 +9,7 @@ from .. import errors, prompts
 from ..history import History, cleanup, cursor, edits, messages
 from ..history.content import repair_blocks, repaired_block, without_stray_fields
 from ..machine import Edit, Outcome, exchange, tables
-from ..machine.events import abandoned, failed
-from ..machine.exchange import Settlement
+from ..machine.exchange import Settlement, abandoned, failed
 from ..machine.request import repair
 from ..rules import Rule
 from ..wire import Block, FrozenDict, FrozenList, Message, Request, Response, blocks, responses

@@ -7,7 +7,7 @@ from attrs import evolve
 from .. import prompts
 from ..errors import ConfigError
 from ..history import Cursor, History, Messages, Note, cleanup, edits
-from ..machine import Action, Consultation, Due, Edit, Offer, Outcome, events, tables
+from ..machine import Action, Consultation, Due, Edit, Offer, Outcome, exchange, tables
 from ..machine import request as machine
 from ..rules import steps
 from ..rules.check import doubts_force, why_no_force
@@ -15,7 +15,7 @@ from ..spend import LOCK, Claim
 from ..spend.budget import check_budget
 from ..wire import Advisor, At, Block, Message, Request, blocks, values
 from ..wire.blocks import text_block, user_message
-from . import client_advisor, rewind
+from . import client_advisor, inputs
 from .data import ConversationData, InFlight, LogKind, Plan
 from .settings import Prefix
 
@@ -117,7 +117,7 @@ def _ask_for_advice(data: ConversationData, advisor: Advisor, overrides: Request
 
 def _refuse_consultations(data: ConversationData, code: str, words: str) -> None:
     for call_id in data.consultations_due():
-        ending = events.failed(call_id, code, data.advisor_model)
+        ending = exchange.failed(call_id, code, data.advisor_model)
         started = Consultation(call_id, "started", model=ending.model)
         data.journal.report([started, ending], [ending])
         data.add_results(blocks.error_result(call_id, words))
@@ -236,7 +236,7 @@ def _catch_up(data: ConversationData, overrides: Request) -> bool:
     """Apply all that was waiting. True if `tool_choice` is to force a consultation."""
     sent, pending = data.sent, data.pending
     if pending.cut:
-        rewind.apply_cut(data, pending.cut)
+        inputs.apply_cut(data, pending.cut)
     if pending.held:
         data.release()
     if sent.history.cursor.ends_in_prefill and data.position.stage != "over":

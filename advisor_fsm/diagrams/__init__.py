@@ -6,7 +6,7 @@ from typing import Any, Literal
 from ..conversation import Conversation
 from ..errors import ConfigError
 from ..rules import printable
-from . import graphs, sequences, sources, story
+from . import graphs, sequences, story
 from .picture import Picture
 
 SUBJECTS = ("conversation", "full", "advisor", "moves")
@@ -72,7 +72,7 @@ def timeline(
         ConfigError: The format is unknown.
         AdvisorError: The source is none of these, or cannot be read.
     """
-    data = sources.read_source(source)
+    data = story.read_source(source)
     drawing = sequences.Timeline(data.models, story.folded(story.steps_of(data, text=text)))
     formats = {"mermaid": sequences.timeline_mermaid, "svg": sequences.timeline_svg}
     return _picture(drawing, format, title, formats)

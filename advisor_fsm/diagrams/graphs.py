@@ -72,11 +72,9 @@ def of_a_turn(path: list[Transition]) -> Drawing:
     steps = defaultdict(list)
     for number, edge in enumerate(path, 1):
         steps[edge].append(number)
-    rows = [
-        (edge, outcome)
-        for edge, outcome in tables.CONVERSATION.rows
-        if edge in steps or (edge.move in _OF_A_TURN and edge.source is not edge.dest)
-    ]
+    edges = tables.CONVERSATION.edges.values()
+    shown = {*steps, *(e for e in edges if e.move in _OF_A_TURN and e.source is not e.dest)}
+    rows = [row for row in tables.CONVERSATION.rows if row[0] in shown]
     return Drawing(list(State), _arrows(rows, steps, tables.IN_FLIGHT), tables.IN_FLIGHT)
 
 

@@ -18,9 +18,8 @@ from ..spend.budget import check_types
 from ..wire import Advisor, Params, blocks, models
 from . import prepare, threads
 from .attempt import Attempt
-from .memory import CallersStore, MemoryStore
 from .prepare import Policy
-from .records import Records
+from .records import CallersStore, MemoryStore, Records
 from .state import ConversationState
 
 
@@ -171,13 +170,10 @@ class Governor:
             if not isinstance(options.get(key), str | None) or options.get(key) == "":
                 raise ConfigError(f"{key} must be a string that is not empty.")
         state = ConversationState.from_dict(options["state"]) if options.get("state") else None
-        own: dict[str, Any] = {
-            "name": options.get("name") or (state and state.id),
-            "state": state,
-            "scopes": accounts.scopes_around(options.get("scopes", ())),
-            "platform": self._policy.platform or options.get("platform"),
-        }
-        return self._policy._replace(**{**options, **own})
+        own = {**options, "state": state, "name": options.get("name") or (state and state.id)}
+        own["scopes"] = accounts.scopes_around(options.get("scopes", ()))
+        own["platform"] = self._policy.platform or options.get("platform")
+        return self._policy._replace(**own)
 
     def _start(self, asked: Params, after: Attempt | None, policy: Policy, claim: Claim) -> Attempt:
         if not isinstance(asked, Mapping) or not isinstance(asked.get("betas") or [], list):

@@ -10,8 +10,7 @@ from attrs import evolve
 
 from ..errors import ProtocolError, ReplayNeeded
 from ..machine import Exchange, log, request
-from ..machine.events import announce, tell
-from ..machine.exchange import MAX_STEPS, Verdict, diagnose, settle
+from ..machine.exchange import MAX_STEPS, Verdict, announce, diagnose, settle, tell
 from ..signals import uninterrupted
 from ..spend import LOCK, Ledger, Usage
 from ..spend.ledger import NOTHING

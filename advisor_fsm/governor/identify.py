@@ -20,8 +20,7 @@ from attrs import define, evolve
 from ..history.cleanup import signed
 from ..spend import Account, Ledger
 from ..wire.blocks import all_blocks, is_advice, is_advisor_block
-from .memory import ENTRY_BYTES, Key
-from .records import Inherited, Record, Records, likeness, past_after
+from .records import ENTRY_BYTES, Inherited, Key, Record, Records, likeness, past_after
 from .rounds import Round, Rounds, aliases_of, canonical, digest, server_ids_in, wording_of
 
 LOOK_BACK = 16

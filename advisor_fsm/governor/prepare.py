@@ -10,7 +10,7 @@ from attrs import Factory, define, evolve
 from .. import prompts
 from ..errors import BudgetError, ConfigError, RepairError, ReplayNeeded
 from ..history import Cursor, Limits, cleanup, cuts, edits
-from ..machine import Action, Offer, Terms, Turn, events, exchange, log, offer, request, tables
+from ..machine import Action, Offer, Terms, Turn, exchange, log, offer, request, tables
 from ..machine.request import Edit, edit_between
 from ..rules import Problem, Tag, check, repair, tagged
 from ..spend import LOCK, Account, Accounts, Budget, Claim, Ledger
@@ -33,9 +33,9 @@ class Policy(NamedTuple):
     budget: Budget
     repair: bool
     platform: str | None
-    listener: events.Listener | None
+    listener: exchange.Listener | None
     warn_once: Callable[[str], object]
-    on_usage: events.UsageListener | None
+    on_usage: exchange.UsageListener | None
     name: str | None = None
     state: ConversationState | None = None
     caller: str | None = None

@@ -13,9 +13,8 @@ from ..history import Cursor
 from ..rules import Problem, Tag, check, tagged
 from ..wire import Block, Message, Request, Response, blocks, stored, values
 from .identify import Lineage, Match, Retry
-from .memory import ENTRY_BYTES
 from .prepare import Draft, Policy
-from .records import Record, Records, bytes_of
+from .records import ENTRY_BYTES, Record, Records, bytes_of
 from .rounds import Rounds, digest
 
 _EDITED = ("tool_choice", "thinking")

@@ -94,7 +94,5 @@ def _read_settings(path: Path) -> dict[str, Any]:
         raise ConfigError(f"Cannot read the settings in {path}: {error}") from None
     kinds = {"advisorModel": str | None, "env": dict | None}
     if not isinstance(data, dict) or not all(isinstance(data.get(k), kinds[k]) for k in kinds):
-        raise ConfigError(
-            f"{path} must hold an object, with advisorModel as text and env as an object."
-        )
+        raise ConfigError(f"{path} must hold an object: advisorModel is text, and env an object.")
     return data

@@ -563,6 +563,5 @@ def _require(well_shaped: bool) -> None:
 
 
 def _expect(value: Any, kind: Any) -> Any:
-    if not isinstance(value, kind):
-        raise TypeError("wrong shape")
+    _require(isinstance(value, kind))
     return value

@@ -10,7 +10,7 @@ import httpx2
 from anthropic import APIRequest, BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware
 
 from ..errors import ConfigError
-from ..machine.events import warn_once
+from ..machine.exchange import warn_once
 from ..wire import Request
 
 SENDS_ITS_OWN = (BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware)

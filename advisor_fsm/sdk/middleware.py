@@ -19,7 +19,7 @@ from ..governor.attempt import Attempt
 from ..governor.state import ConversationState, new_id
 from ..history.search import free_form
 from ..machine import log
-from ..rules import Refusal, refusal, scan
+from ..rules import Refusal, repair, scan
 from ..spend import Account, Budget, HasAccount, Ledger, Usage
 from ..spend.accounts import scopes_around
 from ..wire import Advisor, Block, Request, blocks
@@ -74,7 +74,7 @@ class AdvisorMiddleware(HasGovernor, anthropic.Middleware):
             for attempt in self._attempts(request, body, call_next):
                 with attempt:
                     response = call_next(self._governed(request, attempt, call_next))
-                    if response.status_code in refusal.ABOUT_THE_REQUEST:
+                    if response.status_code in repair.ABOUT_THE_REQUEST:
                         response.http_response.read()
                     _report(attempt, response)
         return response
@@ -89,7 +89,7 @@ class AdvisorMiddleware(HasGovernor, anthropic.Middleware):
             async for attempt in self._attempts(request, body, call_next):
                 async with attempt:
                     response = await call_next(self._governed(request, attempt, call_next))
-                    if response.status_code in refusal.ABOUT_THE_REQUEST:
+                    if response.status_code in repair.ABOUT_THE_REQUEST:
                         await response.http_response.aread()
                     _report(attempt, response)
         return response

@@ -209,12 +209,10 @@ class Accounts:
             if limit is None or each.ledger.budgeted_total + each.reserved.total_cost < limit:
                 continue
             unconfirmed = each.ledger.summary().unconfirmed_cost
-            raise BudgetError(
-                f"The max_total_cost of {each.label} is ${limit:f}. It has spent "
-                f"${each.ledger.budgeted_total:.4f}, and unsettled requests have reserved "
-                f"${each.reserved.total_cost:.4f}. Nothing was sent."
-                + (_ABOUT_LOSSES.format(unconfirmed) if unconfirmed else "")
-            )
+            spent, held = each.ledger.budgeted_total, each.reserved.total_cost
+            fault = f"The max_total_cost of {each.label} is ${limit:f}. It has spent ${spent:.4f},"
+            fault += f" and unsettled requests have reserved ${held:.4f}. Nothing was sent."
+            raise BudgetError(fault + (_ABOUT_LOSSES.format(unconfirmed) if unconfirmed else ""))
 
     def reserve(self, claim: Claim, estimate: Estimate) -> None:
         """Reserve `estimate` for a request, or refuse it. The caller holds `LOCK`."""

@@ -131,10 +131,8 @@ def _check_prices(budget: Budget, advisor: str | None, params: Params) -> None:
     for model, is_fast in models:
         if price(model, Tokens(), fast=is_fast) is None:
             limit = "max_cost" if budget.max_total_cost is None else "max_total_cost"
-            raise ConfigError(
-                f"{limit} cannot be held, because no {'fast ' * is_fast}price is known for "
-                f"{model!r}. Use max_calls, or give its rates to register_model()."
-            )
+            fault = f"{limit} cannot be held, because no {'fast ' * is_fast}price is known for"
+            raise ConfigError(f"{fault} {model!r}. Use max_calls, or register_model() with rates.")
 
 
 def check_budget(budget: Budget, advisor: Advisor | None, executor: Model, params: Params) -> None:

@@ -371,10 +371,8 @@ def _search(
     ]
     if calls:
         lines = st.builds(_with_call, lines, st.sampled_from(calls))
-    stories = st.tuples(
-        st.integers(1, len(prompts)).map(lambda count: prompts[:count]),
-        st.lists(lines, max_size=8).map(tuple),
-    )
+    openings = st.integers(1, len(prompts)).map(lambda count: prompts[:count])
+    stories = st.tuples(openings, st.lists(lines, max_size=8).map(tuple))
     limits = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
     phases = Phase.generate, Phase.shrink
     limits = settings(limits, max_examples=options.get("examples", 300), phases=phases)

@@ -14,7 +14,7 @@ from support.helpers import BETA, BINDING, PLAIN, STRONG, SYSTEM, declared, kind
 from support.hosts import ADVISOR, always, guarded, turn
 
 from advisor_fsm import Budget, ConfigError, prompts
-from advisor_fsm.machine.events import warn_once
+from advisor_fsm.machine.exchange import warn_once
 from advisor_fsm.sdk import AdvisorMiddleware
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reply
 from advisor_fsm.testing.simulator.composer import events_of

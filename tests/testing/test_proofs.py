@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from advisor_fsm.cli import main
-from advisor_fsm.conversation import Conversation, rewind, send
+from advisor_fsm.conversation import Conversation, inputs, send
 from advisor_fsm.conversation.data import ConversationData
 from advisor_fsm.governor import prepare as governor_building
 from advisor_fsm.governor.prepare import Draft
@@ -105,7 +105,7 @@ def forget_held_text(patch):
 
 
 def change_before_refusing(patch):
-    patch.setattr(rewind, "has_input", lambda data: data.journal.log("Looked."))
+    patch.setattr(inputs, "has_input", lambda data: data.journal.log("Looked."))
 
 
 def forget_the_removal(patch):

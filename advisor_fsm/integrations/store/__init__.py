@@ -11,7 +11,7 @@ from typing import Any
 
 from ...errors import ConfigError
 from ...governor.identify import name_key
-from ...governor.memory import RecordStore, callers_key
+from ...governor.records import RecordStore, callers_key
 from ...spend import Account, Claim
 from ...spend.accounts import scope_key
 

@@ -18,8 +18,7 @@ from attrs import evolve
 from sqlalchemy import Connection, Table, bindparam, select
 
 from ...errors import SnapshotError
-from ...governor.memory import Groups, Key
-from ...governor.records import Inherited, Record, SameHistory
+from ...governor.records import Groups, Inherited, Key, Record, SameHistory
 from ...governor.threads import Thread
 from ...spend import Account, Claim, Estimate, Ledger, StoreBackend
 from ...wire import storage

@@ -92,8 +92,7 @@ def random_reply(random: Random) -> Reply:
     """Draw a reply for a seeded simulator. It needs no Hypothesis, unlike `strategies.replies`."""
     if random.random() < 0.05:
         return Reply(status=random.choice((429, 529)))
-    return Reply(
-        *random.choices(COMMON_PARTS * 3 + RARE_PARTS, k=random.randint(1, 5)),
-        stop=random.choice(ODD_STOPS) if random.random() < 0.2 else None,
-        break_after=random.randint(0, 12) if random.random() < 0.05 else None,
-    )
+    parts = random.choices(COMMON_PARTS * 3 + RARE_PARTS, k=random.randint(1, 5))
+    stop = random.choice(ODD_STOPS) if random.random() < 0.2 else None
+    breaks = random.random() < 0.05
+    return Reply(*parts, stop=stop, break_after=random.randint(0, 12) if breaks else None)

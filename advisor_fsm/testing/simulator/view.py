@@ -277,11 +277,8 @@ class PromptCache:
             long = min(written, max(0, counted.get(hour, 0) - read))
             for at in marks:
                 self._tokens_of.setdefault(keys[at], counted[at])
-        counts: Json = {
-            "input_tokens": tokens - read - written,
-            "cache_read_input_tokens": read,
-            "cache_creation_input_tokens": written,
-        }
+        counts: Json = {"input_tokens": tokens - read - written, "cache_read_input_tokens": read}
+        counts["cache_creation_input_tokens"] = written
         split = {"ephemeral_5m_input_tokens": written - long, "ephemeral_1h_input_tokens": long}
         return counts | ({"cache_creation": split} if written else {})
 
