@@ -17,7 +17,6 @@ from ..spend.ledger import NOTHING
 from ..wire import Response, blocks, responses
 from ..wire.blocks import advisor_in, field, without
 from . import identify, prepare, records, restore, threads
-from .prepare import Draft, with_drop_block
 from .rounds import Round, TurnText, server_ids_in
 from .state import ConversationState, new_id
 
@@ -33,7 +32,7 @@ class Attempt:
     another attempt follows.
     """
 
-    def __init__(self, draft: Draft, total: Ledger, number: int) -> None:
+    def __init__(self, draft: prepare.Draft, total: Ledger, number: int) -> None:
         self._number, self._goes_on = number, False
         sent = draft.request
         self.request = sent if sent["betas"] else without(sent, "betas")
@@ -178,7 +177,7 @@ class Attempt:
             changes_params = without(edit.request, "messages") != without(draft.request, "messages")
             if verdict.refuses_changes or changes_params or not (edit.left_out or edit.appended):
                 draft.note(repairs=edits.repairs | {rule})
-        elif with_drop_block(draft.request) != draft.request and not edits.drop_block:
+        elif prepare.with_drop_block(draft.request) != draft.request and not edits.drop_block:
             draft.note(drop_block=True)
         else:
             draft.void_all_thinking()
@@ -239,7 +238,7 @@ def _parsed(data: bytes) -> Any:
 class NewRecord:
     """A response, read for its record. That takes time, so only `remember` needs the lock."""
 
-    def __init__(self, draft: Draft, response: Response) -> None:
+    def __init__(self, draft: prepare.Draft, response: Response) -> None:
         self._lineage, self.response, content = draft.lineage, response, list(response.content)
         current, stop = draft.lineage.rounds[-1], response.stop_reason
         if stop in responses.CUT_OFF and field(draft.request, "resumption", "type") != "enabled":

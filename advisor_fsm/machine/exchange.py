@@ -12,8 +12,7 @@ from attrs import Factory, define, evolve, frozen
 from ..errors import ProtocolError
 from ..history import Cursor, Messages, search
 from ..history.cuts import rough_size
-from ..rules import Refusal, Rule, Tag
-from ..rules.repair import class_names
+from ..rules import Refusal, Rule, Tag, repair
 from ..spend import Estimate, Ledger, Usage, budget, ledger
 from ..spend.ledger import ZERO
 from ..wire import Block, Request, Response, Stream, Tokens, blocks, stored, values
@@ -374,7 +373,7 @@ def advisor_error_code(error: Any) -> str:
     refusal = Refusal.of(error)
     if refusal.status == 400 and "too long" in refusal.text:
         return "prompt_too_long"
-    if any("Timeout" in name for name in class_names(error)):
+    if any("Timeout" in name for name in repair.class_names(error)):
         return "execution_time_exceeded"
     kind = field(getattr(error, "body", error), "error", "type")
     return _CODES.get((_TRANSIENT | _LASTING).get(kind, refusal.status), "unavailable")
@@ -397,4 +396,4 @@ def may_have_run(error: Any) -> bool:
     while error is not None and error not in causes:
         causes.append(error)
         error = getattr(error, "__cause__", None)
-    return not any(_NEVER_CONNECTED & class_names(cause) for cause in causes)
+    return not any(_NEVER_CONNECTED & repair.class_names(cause) for cause in causes)

@@ -22,9 +22,8 @@ from ..errors import ConfigError
 from ..history.content import FIELDS
 from ..machine import State, exchange, log
 from ..signals import uninterrupted
-from ..wire import Block, values
+from ..wire import Block, responses, values
 from ..wire.blocks import field, without
-from ..wire.responses import DISCARDED
 from .transport import Awaiting, Blocking, EndedEarly, Sender, check_client
 
 Tools = Mapping[str, Any] | Iterable[Any]
@@ -311,7 +310,7 @@ class Loop:
                 raise
             else:
                 self.sender.succeeded()
-                fatal, has_shown = None, has_shown and chat.stop_reason in DISCARDED
+                fatal, has_shown = None, has_shown and chat.stop_reason in responses.DISCARDED
         if has_shown:
             await self._show(Discard(type="discard"))
         if fatal:
