@@ -6,24 +6,8 @@ from . import prompts
 from .conversation import Conversation, ToolCall
 from .conversation.encoding import CreateParams, EncodedRequest
 from .diagrams import diagram, timeline
-from .errors import (
-    AdvisorError,
-    BudgetError,
-    ConfigError,
-    IncompleteTurn,
-    InvalidInput,
-    InvalidTransition,
-    ProtocolError,
-    RepairError,
-    ReplayNeeded,
-    SnapshotError,
-    StaleResponse,
-    StepLimitError,
-    StoreError,
-    Suspended,
-)
-from .governor import Governor
-from .governor.attempt import Attempt
+from .errors import *
+from .governor import Attempt, Governor
 from .integrations.claude_code import advisor_from_claude_code
 from .integrations.store import Store
 from .machine.exchange import Consultation, Event, Listener

@@ -15,8 +15,7 @@ from starlette.routing import Mount
 from starlette.types import Receive, Scope, Send
 
 from ..errors import AdvisorError, BudgetError, ConfigError, InvalidInput, ReplayNeeded, StoreError
-from ..governor import Governor, Options
-from ..governor.attempt import Attempt
+from ..governor import Attempt, Governor, Options
 from ..machine import log
 from ..machine.exchange import may_have_run
 from ..rules import Refusal

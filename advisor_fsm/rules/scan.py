@@ -278,15 +278,11 @@ class Scan:
                             self.unusual_call(block, (i, j))
                         if len(block) != 4:
                             contents.fields(kind, block, (i, j))
-                    elif (
-                        kind == "thinking"
-                        and len(block) == 3
-                        and self.first_thinking
-                        and block.get("signature")
-                    ):
-                        look_later(block)
-                    else:
+                    elif kind != "thinking" or len(block) != 3 or not block.get("signature"):
                         self.assistant_block(block, (i, j), start)
+                    else:
+                        look_later(block)
+                        self.first_thinking = self.first_thinking or (i, j)
             else:
                 _require(role == "system")
                 if self.system_message(i, previous):

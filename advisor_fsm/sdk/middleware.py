@@ -14,8 +14,7 @@ from anthropic import APIRequest, APIResponse, AsyncAPIResponse, AsyncCallNext, 
 from anthropic.types import ThreadNotFoundError
 
 from ..errors import ConfigError, ReplayNeeded
-from ..governor import Attempts, Governor, Options
-from ..governor.attempt import Attempt
+from ..governor import Attempt, Attempts, Governor, Options
 from ..governor.state import ConversationState, new_id
 from ..history.search import free_form
 from ..machine import log

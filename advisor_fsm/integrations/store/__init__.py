@@ -37,9 +37,9 @@ class Store:
 
     def __init__(self, url: Any, *, timeout: float = 10) -> None:
         try:
-            from .database import Database
+            from . import database, rows
 
-            self._database = Database(url, timeout)
+            self._database, self._rows = database.Database(url, timeout), rows
         except ModuleNotFoundError as error:
             extras = "Install the extra `store` for SQLite, or `postgresql`."
             raise ConfigError(f"A Store needs {error.name}. {extras}") from None
@@ -87,19 +87,13 @@ class Store:
         self._database.close()
 
     def _claim(self, accounts: Iterable[Account]) -> Claim:
-        from .rows import StoredClaim
-
-        return StoredClaim(accounts, self._database)
+        return self._rows.StoredClaim(accounts, self._database)
 
     def _records(self, claim: Any) -> RecordStore:
-        from .rows import StoredRecords
-
-        return StoredRecords(claim.transaction, self)
+        return self._rows.StoredRecords(claim.transaction, self)
 
     def _read(self, key: str) -> Account:
-        from .rows import Transaction
-
-        with Transaction(self._database).opened() as transaction:
+        with self._rows.Transaction(self._database).opened() as transaction:
             return transaction.read(key) or Account()
 
     def __eq__(self, other: object) -> bool:
