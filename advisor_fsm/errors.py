@@ -45,7 +45,7 @@ class SnapshotError(AdvisorError, ValueError):
 
 
 class RepairError(AdvisorError):
-    """The request has a fault that was not mended."""
+    """The request has a fault that was not repaired."""
 
 
 class StepLimitError(AdvisorError):

@@ -16,9 +16,9 @@ def uninterrupted(function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
-        handler, presses = getsignal(SIGINT), []
+        handler, presses = getsignal(SIGINT), {}  # type: ignore[var-annotated]
         try:
-            is_held = callable(handler) and signal(SIGINT, lambda *press: presses.append(press))
+            is_held = callable(handler) and signal(SIGINT, presses.__setitem__)
         except ValueError:  # This is not the main thread, so no handler runs in it.
             is_held = False
         try:
@@ -27,6 +27,6 @@ def uninterrupted(function: Callable[P, R]) -> Callable[P, R]:
             if is_held:
                 signal(SIGINT, handler)
             if presses:
-                handler(*presses[0])
+                handler(SIGINT, presses[SIGINT])
 
     return run

@@ -69,7 +69,7 @@ def _parser() -> ArgumentParser:
     command("demo", _demo, "run a conversation on a simulated API")
     check = command("check", histories.check_files, "find what the API would refuse in requests")
     check.add_argument("--strict", action="store_true", help="treat disputed rules as errors")
-    repair = command("repair", histories.repair_file, "mend requests, losing no text or result")
+    repair = command("repair", histories.repair_file, "repair requests, losing no text or result")
     repair.add_argument("--error", help="the API's error message, for faults that do not show")
     trim = command("trim", histories.trim_file, "leave out the oldest messages of requests")
     trim.add_argument("--max-messages", type=int, metavar="N")

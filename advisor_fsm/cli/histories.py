@@ -91,7 +91,7 @@ def repair_file(args: Namespace) -> int:
     def edit(request: Any) -> Repair:
         return try_repair(request, args.error, args.platform, args.api_version)
 
-    no_snapshots = "A snapshot is cured by fail(error), not by this command."
+    no_snapshots = "A snapshot is repaired by fail(error), not by this command."
     return _rewrite(args, edit, no_snapshots if args.error or args.platform else None)
 
 

@@ -75,7 +75,7 @@ class Conversation:
     """A conversation with Claude. It does no I/O: tell it what happened, and ask what to send.
 
     A move that raises has changed nothing. Use a conversation from one thread or task at a time.
-    Only `queue_user` is safe from any.
+    Only `queue_user` is safe from any, and `interrupt` while `run` drives it.
 
     Args:
         model: The executor, which is the model that answers.

@@ -11,13 +11,14 @@ from .. import prompts
 from ..history import Cursor, History, Note, cleanup, cuts, edits
 from ..machine import Consultation, Due, Edit, Outcome, Position, exchange, offer, request, tables
 from ..spend import LOCK, Account, Accounts, Budget, Claim, Ledger
-from ..wire import Block, FrozenDict, FrozenList, Message, Request, Response, blocks, stored
+from ..wire import Block, FrozenDict, FrozenList, Message, Request, Response, stored
+from ..wire.blocks import THINKING, blocks_of, server_id_of, user_message
 from ..wire.values import copy_fields, encode, freeze, given
 from .client_advisor import ClientAdvisor
 from .settings import Prefix, Settings
 
 LogKind = Literal["advisor_on", "advisor_off", "abandoned"]
-"""What a log entry says of the turn, for programs. "abandoned" is about its open calls."""
+"""What a log entry says of the turn, for programs. "abandoned": open calls are gone."""
 
 
 @stored("start summary")
@@ -91,6 +92,8 @@ class Plan:
     offer: offer.Offer
     revision: int
     params: Block = field(repr=False)
+    grounds: object = None
+    """The conversation's `grounds` when `offer` was last found to be right."""
 
 
 @stored("requests bound stop_reason container", changes_refused="distrust")
@@ -199,8 +202,11 @@ class Journal:
 
 def _block_keys(message: Message) -> list[tuple[str, str | bytes]]:
     """Name each block in a way that outlasts an edit, which makes new messages."""
-    said = (block for block in blocks.blocks_of(message) if block["type"] not in blocks.THINKING)
-    return [(message["role"], b.get("text") or blocks.server_id_of(b) or encode(b)) for b in said]
+    return [
+        (message["role"], block.get("text") or server_id_of(block) or encode(block))
+        for block in blocks_of(message)
+        if block["type"] not in THINKING
+    ]
 
 
 @define
@@ -234,9 +240,9 @@ class ConversationData:
 
     def move(self, move: str, outcome: Outcome) -> None:
         """Follow the conversation's table. Every move does this before it changes anything."""
-        was_users_move = self.position.state in tables.USERS_MOVE
-        self.position.move(move, outcome)
-        if was_users_move and self.position.state not in tables.USERS_MOVE:
+        was_users_move = (position := self.position).state in tables.USERS_MOVE
+        position.move(move, outcome)
+        if was_users_move and position.state not in tables.USERS_MOVE:
             self.accounts.own.turn = Ledger()
 
     def move_advisor(self) -> None:
@@ -284,6 +290,12 @@ class ConversationData:
         declared = sent.prefix.advisor if sent.prefix else None
         turn = offer.Turn(stage, sent.history.cursor, declared, sent.bound, knows_tools=True)
         return offer.decide(self.position.advisor_state, self.terms, turn, left)
+
+    @property
+    def grounds(self) -> object:
+        """What can change `decide`'s answer while a plan stands, or None if others can."""
+        own = self.position.advisor_state, self.sent.history.cursor.used
+        return None if self.accounts.is_shared else (*own, self.accounts.left())
 
     def is_spent(self, *more: Ledger, settings: Settings | None = None) -> bool:
         """Whether a new turn could not afford the advisor, after `more` and under `settings`."""
@@ -432,7 +444,7 @@ class ConversationData:
         """Make the history end with the user: by the held input, or else a request to continue."""
         self.release()
         if self.sent.history.cursor.role == "assistant":
-            self.append(Note(blocks.user_message(prompts.CONTINUE)))
+            self.append(Note(user_message(prompts.CONTINUE)))
 
     @property
     def editing(self) -> tuple[Request, Cursor, bool]:

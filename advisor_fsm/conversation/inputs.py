@@ -142,7 +142,7 @@ def history_faults(params: Block, messages: Messages, platform: str | None = Non
 
 def _refuse(problems: list[Problem]) -> None:
     if problems:
-        raise InvalidInput(f"The history is broken; repair() may mend it. {problems[0]}")
+        raise InvalidInput(f"The history is broken; repair() may help. {problems[0]}")
 
 
 def _first_state(data: ConversationData) -> State:

@@ -244,10 +244,16 @@ def _catch_up(data: ConversationData, overrides: Request) -> bool:
         if machine.has_refused_prefill(request, sent.history.cursor, is_pause=False):
             data.end_reply()
     forced = pending.force and _force(data, overrides)
-    offer, plan = data.decide("open"), sent.plan
-    is_planned = plan and plan.offer == offer and plan.revision == sent.history.cursor.revision
-    if not is_planned or data.prefix.settings is not data.settings:
+    plan, grounds = sent.plan, data.grounds
+    stands = plan and plan.revision == sent.history.cursor.revision
+    if not (plan and stands and data.prefix.settings is data.settings):
+        offer = _declare(data, data.decide("open"))
+    elif grounds and plan.grounds == grounds:
+        return forced
+    elif (offer := data.decide("open")) != plan.offer:
         offer = _declare(data, offer)
+    elif offer.state is data.position.advisor_state:
+        sent.keep_plan(evolve(plan, grounds=grounds))
     data.position.move_advisor(offer.outcome)
     return forced
 

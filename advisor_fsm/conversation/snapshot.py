@@ -157,10 +157,8 @@ def _holds_text(value: Any) -> bool:
 def require_urls(settings: Settings, error: type[Exception]) -> None:
     for server in settings.params.get("mcp_servers", ()):
         if server.get("type") == "url" and "url" not in server:
-            raise error(
-                f"The URL of the MCP server {server.get('name')!r} was not saved: it may hold a "
-                "secret. Load the snapshot with Conversation.from_dict(data, mcp_servers=[...])."
-            )
+            fault = f"The URL of the MCP server {server.get('name')!r} was not saved, as a secret."
+            raise error(f"{fault} Load with Conversation.from_dict(data, mcp_servers=[...]).")
 
 
 _EDGES = {f"{e.source} {e.move} {e.dest}": e for e in tables.CONVERSATION.edges.values()}

@@ -40,7 +40,7 @@ class OpenCalls(dict[str, Call]):
 
         `taken` are the ids already used in the message that the response will merge with.
         """
-        calls, seen = self.copy(), set[str]()
+        calls, seen = self.copy(), set()
         for block in content:
             kind = block["type"]
             if kind in blocks.CALLS:

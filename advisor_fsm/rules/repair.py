@@ -238,7 +238,7 @@ def _repair(
             draft["messages"] = [blocks.user_message(prompts.CONTINUE)]
         (problems, scan), before = errors(draft), draft
     if problems:
-        raise RepairError(f"The request could not be mended. {problems[0]}")
+        raise RepairError(f"The request could not be repaired. {problems[0]}")
     if (thinking := _count_thinking(first)) and (lost := thinking - _count_thinking(draft)):
         changes.append(Change("thinking", "messages", f"Left out {lost} thinking block(s)."))
     return Repair(draft if changes else dict(request), list(dict.fromkeys(changes)), uncured), scan
@@ -276,7 +276,7 @@ def refuse_beyond_repair(problems: list[Problem]) -> None:
     failover = any(problem.rule == "platform" for problem in problems)
     for problem in problems:
         if not (RULES[problem.rule].repaired or (failover and problem.rule == "advisor-pair")):
-            raise RepairError(f"This cannot be mended for you. {problem}")
+            raise RepairError(f"This cannot be repaired for you. {problem}")
 
 
 def _repair_each(

@@ -59,10 +59,8 @@ class Toolbox:
             # The members of a toolset may be given one by one, and their names are not known here.
             is_missing = name not in functions if "name" in tool else not functions
             if is_clients and is_missing:
-                raise ConfigError(
-                    f"The tool {name!r} has no function. Declare it with anthropic.beta_tool, or "
-                    f"pass tools={{{name!r}: function}}. A snapshot does not keep functions."
-                )
+                fix = f"Use anthropic.beta_tool, or pass tools={{{name!r}: function}}."
+                raise ConfigError(f"The tool {name!r} has no function. {fix} Snapshots keep none.")
         for name, function in functions.items():
             if not callable(target := getattr(function, "call", function)):
                 raise ConfigError(f"The tool {name!r} must be a function or a runnable tool.")

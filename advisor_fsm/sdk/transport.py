@@ -92,10 +92,8 @@ class Sender:
         """Raise if the client could send requests that a budget would not count."""
         for each in getattr(self._client, "middleware", ()):
             if isinstance(each, compat.SENDS_ITS_OWN):
-                raise ConfigError(
-                    f"A Conversation cannot count the requests of a {type(each).__name__}. Leave "
-                    "it out: pauses are resumed anyway, and the parameter `fallbacks` works."
-                )
+                fault = f"A Conversation cannot count the requests of a {type(each).__name__}."
+                raise ConfigError(f"{fault} Leave it out: pauses resume, and `fallbacks` works.")
         if self._is_sdk and self._client.max_retries and not self._can_guard:
             raise ConfigError("The retries of a patched client go uncounted. Set max_retries=0.")
 

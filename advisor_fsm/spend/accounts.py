@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from threading import RLock
 from types import FrameType
@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from attrs import Factory, define, evolve
 
 from ..errors import BudgetError, ConfigError
+from ..wire.values import copy_fields
 from .budget import Budget, Estimate, share_of, tightest
 from .ledger import Ledger
 
@@ -70,8 +71,7 @@ class Account:
     def from_stored(_: None) -> "Account":
         return Account()
 
-    def copy(self) -> "Account":
-        return evolve(self, ledger=self.ledger.copy(), turn=self.turn and self.turn.copy())
+    copy = copy_fields
 
     def at_worst(self, *, apart_from: Estimate | None = None) -> "Account":
         """Return a copy in which the requests in flight, `apart_from` one, count as lost."""
@@ -180,9 +180,6 @@ class Accounts:
     is_shared: bool = True
     """Whether anyone else may use them. If not, there is only `own`, and it needs no lock."""
 
-    def __iter__(self) -> Iterator[Account]:
-        return iter((self.own, *self.parents, *self.scopes))
-
     @property
     def limits(self) -> Budget:
         """The conversation's budget, with each limit lowered to the lowest of the others."""
@@ -194,17 +191,17 @@ class Accounts:
     def left(self, *more: Ledger, reserved: bool = False) -> int | None:
         """Return the least `Budget.left` after `more`, and after the reservations if `reserved`."""
         if not self.is_shared:
-            return self.limits.left(self.own.ledger, *more)
+            return (self.own.budget or self.default).left(self.own.ledger, *more)
         lefts = []
         with LOCK:
-            for each in self:
+            for each in (self.own, *self.parents, *self.scopes):
                 held = [each.reserved.as_spent()] if reserved and any(each.reserved) else []
                 lefts.append((each.budget or self.default).left(each.ledger, *more, *held))
         return min((left for left in lefts if left is not None), default=None)
 
     def refuse_if_spent(self) -> None:
         """Raise `BudgetError` if any account has reached its `max_total_cost`."""
-        for each in self:
+        for each in (self.own, *self.parents, *self.scopes):
             limit = (each.budget or self.default).max_total_cost
             if limit is None or each.ledger.budgeted_total + each.reserved.total_cost < limit:
                 continue
@@ -239,8 +236,7 @@ class Accounts:
                 budget = tightest(budget, share)
         return Accounts(evolve(own, budget=budget), is_shared=False)
 
-    def copy(self) -> "Accounts":
-        return evolve(self, own=self.own.copy())
+    copy = copy_fields
 
 
 class HasAccount(Protocol):

@@ -143,10 +143,8 @@ def check_budget(budget: Budget, advisor: Advisor | None, executor: Model, param
     several = (budget.max_calls or 0) > 1 and not budget.limits_cost
     if several and advisor.max_uses is None and needs_fixed_uses(executor, params):
         harm = f"void the thinking of {executor.id}" if executor.binds else "miss the prompt cache"
-        raise ConfigError(
-            f"max_calls={budget.max_calls} needs an explicit max_uses, because counting it down "
-            f"would {harm}. Use, for example, Advisor({advisor.model!r}, max_uses=1)."
-        )
+        fault = f"max_calls={budget.max_calls} needs an explicit max_uses, because counting it down"
+        raise ConfigError(f"{fault} would {harm}. Try Advisor({advisor.model!r}, max_uses=1).")
 
 
 @stored("calls advisor_cost total_cost likely_cost")

@@ -128,7 +128,7 @@ class _Row:
         self.output += tokens.output
         self.cache_read += tokens.cache_read
         self.cache_write += tokens.cache_write
-        self.cost = _sum(self.cost, cost)
+        self.cost = None if cost is None or self.cost is None else self.cost + cost
 
 
 @stored(

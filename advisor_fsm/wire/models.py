@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache, partial
 from typing import Any, Literal, Self
@@ -37,12 +38,9 @@ _OF_ANY_TOOL = ("cache_control", "defer_loading", "allowed_callers")
 
 def dollars(amount: Decimal | float | str) -> Decimal:
     """Convert an amount to a `Decimal`. Raise `ConfigError` unless it is a number from 0 up."""
-    try:
-        value = Decimal(str(amount))
-        if value.is_finite() and value >= 0:
+    with suppress(ArithmeticError):
+        if (value := Decimal(str(amount))).is_finite() and value >= 0:
             return value
-    except ArithmeticError:
-        pass
     raise ConfigError(f"Expected a dollar amount of 0 or more, found {amount!r}.")
 
 

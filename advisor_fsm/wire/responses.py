@@ -75,7 +75,7 @@ def read_response(response: Any, model: str, *, streamed: bool = False) -> Respo
         raise ProtocolError("This is an error, not a response. Pass it to fail().")
     if data.get("role", "assistant") != "assistant":
         raise ProtocolError("The response's role is not assistant.")
-    if not isinstance(data.get("content"), list | tuple):
+    if not isinstance(data.get("content"), (list, tuple)):
         raise ProtocolError("The response's content is not a list of blocks.")
     stop_reason = data.get("stop_reason")
     if not isinstance(stop_reason, str | None):

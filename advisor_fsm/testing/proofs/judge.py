@@ -235,7 +235,7 @@ class HostReferee(Judge):
             self.require(repaired == (error is self.refusal), f"fail gave {repaired} for: {error}")
             if repaired:
                 self.answer(reply, events, attempt)
-            # Only a response makes a conversation known, and with it what was cured.
+            # Only a response makes a conversation known, and with it what was repaired.
             self.was_refused = self.was_refused and repaired and self.stop_reason != "input"
         elif events is not None:
             for event in list(FakeAPI.events(script.Reply(), self.response))[:-1][:events]:
