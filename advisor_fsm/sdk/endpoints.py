@@ -48,12 +48,8 @@ def options_of(path: str, headers: Headers) -> RequestOptions:
     name, use = headers.get(NAME), headers.get(USE, "on").lower()
     if use not in ("on", "off") or name == "":
         raise ConfigError(f"The header {USE} must be on or off, and {NAME} must not be empty.")
-    return {
-        "name": name,
-        "advise": use == "on",
-        "counts_tokens": path.endswith(_COUNT_TOKENS),
-        "host_drops": "pydantic-ai" in headers.get("user-agent", ""),
-    }
+    counts, drops = path.endswith(_COUNT_TOKENS), "pydantic-ai" in headers.get("user-agent", "")
+    return {"name": name, "advise": use == "on", "counts_tokens": counts, "host_drops": drops}
 
 
 def error_body(kind: str, message: str, **more: Any) -> dict[str, Any]:

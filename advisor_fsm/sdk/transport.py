@@ -199,8 +199,11 @@ class Blocking:
 
     @asynccontextmanager
     async def charged(self, charge: Charge) -> AsyncIterator[Any]:
-        with charge as request:
-            yield request
+        try:
+            with charge as request:
+                yield request
+        finally:  # Ctrl-C may come just as the `with` is left. Leaving twice does no harm.
+            charge.__exit__(None, None)
 
     async def exchange(self, send: Callable[[], Any], take: Take, *, stream: bool) -> None:
         """Call `send` in a thread, and pass its response or each of its events to `take`."""

@@ -82,8 +82,9 @@ def test_under_run_it_is_a_stop(client_side, stream, event, stride):
     assert len(places) > 30
 
 
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_under_run_it_leaves_a_scope_and_the_conversation_agreeing():
-    for moment in count(1, 17):
+    for moment in count(1):
         api, chat = FakeAPI(SCRIPT[2:]), new_chat()
         scope = Scope("a", budget=Budget(9), store=Store("sqlite://"))
         client = scope.bind(api.client())
