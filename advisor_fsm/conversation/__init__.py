@@ -558,9 +558,7 @@ class Conversation:
         data.position.forget_path()
         return data.journal.forget([*data.sent.history.messages, *data.pending.held])
 
-    def subagent(
-        self, model: str, *, advisor: Advisor | bool | None = True, **settings: Any
-    ) -> Self:
+    def subagent(self, model: str, *, advisor: Advisor | bool | None = True, **params: Any) -> Self:
         """Start a conversation that draws on this one's budget, and whose spend shows in `usage`.
 
         It inherits `max_tokens`, and the parameters that say where a request runs and who pays.
@@ -570,7 +568,7 @@ class Conversation:
         Args:
             model: The subagent's executor.
             advisor: Another advisor than this one's, or False for none.
-            **settings: Any other argument of `Conversation`. A `budget` is a further limit.
+            **params: Any other argument of `Conversation`. A `budget` is a further limit.
 
         Returns:
             The new conversation, with no messages.
@@ -583,8 +581,8 @@ class Conversation:
             inherited = {name: own.params.get(name) for name in ("max_tokens", *ROUTING)}
             inherited["advisor"] = (parent.terms.advisor if advisor is True else advisor) or None
             inherited["budget"] = parent.accounts.without_scopes(own.budget).limits
-            child = type(self)(model, **{"platform": own.platform, **inherited, **settings})
-            child._data.draw_on(parent, settings.get("budget"))
+            child = type(self)(model, **{"platform": own.platform, **inherited, **params})
+            child._data.draw_on(parent, params.get("budget"))
         weakref.finalize(child, child._data.abandon)
         return child
 

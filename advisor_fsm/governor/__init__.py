@@ -6,7 +6,7 @@ to its conversation, and `prepare.py` what is then done to it.
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any, Self, TypedDict, Unpack
@@ -94,12 +94,13 @@ class Attempt:
             self.fail(error)
 
     def feed(self, event: Any) -> None:
-        """Take one `event`, as a dict or an SDK object. `message_stop` ends the attempt."""
+        """Take one `event`, as a dict or an SDK object. `message_stop` or `error` ends it."""
         exchange = self._exchange
         if self.is_over or exchange.stream.add_piece(event) or responses.is_ignored(event):
             return
         with suppress(ProtocolError):
-            event = responses.read_event(event)
+            if (event := responses.read_event(event))["type"] == "error":
+                self._settle(exchange.so_far(), lost=True)
             announce(exchange.add(event), self._draft.policy.listener)
             if event["type"] == "message_stop":
                 self._settle(exchange.stream.so_far(exchange.model, whole=True), lost=False)
@@ -150,14 +151,16 @@ class Attempt:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, *_: object) -> bool:
-        return error is not None and self.fail(error)
+        goes_on = error is not None and self.fail(error)
+        self._draft.claim.save()  # Even if `astart` made it.
+        return goes_on
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, kind: object, error: BaseException | None, *_: object) -> bool:
+    async def __aexit__(self, _kind: object, error: BaseException | None, *_: object) -> bool:
         try:
-            return self.__exit__(kind, error)
+            return error is not None and self.fail(error)
         finally:
             await self.asave()
 
@@ -169,10 +172,6 @@ class Attempt:
     async def asave(self) -> None:
         """After `astart`, write the settlement to any store. This never raises."""
         await self._draft.claim.asave()
-
-    def _save_later(self) -> None:
-        """Have the store write the settlement with its next work, where nothing can be awaited."""
-        self._draft.claim.save(later=True)
 
     def _learn(self, verdict: Verdict) -> bool:
         """Note the repair, which later requests need as well. Returns whether it is a new one."""
@@ -366,6 +365,8 @@ class Governor:
             The attempts, for `for` or `async for`. Send each one's `request` inside `with attempt`
             or `async with attempt`, and tell it what came. Each step raises what `start` does.
         """
+        if isinstance(scopes := options.get("scopes"), Iterator):  # Each attempt reads them.
+            options["scopes"] = list(scopes)
         return Attempts(self, request, options)
 
     def start(

@@ -460,8 +460,7 @@ def _leave_out_void_thinking(draft: Draft, restored: Rounds) -> None:
     # A reply that is continued by a token must go back as it came.
     end = len(restored) - bool(blocks.token_of(draft.request))
     earlier = range(min(draft.edits.thinking_from - lineage.shift, end))
-    thinking = (b for at in earlier for b in restored[at].content if b["type"] in blocks.THINKING)
-    if void := request.server_ids_of(thinking):
+    if void := request.signatures_in(b for at in earlier for b in restored[at].content):
         after = draft.request | {"messages": edits.leave_out_ids(draft.request["messages"], void)}
         draft.request = cleanup.finish(draft.request, after, bound=False)
 

@@ -21,18 +21,16 @@ def is_bound(request: Params) -> bool:
     return models.traits_of(request).binds and not blocks.drops_invalid_thinking(request)
 
 
-def finish(
-    before: Request, after: Request, *, bound: bool, cursor: Cursor | None = None
-) -> Request:
+def finish(before: Request, after: Request, *, bound: bool, seen: Cursor | None = None) -> Request:
     """Clear up after an edit that turned `before` into `after`, and return the request to send.
 
-    `bound` is whether void thinking has to go. A `cursor` for `before` saves reading it. If the
+    `bound` is whether void thinking has to go. A cursor that has `seen` `before` saves time. If the
     edit has left a paused reply looking like a prefill, the result ends in `CONTINUE`.
     """
     if after.get("tools") != before.get("tools"):
-        cursor = cursor or Cursor().see(*after["messages"])
-        after = without_void_choice(after, cursor)
-        after = {**after, "messages": without_void_references(after, cursor)}
+        seen = seen or Cursor().see(*after["messages"])
+        after = without_void_choice(after, seen)
+        after = {**after, "messages": without_void_references(after, seen)}
     messages, has_token = after["messages"], blocks.token_of(after)
     voids_thinking = bound and voids_all_thinking(before, after)
     if messages is before["messages"] and not voids_thinking:

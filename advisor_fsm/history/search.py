@@ -115,13 +115,9 @@ def turn_starts(messages: Messages) -> list[int]:
     return [
         index
         for index, message in enumerate(messages)
-        if message["role"] == "user"
-        and not (
-            len(content := message["content"]) == 1
-            and type(content) is list
-            and content[0]["type"] == "tool_result"
-        )
-        and blocks.starts_turn(message)
+        if message["role"] == "user" and (parts := message["content"])
+        if not (len(parts) == 1 and type(parts) is list and parts[0]["type"] == "tool_result")
+        if blocks.starts_turn(message)
     ]
 
 

@@ -38,9 +38,10 @@ def edit_between(before: Request, after: Request, cursor: Cursor, reason: str = 
     if new is old or not new:
         return Edit(after, reason)
     reply = list(all_blocks(old[blocks.reply_start(old, len(old)) :]))
-    at_risk = server_ids_of(block for block in reply if block["type"] in blocks.THINKING)
-    at_risk = at_risk.union(cursor.open_calls)
+    at_risk = signatures_in(reply).union(cursor.open_calls)
     left_out = at_risk and at_risk - server_ids_of(all_blocks(new))
+    if left_out:  # With these gone, the same edit might no longer cost the earlier thinking.
+        left_out |= signatures_in(all_blocks(old)) - signatures_in(all_blocks(new))
     calls = server_ids_of(block for block in reply if block["type"] == "tool_use")
     follows_reply = new[-1] == cleanup.CONTINUE or calls & server_ids_of(blocks.blocks_of(new[-1]))
     is_new = new[-1] != old[-1] and all(new[-1] is not each for each in old)
@@ -53,9 +54,13 @@ def server_ids_of(content: Iterable[Block]) -> frozenset[str]:
     return frozenset(filter(None, map(server_id_of, content)))
 
 
+def signatures_in(content: Iterable[Block]) -> frozenset[str]:
+    return server_ids_of(block for block in content if block["type"] in blocks.THINKING)
+
+
 def finished(request: Request, cursor: Cursor, bound: bool, after: Request, why: str = "") -> Edit:
     """Clear up after an edit that turned the `request` into `after`, and say what it did."""
-    after = cleanup.finish(request, after, bound=bound, cursor=cursor)
+    after = cleanup.finish(request, after, bound=bound, seen=cursor)
     return edit_between(request, after, cursor, why)
 
 

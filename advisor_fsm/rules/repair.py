@@ -5,6 +5,7 @@ A `Refusal` is the API's own word on a request, which can point to a repair that
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from attrs import evolve, field, frozen
@@ -46,11 +47,15 @@ class Refusal(NamedTuple):
             return cls(status, _words_in(error) or str(error))
         response = getattr(error, "response", None)
         status = getattr(error, "status_code", None) or getattr(response, "status_code", None)
-        text = _words_in(getattr(error, "body", None)) or error or ""
+        text = _words_in(getattr(error, "body", None))
+        with suppress(AttributeError, RuntimeError, ValueError):  # There is none, or it is unread.
+            text = text or _words_in(error.response.json())
         if isinstance(status, int):
-            return cls(status, str(text))
+            return cls(status, text or str(error))
         # The words of a connection error are not the API's.
-        return cls(None, "" if _CONNECTION_ERRORS & class_names(error) else str(text))
+        return cls(
+            None, "" if _CONNECTION_ERRORS & class_names(error) else text or str(error or "")
+        )
 
     @property
     def words(self) -> str:

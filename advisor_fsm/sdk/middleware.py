@@ -274,7 +274,7 @@ class _Tee(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         """Settle the attempt of a stream that the host dropped without closing it."""
         if not self._attempt.is_over:
             self._attempt.end_of_bytes()
-            self._attempt._save_later()
+            self._attempt._draft.claim.save(later=True)  # Nothing can be awaited here.
 
 
 def first_state(*seeds: object) -> dict[str, Any]:

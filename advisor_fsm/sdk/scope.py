@@ -10,10 +10,11 @@ from uuid import uuid4
 from ..conversation import Controls, Conversation
 from ..errors import BudgetError, ConfigError, SnapshotError
 from ..signals import uninterrupted
-from ..spend import Account, Budget, HasAccount, Ledger, StoreBackend, Usage, accounts
+from ..spend import Account, Budget, HasAccount, Ledger, Usage, accounts
 from ..spend.ledger import budget_with_a_total, ledger_with_totals
 from ..wire import Block, Format, Request, blocks
 
+Store = accounts.StoreBackend
 Client = TypeVar("Client")
 
 _OPEN: ContextVar["Charge | None"] = ContextVar("advisor_fsm.charge", default=None)
@@ -59,7 +60,7 @@ class Scope:
         name: str | None = None,
         *,
         budget: Budget | None = None,
-        store: StoreBackend | None = None,
+        store: Store | None = None,
     ) -> None:
         if not isinstance(name, str | None) or not isinstance(budget, Budget | None):
             raise ConfigError("Make a scope as Scope('a name', budget=Budget(...)).")
@@ -114,7 +115,7 @@ class Scope:
         return _FORMAT.write(_Saved(name=self.name, budget=self.budget, ledger=ledger))
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any], *, store: StoreBackend | None = None) -> Self:
+    def from_dict(cls, data: Mapping[str, Any], *, store: Store | None = None) -> Self:
         """Open a saved scope.
 
         Args:

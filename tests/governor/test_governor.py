@@ -4,6 +4,7 @@ import asyncio
 import json
 from copy import deepcopy
 
+import httpx2
 import pytest
 from attrs import evolve
 from hypothesis import given
@@ -32,7 +33,9 @@ from advisor_fsm import (
     ConfigError,
     Governor,
     InvalidInput,
+    Scope,
     SnapshotError,
+    Store,
 )
 from advisor_fsm.testing import FakeAPI, FakeAPIError, Reply
 from advisor_fsm.testing.proofs.judge import HostReferee, picture
@@ -255,3 +258,75 @@ def test_the_loop_ends_although_each_refusal_has_a_new_repair():
     for number, attempt in enumerate(Governor().attempts(ASKED | {"messages": [user(*images)]})):
         attempt.fail(f"messages.0.content.{number}.image.source: Could not process image")
     assert kinds(attempt.request).count("image") == 80 - 49
+
+
+def test_an_error_event_ends_the_attempt():
+    api = FakeAPI([Reply("say", "consult", break_after=2, error_event=True)])
+    governor, scope = Governor(ADVISOR), Scope(budget=Budget(1))
+    attempt = governor.start(ASKED, scopes=[scope])
+    for event in api.stream(**attempt.request):
+        attempt.feed(event)
+    assert attempt.is_over
+    assert governor.start(ASKED, scopes=[scope]).request["tools"] == [ADVISOR.to_tool()]
+
+
+def refusing_foreign_advice():
+    """An HTTP client, and a request that it is refused once, for a fault that does not show."""
+    first = ASKED | {"tools": [ADVISOR.to_tool()], "betas": ["advisor-tool-2026-03-01"]}
+    said = FakeAPI([Reply("consult", "say")], account="other").create(**first)["content"]
+    api = FakeAPI(lambda _: Reply("consult", "say"))
+    client = httpx2.Client(transport=api.transport(), base_url="http://simulated")
+    return api, client, ASKED | {"messages": [user("Go."), assistant(*said), user("Go on.")]}
+
+
+def send_over_http(governor, client, request, **options):
+    for attempt in governor.attempts(request, **options):
+        with attempt:
+            body = dict(attempt.request)
+            headers = {"anthropic-beta": ",".join(body.pop("betas", ()))}
+            response = client.post("/v1/messages", json=body, headers=headers)
+            attempt.receive(response.raise_for_status().json())
+
+
+def test_the_error_of_raise_for_status_is_read_for_a_repair():
+    api, client, request = refusing_foreign_advice()
+    send_over_http(Governor(ADVISOR), client, request)
+    assert [each.rule for each in api.refusals] == ["foreign-advice"]
+    assert len(api.responses) == 1
+
+
+def test_scopes_given_as_an_iterator_hold_for_every_attempt():
+    (_, client, request), governor, scope = refusing_foreign_advice(), Governor(ADVISOR), Scope()
+    send_over_http(governor, client, request, scopes=iter([scope]))
+    assert scope.usage.cost == governor.usage.cost > 0
+
+
+def test_a_plain_with_in_an_async_loop_still_writes_to_the_store():
+    scope = Scope("a", store=Store("sqlite://"))
+
+    async def call():
+        async for attempt in Governor(ADVISOR).attempts(ASKED, scopes=[scope]):
+            with attempt:
+                attempt.receive(FakeAPI([Reply("consult", "say")]).create(**attempt.request))
+
+    asyncio.run(call())
+    assert (scope.usage.advisor_calls, scope.usage.unconfirmed_calls) == (1, 0)
+
+
+@pytest.mark.parametrize("model", [PLAIN, BINDING])
+def test_thinking_that_was_left_out_stays_out(model):
+    script = [Reply("think", "call"), Reply("consult", "call", stop="max_tokens")]
+    script += [Reply("think", "consult:open"), Reply("call"), Reply("say"), Reply("say")]
+    api, governor, history = FakeAPI(script), Governor(ADVISOR, Budget(9)), [user("Go.")]
+    for _ in script:
+        request = ASKED | {"model": model, "tools": [tool("read")], "messages": list(history)}
+        attempt = governor.start(request)
+        attempt.receive(response := api.create(**attempt.request))
+        history.append(assistant(*response["content"]))
+        ids = [block["id"] for block in response["content"] if block["type"] == "tool_use"]
+        results = [{"type": "tool_result", "tool_use_id": id, "content": "Done."} for id in ids]
+        if response["stop_reason"] != "pause_turn":
+            history.append({"role": "user", "content": results or "More."})
+    signature = api.responses[0]["content"][0]["signature"]
+    is_sent = [signature in json.dumps(each) for each in api.requests]
+    assert is_sent == [False, True, True, False, False, False]
