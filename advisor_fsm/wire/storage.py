@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
 from enum import StrEnum
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from operator import eq
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict, TypeVar, get_type_hints
 
@@ -138,8 +138,8 @@ def _converter(is_sparse: bool) -> "Converter":
 
     def reader(cls: Any) -> Any:
         keys = TypedDict("Keys", types_of(cls), total=not is_sparse)  # type: ignore[misc]
-        read = converter.get_structure_hook(keys)
-        return lambda data, _: from_keys(cls, read(data, None))
+        read, is_renamed = converter.get_structure_hook(keys), [*_KEYS[cls]] != [*types_of(cls)]
+        return lambda d, _: from_keys(cls, read(d, None)) if is_renamed else cls(**read(d, None))
 
     as_lists: Any = dict.fromkeys((tuple, set, frozenset), list)
     converter = Converter(forbid_extra_keys=True, unstruct_collection_overrides=as_lists)
@@ -158,7 +158,7 @@ def _converter(is_sparse: bool) -> "Converter":
 
 def _exactly(value: Any, kind: Any) -> Any:
     """Return the value if it has exactly this type, and is not negative unless `Signed`."""
-    plain = getattr(kind, "__origin__", kind)
+    plain: Any = kind if type(kind) is type else kind.__origin__
     if plain is Decimal and not (value := Decimal(_exactly(value, str))).is_finite():
         raise ValueError(kind)
     if type(value) is not plain or (kind in (int, Decimal) and value < 0):
@@ -188,5 +188,6 @@ _HOOKS: dict[Any, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     **dict.fromkeys((Block, Any), (_as_it_is, _api_data)),
     StrEnum: (str, lambda text, kind: kind(text)),
     Index: (str, lambda text, _: int(text)),
-    bytes: (lambda data: b85encode(data).decode(), lambda text, _: b85decode(text)),
+    # Bytes are digests, which recur in each request, and `b85decode` is slow.
+    bytes: (lambda data: b85encode(data).decode(), lru_cache(4096)(lambda s, _: b85decode(s))),
 }
