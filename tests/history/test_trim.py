@@ -1,12 +1,9 @@
 """`trim`: a shorter history that the API still accepts."""
 
-import base64
-import io
-
-import pypdf
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.attachments import padded, pdf
 from support.helpers import (
     BINDING,
     advice,
@@ -26,7 +23,6 @@ from support.helpers import (
 
 from advisor_fsm import InvalidInput, trim
 from advisor_fsm.testing import FakeAPI, strategies
-from advisor_fsm.testing.proofs.judge import picture
 from advisor_fsm.wire.blocks import all_blocks, blocks_of
 
 GO = user("Go.")
@@ -85,26 +81,6 @@ def test_trimming_passes_an_abandoned_call():
         GO,
         assistant("A."),
     ]
-
-
-def encoded(kind, label, data):
-    source = {"type": "base64", "media_type": label, "data": base64.b64encode(data).decode()}
-    return {"type": kind, "source": source}
-
-
-def pdf(pages, padding=0):
-    writer, file = pypdf.PdfWriter(), io.BytesIO()
-    for _ in range(pages):
-        writer.add_blank_page(72, 72)
-    writer.add_metadata({"/Padding": "x" * padding})
-    writer.write(file)
-    return encoded("document", "application/pdf", file.getvalue())
-
-
-def padded(size):
-    return encoded(
-        "image", "image/png", base64.b64decode(picture()["source"]["data"]) + bytes(size)
-    )
 
 
 SEARCH = [

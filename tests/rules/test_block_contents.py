@@ -1,11 +1,10 @@
 """What a block or a parameter may hold, by `check` and `repair` and in a `Conversation`."""
 
 import base64
-import io
 import json
 
-import pypdf
 import pytest
+from support.attachments import encoded, padded, pdf
 from support.helpers import (
     BETA,
     BINDING,
@@ -47,26 +46,6 @@ from advisor_fsm.testing.proofs.judge import picture
 from advisor_fsm.wire.values import freeze
 
 GO = user("Go.")
-
-
-def encoded(kind, label, data):
-    source = {"type": "base64", "media_type": label, "data": base64.b64encode(data).decode()}
-    return {"type": kind, "source": source}
-
-
-def pdf(pages, padding=0):
-    writer, file = pypdf.PdfWriter(), io.BytesIO()
-    for _ in range(pages):
-        writer.add_blank_page(72, 72)
-    writer.add_metadata({"/Padding": "x" * padding})
-    writer.write(file)
-    return encoded("document", "application/pdf", file.getvalue())
-
-
-def padded(size):
-    return encoded(
-        "image", "image/png", base64.b64decode(picture()["source"]["data"]) + bytes(size)
-    )
 
 
 def errors(sent, **options):
