@@ -7,12 +7,11 @@ from typing import Any, Literal, Self
 
 from attrs import Factory, define, evolve, field, frozen
 
-from .. import prompts
 from ..history import Cursor, History, Note, cleanup, cuts, edits
 from ..machine import Consultation, Due, Edit, Outcome, Position, exchange, offer, request, tables
 from ..spend import LOCK, Account, Accounts, Budget, Claim, Ledger
 from ..wire import Block, FrozenDict, FrozenList, Message, Request, Response, stored
-from ..wire.blocks import THINKING, blocks_of, server_id_of, user_message
+from ..wire.blocks import THINKING, blocks_of, server_id_of
 from ..wire.values import copy_fields, encode, freeze, given
 from .client_advisor import ClientAdvisor
 from .settings import Prefix, Settings
@@ -118,6 +117,12 @@ class Sent:
         is_still_bound = self.bound and not has_lost_thinking
         self.bound = is_still_bound or cleanup.is_bound(prefix.settings.params)
         self.prefix, self.plan = prefix, None
+
+    @property
+    def current_plan(self) -> Plan | None:
+        """The plan, unless the history has since gained something that it must answer to."""
+        plan = self.plan
+        return plan if plan and plan.revision == self.history.cursor.revision else None
 
     def keep_plan(self, plan: Plan) -> None:
         self.plan = plan
@@ -444,7 +449,7 @@ class ConversationData:
         """Make the history end with the user: by the held input, or else a request to continue."""
         self.release()
         if self.sent.history.cursor.role == "assistant":
-            self.append(Note(user_message(prompts.CONTINUE)))
+            self.append(Note(cleanup.CONTINUE))
 
     @property
     def editing(self) -> tuple[Request, Cursor, bool]:

@@ -185,8 +185,8 @@ def check_overrides(data: ConversationData, overrides: Request) -> None:
 def _params_with(data: ConversationData, overrides: Request) -> Request:
     """Return the request's parameters, in lists and dicts that its sender may change."""
     sent, prefix = data.sent, data.prefix
-    if sent.plan and sent.plan.revision == sent.history.cursor.revision and not overrides:
-        request = dict(sent.plan.params)
+    if (plan := sent.current_plan) and not overrides:
+        request = dict(plan.params)
     else:
         settings = prefix.settings.overridden(overrides) if overrides else prefix.settings
         request = _params(evolve(prefix, settings=settings), sent.history.cursor)
@@ -220,7 +220,7 @@ def _resume(data: ConversationData, offer: Offer) -> bool:
     if offer.action is Action.OFFER:
         lowered = machine.with_max_uses(data.prefix.request(), offer.max_uses)
         data.declare(Prefix.of(data.prefix.settings, lowered))
-    if not sent.plan or sent.plan.revision != sent.history.cursor.revision:
+    if not sent.current_plan:
         _fit(data)
     request, cursor, _ = data.editing
     if cursor.open_calls:
@@ -244,9 +244,8 @@ def _catch_up(data: ConversationData, overrides: Request) -> bool:
         if machine.has_refused_prefill(request, sent.history.cursor, is_pause=False):
             data.end_reply()
     forced = pending.force and _force(data, overrides)
-    plan, grounds = sent.plan, data.grounds
-    stands = plan and plan.revision == sent.history.cursor.revision
-    if not (plan and stands and data.prefix.settings is data.settings):
+    plan, grounds = sent.current_plan, data.grounds
+    if not (plan and data.prefix.settings is data.settings):
         offer = _declare(data, data.decide("open"))
     elif grounds and plan.grounds == grounds:
         return forced

@@ -157,12 +157,6 @@ def _definition(tool: Block) -> Block:
     return given(without(tool, "defer_loading"))
 
 
-def has_stranded_advice(request: Request, cursor: Cursor) -> bool:
-    """Whether the history has the advisor's blocks, while the request does not declare the tool."""
-    tools = (*request.get("tools", ()), *cursor.inline_tools.values())
-    return cursor.has_advisor_blocks and not blocks.advisor_in(tools)
-
-
 def fit(
     request: Request, cursor: Cursor, bound: bool, limits: Limits, *, keeps_advice: bool
 ) -> Edit:
@@ -174,7 +168,8 @@ def fit(
     messages, gone = cleanup.without_void_references(request, cursor), list[str]()
     if messages is not request["messages"]:
         gone.append("references to tools that are gone")
-    if not keeps_advice and has_stranded_advice(request, cursor):
+    tools = (*request.get("tools", ()), *cursor.inline_tools.values())
+    if not keeps_advice and cursor.has_advisor_blocks and not blocks.advisor_in(tools):
         messages = edits.leave_out_advisor(messages)
         gone.append("the advisor's blocks, since it is off")
     if cursor.may_exceed(limits):

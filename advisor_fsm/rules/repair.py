@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from attrs import evolve, field, frozen
 
-from .. import prompts
 from ..errors import InvalidInput, RepairError
 from ..history import Messages, cleanup, cuts, edits, pairs, search
 from ..wire import Message, Params, Request, blocks
@@ -240,7 +239,7 @@ def _repair(
         changes += made
         draft = cleanup.finish(before, {**draft, "messages": list(draft["messages"])}, bound=bound)
         if not draft["messages"] and any(each["role"] != "user" for each in before["messages"]):
-            draft["messages"] = [blocks.user_message(prompts.CONTINUE)]
+            draft["messages"] = [dict(cleanup.CONTINUE)]
         (problems, scan), before = errors(draft), draft
     if problems:
         raise RepairError(f"The request could not be repaired. {problems[0]}")

@@ -212,7 +212,7 @@ class StoredClaim(Claim):
 
 
 class StoredRecords:
-    """A record store in the database, with the methods of `governor.memory.RecordStore`.
+    """A record store in the database, with the methods of `governor.records.RecordStore`.
 
     Changes are written at the commit. Nothing is forgotten until its conversation is deleted.
     """
